@@ -1,0 +1,157 @@
+"""Runs a reply's code against its row's tests, in a sandbox."""
+
+import ast
+import contextlib
+import dataclasses
+import json
+import re
+import secrets
+import shlex
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from jaxrl_llm.errors import UserError
+from jaxrl_llm.rewards.samples import Sample, Score
+from jaxrl_llm.sandbox import Sandbox, SandboxError, Settings
+
+_BLOCK = re.compile(r"```([^\n`]*)\n(.*?)(?:```[ \t\r]*$|\Z)", re.DOTALL | re.MULTILINE)
+# A test has passed when its random mark is printed after it. An early exit prints none, whatever its status.
+_HARNESS = """
+def main():
+    import json, os, sys, types
+    code, tests = json.load(sys.stdin)
+    os.ftruncate(0, 0)
+    report, write, run = os.dup(1), os.write, exec
+    for descriptor in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    tests = [(mark.encode(), compile(test, "test", "exec")) for mark, test in tests.items()]
+    names = vars(sys.modules.setdefault("solution", types.ModuleType("solution")))
+    run(code, names)
+    for mark, test in tests:
+        try:
+            run(test, names)
+        except BaseException:
+            continue
+        write(report, mark)
+    os._exit(0)
+main()
+"""
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_UNITTEST = """
+import unittest
+assert unittest.TextTestRunner().run(unittest.TestLoader().loadTestsFromTestCase({})).wasSuccessful()
+"""
+
+
+def passes_tests(sample: Sample, settings: Settings) -> Score:
+    tests = _tests(sample)
+    if not tests:
+        return Score()
+    blocks = _BLOCK.findall(sample.text)
+    blocks = [block for block in blocks if block[0].strip().lower().startswith("py")] or blocks
+    code = textwrap.dedent(blocks[-1][1] if blocks else sample.text)
+    passed = 0
+    with contextlib.suppress(SandboxError):  # the reply brought it down; one that can't start is a UserError
+        for has_passed in (_statements if isinstance(tests[0], str) else _cases)(code, tests, settings):
+            passed += has_passed
+    return Score(float(passed == len(tests)), extras={"share": passed / len(tests)})
+
+
+def _statements(code: str, tests: list[str], settings: Settings) -> Iterator[bool]:
+    marked = {secrets.token_hex(8): test for test in tests}
+    with Sandbox(dataclasses.replace(settings, output_bytes=16 * len(tests))) as sandbox:
+        output = sandbox.run(f"python3 -c {shlex.quote(_HARNESS)}", json.dumps([code, marked])).output
+    return (mark in output for mark in marked)
+
+
+def _cases(code: str, cases: list[dict[str, str]], settings: Settings) -> Iterator[bool]:
+    """The expected output never enters the sandbox."""
+    most = settings.output_bytes + 2 * max(len(case["output"].encode(errors="replace")) for case in cases)
+    with Sandbox(dataclasses.replace(settings, output_bytes=most)) as sandbox:
+        sandbox.put("solution.py", code)
+        for case in cases:
+            output, status, limit = sandbox.run("PYTHONUNBUFFERED= python3 solution.py 2>/dev/null", case["input"])
+            if limit:  # or a loop would cost the time limit once for each case
+                return
+            yield not status and _trimmed(output) == _trimmed(case["output"])
+
+
+def _trimmed(output: str) -> list[str]:
+    return [line.rstrip() for line in output.rstrip().splitlines()]
+
+
+def _tests(sample: Sample) -> list[Any]:
+    """All statements, or all cases."""
+    own = sample.columns.get("tests")
+    tests = sample.gold if own is None else own
+    try:
+        tests = _listed(tests)
+        if all(isinstance(x, dict) and x.get("input") is not None and x.get("output") is not None for x in tests):
+            return [{key: _as_text(case[key]) for key in ("input", "output")} for case in tests]
+        if not all(isinstance(x, str) for x in tests):
+            raise ValueError("they must be Python statements, or cases with an input and an output")
+        if own is None and not any("assert" in x for x in tests):
+            return []
+        return _runnable(tests, sample.columns.get("entry_point"))
+    except (SyntaxError, ValueError) as error:
+        if own is None:
+            return []  # an answer of another kind
+        raise UserError(f"The tests of {sample.where} can't be run: {error}.") from error
+
+
+def _listed(tests: Any) -> list[Any]:
+    if isinstance(tests, str):
+        with contextlib.suppress(ValueError):
+            tests = json.loads(tests)
+    match tests:
+        case {"inputs": [*inputs], "outputs": [*outputs]} if not tests.get("fn_name"):
+            if len(inputs) != len(outputs):
+                raise ValueError(f"they have {len(inputs)} inputs and {len(outputs)} outputs")
+            return [{"input": x, "output": y} for x, y in zip(inputs, outputs, strict=True)]
+    return [x for x in (tests if isinstance(tests, list | tuple) else [tests]) if x is not None and str(x).strip()]
+
+
+def _as_text(value: Any) -> str:
+    return "".join(f"{line}\n" for line in value) if isinstance(value, list) else str(value)
+
+
+def _runnable(tests: list[str], entry_point: str | None) -> list[str]:
+    """Tests in the styles of pytest, unittest and HumanEval only define things, which any reply would pass."""
+    bodies = [list(_top_level(ast.parse(textwrap.dedent(test)).body)) for test in tests]
+    for body in bodies:
+        called = {ast.unparse(node.func) for node in _executed(body) if isinstance(node, ast.Call)}
+        for node in list(body):
+            if isinstance(node, _DEFINITIONS) and node.name not in called:
+                body += ast.parse("\n".join(_calls(node, entry_point))).body
+    if not any(isinstance(node, ast.Assert | ast.Call) for body in bodies for node in _executed(body)):
+        raise ValueError("they assert and call nothing. A check(candidate) needs an entry_point column")
+    return ["\n".join(map(ast.unparse, body)) for body in bodies]
+
+
+def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """As in a script, but without a test runner, which would exit."""
+    for node in body:
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
+            yield from _top_level(node.body)
+        elif not (isinstance(node, ast.Expr) and re.search(r"\b(unittest|pytest)\.main\(", ast.unparse(node))):
+            yield node
+
+
+def _executed(body: list[ast.stmt]) -> list[ast.AST]:
+    return [node for statement in body if not isinstance(statement, _DEFINITIONS) for node in ast.walk(statement)]
+
+
+def _calls(node: ast.stmt, entry_point: str | None, owner: str = "") -> list[str]:
+    match node:
+        case ast.ClassDef(name=name) if any(ast.unparse(base).endswith("TestCase") for base in node.bases):
+            return [_UNITTEST.format(name)]
+        case ast.ClassDef(name=name) if name.startswith("Test"):
+            return [call for method in node.body for call in _calls(method, None, f"{name}().")]
+        case ast.FunctionDef(name="check") if entry_point:
+            return [f"check({entry_point})"]
+        case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) if name.startswith("test"):
+            if isinstance(node, ast.AsyncFunctionDef) or len(node.args.args) - len(node.args.defaults) > bool(owner):
+                raise ValueError(f"{name} is async or takes arguments, and is not run by pytest")
+            return [f"{owner}{name}()"]
+    return []
