@@ -14,7 +14,7 @@ _HOMES = {
     "ServerError": "jaxrl_llm.errors",
     "UserError": "jaxrl_llm.errors",
 }
-__all__ = ["Logger", "Result", "ServerError", "UserError", "fit", "get_config", "losses", "rewards"]
+__all__ = ["Logger", "Result", "ServerError", "UserError", "envs", "fit", "get_config", "losses", "rewards"]
 
 
 def __getattr__(name: str) -> Any:

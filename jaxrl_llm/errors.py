@@ -24,6 +24,10 @@ class RewardError(RuntimeError):
     """A reward was late, or its process or server failed."""
 
 
+class EpisodeError(RuntimeError):
+    """An environment was late, or its episode could not begin."""
+
+
 class HostError(RuntimeError):
     """Another of the run's hosts failed, or is out of step with this one."""
 
@@ -32,7 +36,7 @@ def exit_status(command: Callable[[Sequence[str]], None], flags: Sequence[str]) 
     """Runs a command, and prints the message of any of the errors above."""
     try:
         command(flags)
-    except (UserError, StorageError, ServerError, RewardError, HostError) as error:
+    except (UserError, StorageError, ServerError, RewardError, EpisodeError, HostError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:

@@ -14,7 +14,9 @@ jobs:
     timeout-minutes: 60
     container:
       image: python:${{ matrix.python }}-bookworm
-      options: --privileged --init --shm-size=2g # the clusters and the full disk are made with namespaces
+      # The clusters, the full disk and the sandboxes are made with namespaces. Podman needs cgroups of its own, and
+      # storage that isn't itself an overlay.
+      options: --privileged --init --shm-size=2g --cgroupns=host --volume=/tmp
     strategy:
       fail-fast: false
       matrix:
@@ -25,4 +27,5 @@ jobs:
           fetch-depth: 0 # the install test clones this checkout
       - run: git config --global --add safe.directory '*'
       - run: apt-get update && apt-get install -y python3.11-venv # for vLLM's environment
+      - run: echo 0 >/proc/sys/kernel/apparmor_restrict_unprivileged_userns # Ubuntu's default stops bubblewrap
       - run: .ci/run

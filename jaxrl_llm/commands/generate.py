@@ -18,14 +18,14 @@ def main(flags: Sequence[str]) -> None:
     parser.add_argument("--output", default="", help="a new JSON Lines file; standard output by default")
     parser.add_argument("--best", action="store_true", help="keep only each prompt's reply with the highest reward")
     args, config = read_flags(parser, flags)
-    if args.best and not (config.reward.functions and config.eval.samples > 1):
-        raise UserError("--best picks among a prompt's replies, so it needs --reward and --samples of at least 2.")
     output = new_path(args.output, is_folder=False) if args.output else None
 
     from jaxrl_llm.learner.inference import Inference
     from jaxrl_llm.report.metrics import reply_record
 
     inference = Inference(config)
+    if args.best and not (inference.data.collector.rewards and config.eval.samples > 1):
+        raise UserError("--best picks among a prompt's replies, so it needs --reward and --samples of at least 2.")
     with _opened(output) as file:
         for group in inference.groups():
             replies = list(enumerate(group))

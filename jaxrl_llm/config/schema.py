@@ -1,101 +1,47 @@
 """Every key: its default, its help, the values it takes, and whether it may change when a run resumes."""
 
-import codecs
 import dataclasses
 import functools
 import itertools
-import json
 import re
-import shlex
-import string
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
+from jaxrl_llm.config.keys import (
+    AXIS,
+    DECAY,
+    FRACTION,
+    GIVEN,
+    JSON_OBJECT,
+    POSITIVE,
+    WORDS,
+    Key,
+    Rule,
+    are_projections,
+    at_least,
+    is_encoding,
+    is_template,
+    one_of,
+    some_of,
+    split_list,
+)
 from jaxrl_llm.config.methods import LOSS_TYPES, OFFLINE_DEFAULTS
+from jaxrl_llm.envs.limits import Limits
 from jaxrl_llm.losses.objective import CHOICES, PRESETS
 from jaxrl_llm.losses.preference import SMOOTHED
 from jaxrl_llm.models.lora import PROJECTIONS
+from jaxrl_llm.sandbox.settings import BACKENDS, Settings
 
-
-class Rule(NamedTuple):
-    text: str
-    holds: Callable[[Any], bool]
-
-
-class Key(NamedTuple):
-    default: bool | int | float | str
-    help: str
-    rule: Rule | None = None
-    may_change: bool = False  # between one start of a run and the next
-
-
-def one_of(*choices: Any, or_function: bool = False) -> Rule:
-    text = ", ".join(map(str, choices)) + (", or file.py:function" if or_function else "")
-    return Rule(f"one of {text}" if len(choices) > 1 else text, lambda x: x in choices or (or_function and ":" in x))
-
-
-def at_least(low: float) -> Rule:
-    return Rule(f"at least {low}", lambda x: x >= low)
-
-
-def _some_of(*choices: str) -> Rule:
-    return Rule(f"some of {', '.join(choices)}", lambda text: {x.strip() for x in text.split(",")} <= {"", *choices})
-
-
-def split_list(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",") if item.strip()]
-
-
-def _is_encoding(name: str) -> bool:
-    try:
-        return not name or isinstance(codecs.decode(b"", name), str)
-    except (LookupError, ValueError, TypeError):
-        return False
-
-
-def _is_object(text: str) -> bool:
-    try:
-        return not text or isinstance(json.loads(text), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def _splits(text: str) -> bool:
-    try:
-        shlex.split(text)
-    except ValueError:
-        return False
-    return True
-
-
-def _is_template(text: str) -> bool:
-    try:
-        fields = [part[1:] for part in string.Formatter().parse(text) if part[1] is not None]
-    except ValueError:
-        return False
-    return not text or (bool(fields) and not any(any(rest) for _, *rest in fields))
-
-
-def _are_projections(text: str) -> bool:
-    return text == "all" or {name.strip() for name in text.split(",")} <= set(PROJECTIONS)
-
-
-_WORDS = Rule("words, quoted as in a shell", _splits)
-_POSITIVE = Rule("above 0", lambda x: x > 0)
-_FRACTION = Rule("from 0 to 1", lambda x: 0 <= x <= 1)
-_DECAY = Rule("at least 0 and below 1", lambda x: 0 <= x < 1)
-_GIVEN = Rule("not empty", lambda x: bool(x.strip()))
-_AXIS = Rule("at least 1, or -1", lambda x: x >= 1 or x == -1)
-_GRPO = PRESETS["grpo"]
+_GRPO, _ENV, _SANDBOX = PRESETS["grpo"], Limits(), Settings()
 
 SCHEMA = {
     "workdir": Key(
         "runs/default",
         "The run's folder or URL. The same command again resumes from its newest checkpoint.",
-        _GIVEN,
+        GIVEN,
         may_change=True,
     ),
     "method": Key(
@@ -112,7 +58,7 @@ SCHEMA = {
     "model.name": Key(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "A Hugging Face hub id, folder or URL: a model, or a PEFT adapter that names one.",
-        _GIVEN,
+        GIVEN,
     ),
     "model.adapter": Key("", "A PEFT adapter on model.name. It is trained on if lora.rank is set, and else merged in."),
     "model.dtype": Key(
@@ -139,7 +85,7 @@ SCHEMA = {
     "memory.offload": Key(
         "",
         "Comma-separated: what is kept in the hosts' memory, and copied to the devices as it is used.",
-        _some_of("optimizer", "reference", "teacher", "reward"),
+        some_of("optimizer", "reference", "teacher", "reward"),
         may_change=True,
     ),
     "memory.accumulate_dtype": Key(
@@ -153,7 +99,7 @@ SCHEMA = {
     "lora.targets": Key(
         "all",
         "The projections that get an adapter.",
-        Rule(f"all, or some of {', '.join(PROJECTIONS)}", _are_projections),
+        Rule(f"all, or some of {', '.join(PROJECTIONS)}", are_projections),
     ),
     "lora.base_bits": Key(0, "QLoRA: hold the frozen projections in int8 or NF4; 0 is off.", one_of(0, 4, 8)),
     "reference.name": Key("", "The reference: a hub id, a folder or RUN/STEP. Empty is the start model."),
@@ -164,7 +110,7 @@ SCHEMA = {
     ),
     "teacher.name": Key("", "For distill: a hub id, a folder or RUN/STEP, with the policy's tokenizer."),
     "data.train": Key(
-        "largest", "Comma-separated files, globs, folders, URLs, hub ids (ID:SUBSET:SPLIT) or built-in tasks.", _GIVEN
+        "largest", "Comma-separated files, globs, folders, URLs, hub ids (ID:SUBSET:SPLIT) or built-in tasks.", GIVEN
     ),
     "data.amounts": Key(
         "",
@@ -186,7 +132,7 @@ SCHEMA = {
     "data.encoding": Key(
         "",
         "Of text files. Empty tells UTF-8, UTF-16 and Windows-1252 apart.",
-        Rule("a codec's name", _is_encoding),
+        Rule("a codec's name", is_encoding),
         may_change=True,
     ),
     "data.as_chat": Key(False, "Make a prompt that is a string a user's message."),
@@ -195,7 +141,7 @@ SCHEMA = {
     "data.chat_template_kwargs": Key(
         "",
         'For the template, such as `{"enable_thinking": false}`. A row\'s own come first.',
-        Rule("a JSON object", _is_object),
+        JSON_OBJECT,
     ),
     "data.shuffle": Key(True, "Shuffle the training rows, anew for each epoch."),
     "data.max_prompt_tokens": Key(512, "Rows with a longer prompt are dropped and counted.", at_least(1)),
@@ -205,7 +151,7 @@ SCHEMA = {
     "data.template": Key(
         "",
         "A row's prompt, such as `Q: {question} A:`. For sft and distill its text, whose last field is the reply.",
-        Rule("text with {column} fields or {}, and other braces doubled", _is_template),
+        Rule("text with {column} fields or {}, and other braces doubled", is_template),
     ),
     "data.step_separator": Key("\n", "Ends each step for a process reward model.", Rule("not empty", bool)),
     "batch.size": Key(4, "Prompts, pairs or rows in a step.", at_least(1)),
@@ -224,8 +170,10 @@ SCHEMA = {
         0, "Dynamic sampling: how many times a step replaces groups whose rewards are all equal.", at_least(0)
     ),
     "rollout.group_size": Key(8, "Replies sampled for each prompt.", at_least(1)),
-    "rollout.max_new_tokens": Key(256, "The longest reply.", at_least(1)),
-    "rollout.temperature": Key(1.0, "Used for sampling and for the trainer's logprobs alike.", _POSITIVE),
+    "rollout.max_new_tokens": Key(
+        256, "The longest reply, or all of an episode's replies and observations.", at_least(1)
+    ),
+    "rollout.temperature": Key(1.0, "Used for sampling and for the trainer's logprobs alike.", POSITIVE),
     "rollout.top_k": Key(0, "Sample from only the k likeliest tokens; 0 is off.", at_least(0)),
     "rollout.top_p": Key(
         1.0,
@@ -251,15 +199,15 @@ SCHEMA = {
         "", "A file of more servers, one on a line. It is re-read as the run goes.", may_change=True
     ),
     "rollout.stall_seconds": Key(
-        120.0, "A server that makes no progress for this long is left out until it works.", _POSITIVE, may_change=True
+        120.0, "A server that makes no progress for this long is left out until it works.", POSITIVE, may_change=True
     ),
     "rollout.wait_seconds": Key(
-        300.0, "How long to wait while no server works, at the start or later.", _POSITIVE, may_change=True
+        300.0, "How long to wait while no server works, at the start or later.", POSITIVE, may_change=True
     ),
     "rollout.logprob_tolerance": Key(
         0.1,
         "The largest mean difference between a server's logprobs and the trainer's that the start accepts.",
-        _POSITIVE,
+        POSITIVE,
         may_change=True,
     ),
     "rollout.server_gpus": Key(
@@ -280,7 +228,48 @@ SCHEMA = {
     "rollout.server_python": Key(
         "", "The Python that runs the run's own server; empty is the trainer's.", may_change=True
     ),
-    "rollout.server_flags": Key("", "More vLLM flags for the run's own server.", _WORDS, may_change=True),
+    "rollout.server_flags": Key("", "More vLLM flags for the run's own server.", WORDS, may_change=True),
+    "env.name": Key(
+        "",
+        "The environment: a built-in's name or file.py:Class. More, as NAME=file.py:Class, are for rows to choose.",
+    ),
+    "env.tools": Key("", "Comma-separated tools for every episode: built-in names, file.py:function or file.py:Class."),
+    "env.arguments": Key("", "For the environments' constructors and resets. A row's own come first.", JSON_OBJECT),
+    "env.parser": Key(
+        "auto",
+        "Finds the tool calls in a reply; auto goes by the chat template.",
+        one_of("auto", "hermes", "llama3", or_function=True),
+    ),
+    "env.combine": Key(
+        "sum", "Which turns' rewards are added to those of reward.functions: all, or the last.", one_of("sum", "last")
+    ),
+    "env.error_reward": Key(_ENV.error_reward, "The reward of a call that is malformed, fails or hits a limit."),
+    "env.max_turns": Key(_ENV.max_turns, "The most replies in an episode.", at_least(1)),
+    "env.turn_tokens": Key(_ENV.turn_tokens, "The longest reply of an episode; 0 is all that is left.", at_least(0)),
+    "env.observation_tokens": Key(_ENV.observation_tokens, "A longer observation loses its middle.", at_least(1)),
+    "env.timeout_seconds": Key(_ENV.timeout_seconds, "The deadline of one reset or step.", POSITIVE, may_change=True),
+    "env.episode_seconds": Key(
+        _ENV.episode_seconds, "An episode ends once its environments have taken this long.", POSITIVE, may_change=True
+    ),
+    "env.concurrency": Key(_ENV.concurrency, "A batch's episodes in play at once.", at_least(1), may_change=True),
+    "env.max_failures": Key(
+        _ENV.max_failures,
+        "The run stops when an environment raises or is late in more than this share of a batch's episodes.",
+        FRACTION,
+        may_change=True,
+    ),
+    "sandbox.backend": Key(
+        _SANDBOX.backend,
+        "What confines a model's code; auto is the first that is installed.",
+        one_of("auto", *BACKENDS),
+        may_change=True,
+    ),
+    "sandbox.image": Key(_SANDBOX.image, "For podman and docker. It needs python3 and bash.", GIVEN, may_change=True),
+    "sandbox.seconds": Key(_SANDBOX.seconds, "The time limit of one command.", POSITIVE, may_change=True),
+    "sandbox.memory_mb": Key(_SANDBOX.memory_mb, "The memory limit of a sandbox.", at_least(1), may_change=True),
+    "sandbox.processes": Key(_SANDBOX.processes, "The most processes and threads.", at_least(1), may_change=True),
+    "sandbox.disk_mb": Key(_SANDBOX.disk_mb, "The size of each writable folder.", at_least(1), may_change=True),
+    "sandbox.output_bytes": Key(_SANDBOX.output_bytes, "The most that one command may print.", at_least(1)),
     "reward.functions": Key(
         "last_number",
         "Comma-separated: built-in names, file.py:function, module:function, servers' URLs, or reward models. "
@@ -293,11 +282,11 @@ SCHEMA = {
     "reward.overlong_tokens": Key(
         0, "The reward overlong falls over this many tokens before the cap; 0 is a quarter of it.", at_least(0)
     ),
-    "reward.timeout_seconds": Key(180.0, "The deadline of one call of a reward.", _POSITIVE, may_change=True),
+    "reward.timeout_seconds": Key(180.0, "The deadline of one call of a reward.", POSITIVE, may_change=True),
     "reward.max_failures": Key(
         0.5,
         "The run stops when a reward fails or is late for more than this share of a batch.",
-        _FRACTION,
+        FRACTION,
         may_change=True,
     ),
     "reward.isolation": Key(
@@ -335,7 +324,7 @@ SCHEMA = {
     "loss.ratio": Key(
         _GRPO.ratio, "Each token's own log-ratio, or its sequence's mean or sum.", one_of(*CHOICES["ratio"])
     ),
-    "loss.clip_low": Key(_GRPO.clip_low, "The ratio is clipped below at 1 - clip_low.", _FRACTION),
+    "loss.clip_low": Key(_GRPO.clip_low, "The ratio is clipped below at 1 - clip_low.", FRACTION),
     "loss.clip_high": Key(_GRPO.clip_high, "The ratio is clipped above at 1 + clip_high.", at_least(0)),
     "loss.dual_clip": Key(
         _GRPO.dual_clip,
@@ -365,7 +354,7 @@ SCHEMA = {
         "Importance weights from the sampler's logprobs. With vLLM or lag the default is token_truncate.",
         one_of(*CHOICES["correction"]),
     ),
-    "loss.correction_floor": Key(_GRPO.correction_floor, "Smaller weights are raised to it, or masked.", _FRACTION),
+    "loss.correction_floor": Key(_GRPO.correction_floor, "Smaller weights are raised to it, or masked.", FRACTION),
     "loss.correction_cap": Key(_GRPO.correction_cap, "Larger weights are lowered to it, or masked.", at_least(1)),
     "loss.constant_length": Key(0, "The constant of that reduction; 0 is rollout.max_new_tokens.", at_least(0)),
     "loss.mask_truncated": Key(False, "Leave replies that reach the cap without a stop token out of the loss."),
@@ -384,7 +373,7 @@ SCHEMA = {
     "loss.sft_on_prompt": Key(False, "For dpo: that term covers the prompt too. True by default for orpo, as in TRL."),
     "loss.desirable_weight": Key(1.0, "For kto: the weight of a good reply's loss.", at_least(0)),
     "loss.undesirable_weight": Key(1.0, "For kto: the weight of a bad reply's loss.", at_least(0)),
-    "loss.temperature": Key(1.0, "For distill: divides both models' logits.", _POSITIVE),
+    "loss.temperature": Key(1.0, "For distill: divides both models' logits.", POSITIVE),
     "loss.center_weight": Key(0.0, "For bradley_terry: the weight of the squared sum of a pair's scores.", at_least(0)),
     "optimizer.name": Key("adamw", "sgd has no momentum.", one_of("adamw", "sgd")),
     "optimizer.learning_rate": Key(1e-6, "The peak learning rate.", at_least(0)),
@@ -396,23 +385,23 @@ SCHEMA = {
     "optimizer.warmup_steps": Key(0, "Steps of linear warm-up.", at_least(0)),
     "optimizer.weight_decay": Key(0.0, "Decoupled decay, of everything but norms and biases.", at_least(0)),
     "optimizer.clip_norm": Key(1.0, "The largest global gradient norm; 0 is off.", at_least(0)),
-    "optimizer.b1": Key(0.9, "Adam's decay of the mean.", _DECAY),
-    "optimizer.b2": Key(0.999, "Adam's decay of the variance.", _DECAY),
-    "optimizer.eps": Key(1e-8, "Adam's epsilon.", _POSITIVE),
+    "optimizer.b1": Key(0.9, "Adam's decay of the mean.", DECAY),
+    "optimizer.b2": Key(0.999, "Adam's decay of the variance.", DECAY),
+    "optimizer.eps": Key(1e-8, "Adam's epsilon.", POSITIVE),
     "mesh.data": Key(
         1,
         "Devices that split the batch and each hold the weights. One axis may be -1: the remaining devices.",
-        _AXIS,
+        AXIS,
         may_change=True,
     ),
     "mesh.fsdp": Key(
         -1,
         "Devices that split the batch, the weights and the optimizer's state. 1 by default if another axis is -1.",
-        _AXIS,
+        AXIS,
         may_change=True,
     ),
-    "mesh.tensor": Key(1, "Devices that split heads, MLPs and the vocabulary.", _AXIS, may_change=True),
-    "mesh.context": Key(1, "Devices that split a row's tokens, and in attention its heads.", _AXIS, may_change=True),
+    "mesh.tensor": Key(1, "Devices that split heads, MLPs and the vocabulary.", AXIS, may_change=True),
+    "mesh.context": Key(1, "Devices that split a row's tokens, and in attention its heads.", AXIS, may_change=True),
     "hosts.timeout_seconds": Key(
         60,
         "A host that is silent for this long counts as dead: the others exit, and its lock on the run expires.",
@@ -449,7 +438,7 @@ SCHEMA = {
     "log.loggers": Key(
         "", "Comma-separated, beside metrics.jsonl: tensorboard, wandb, or file.py:function.", may_change=True
     ),
-    "log.wandb_project": Key("jaxrl_llm", "The Weights & Biases project.", _GIVEN, may_change=True),
+    "log.wandb_project": Key("jaxrl_llm", "The Weights & Biases project.", GIVEN, may_change=True),
     "log.rollout_groups": Key(
         -1, "Groups of each step to write to rollouts/; -1 is all.", at_least(-1), may_change=True
     ),

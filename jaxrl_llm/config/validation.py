@@ -6,9 +6,10 @@ from typing import Any
 
 from ml_collections import ConfigDict, FrozenConfigDict
 
+from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.config.loading import flatten, override
 from jaxrl_llm.config.methods import LOSS_TYPES, OFFLINE_KEYS
-from jaxrl_llm.config.schema import SCHEMA, default_config, split_list
+from jaxrl_llm.config.schema import SCHEMA, default_config
 from jaxrl_llm.errors import UserError, did_you_mean
 
 
@@ -93,6 +94,8 @@ def _check_offline(config: ConfigDict) -> None:
     batch, loss, method = config.batch, config.loss, config.method
     if config.rollout.backend != "jax" or config.rollout.max_lag:
         raise UserError(f"method={method} samples nothing, so rollout.backend and rollout.max_lag don't apply.")
+    if config.env.name or config.env.tools:
+        raise UserError(f"method={method} samples nothing, so env.name and env.tools don't apply.")
     if batch.minibatches * batch.epochs > 1:
         raise UserError(
             f"batch.minibatches and batch.epochs reuse sampled replies, and method={method} has none. "

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxrl_llm.data.rows import Messages, Row
@@ -39,9 +39,10 @@ class PromptEncoder:
                 f"{row.where}: the row is a chat, but the model has no chat template. "
                 "Give `prompt` as a string, or set model.name to an instruction-tuned model."
             )
+        tools = row.tools
         with _blaming(row):
             return self.tokenizer.apply_chat_template(
-                messages, tools=row.tools, add_generation_prompt=for_reply, tokenize=False, **_template_arguments(row)
+                messages, tools=tools, add_generation_prompt=for_reply, tokenize=False, **_template_arguments(row)
             )
 
     def plain(self, row: Row, text: str) -> list[int]:
@@ -51,19 +52,34 @@ class PromptEncoder:
             raise UserError(f"{row.where}: the row has token {max(ids)}; the model's vocab_size is {self._vocab_size}.")
         return ids
 
+    def following(self, row: Row, before: str, text: str) -> list[int]:
+        """Alone, `text` may get a leading space from the tokenizer; in place, it may fuse with the end of `before`."""
+        for context in (before, "\n"):
+            start, joint = self.plain(row, context), self.plain(row, context + text)
+            if joint[: len(start)] == start:
+                return joint[len(start) :]
+        return self.plain(row, text)
+
     def with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
 
 
 class PromptStream(RowStream[Prompt]):
-    def __init__(self, dataset: Dataset, encode: PromptEncoder, max_tokens: int, shuffle_seed: int | None) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        encode: PromptEncoder,
+        max_tokens: int,
+        shuffle_seed: int | None,
+        prepare: Callable[[Row], Row] = lambda row: row,
+    ) -> None:
         def prompt(row: Row, cursor: int) -> Prompt:
-            ids = encode(row)
+            ids = encode(row := prepare(row))
             check_prompt_length(len(ids), max_tokens)
             return Prompt(row, ids, cursor)
 
         for row in first_rows(dataset):
-            encode(row)
+            encode(prepare(row))
         super().__init__(dataset, prompt, shuffle_seed)
 
 

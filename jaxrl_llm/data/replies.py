@@ -33,7 +33,7 @@ class ReplyEncoder:
         texts = [reply for reply in row.replies if isinstance(reply, str)]
         if row.prompt:
             prompt = self._encode(row)
-            start, wholes = len(prompt), [prompt + self._following(row, row.prompt, text) for text in texts]
+            start, wholes = len(prompt), [prompt + self._encode.following(row, row.prompt, text) for text in texts]
         else:
             wholes = [self._encode.with_bos(self._encode.plain(row, text)) for text in texts]
             start = shared_start(*wholes) if len(wholes) > 1 else 1
@@ -77,7 +77,7 @@ class ReplyEncoder:
                 continue
             before = self._encode.render(row, messages[:turn], for_reply=True)
             context = self._encode.with_bos(self._encode.plain(row, before))
-            written = self._following(row, before, self._last_turn(row, messages[: turn + 1], before))
+            written = self._encode.following(row, before, self._last_turn(row, messages[: turn + 1], before))
             if not context or not written:
                 raise UserError(f"{row.where}: the model's chat template doesn't append an assistant's turn.")
             ids = context + self._up_to_the_stop(written)
@@ -105,14 +105,6 @@ class ReplyEncoder:
         if opened and content.lstrip().startswith(opened):
             content = content.lstrip().removeprefix(opened).lstrip()
         return content + ending if found else ""
-
-    def _following(self, row: Row, before: str, text: str) -> list[int]:
-        """Alone, `text` may get a leading space from the tokenizer; in place, it may fuse with the end of `before`."""
-        for context in (before, "\n"):
-            start, joint = self._encode.plain(row, context), self._encode.plain(row, context + text)
-            if joint[: len(start)] == start:
-                return joint[len(start) :]
-        return self._encode.plain(row, text)
 
     def _up_to_the_stop(self, turn: list[int]) -> list[int]:
         """What a template writes after the token that ends a turn, such as a line break, was never the model's."""

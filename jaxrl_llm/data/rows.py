@@ -32,11 +32,14 @@ class Row:
 
     @property
     def tools(self) -> list[dict[str, Any]] | None:
-        return _without_nulls(self.columns.get("tools")) or None
+        tools = self.columns.get("tools")
+        if any(isinstance(tool, str) for tool in tools or ()):
+            raise refuse(self.where, "tools", "a list of JSON schemas, or of names in env.tools", tools)
+        return _without_nulls(tools) or None
 
 
 def make_row(index: int, where: str, record: Any) -> Row:
-    columns = as_columns(where, record)
+    columns = as_columns(where, record, may_name_tools=True)
     prompt, question = columns.pop("prompt", None), columns.get("question")
     if prompt is None:
         if question is None:
@@ -56,11 +59,11 @@ def make_row(index: int, where: str, record: Any) -> Row:
     return Row(index, where, prompt, columns)
 
 
-def as_columns(where: str, record: Any) -> dict[str, Any]:
+def as_columns(where: str, record: Any, may_name_tools: bool = False) -> dict[str, Any]:
     if not isinstance(record, Mapping):
         raise UserError(f"{where}: a row should be an object with fields such as `prompt`, not {reprlib.repr(record)}.")
-    tools = record.get("tools")
-    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+    tools, kinds = record.get("tools"), (dict, str) if may_name_tools else dict
+    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, kinds) for tool in tools)):
         raise refuse(where, "tools", "a list of JSON schemas", tools)
     return {str(name): value for name, value in record.items()}
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl_llm.data.episode_tasks import EPISODE_TASKS
 from jaxrl_llm.errors import UserError, did_you_mean, needs_extra
 
 Split = list[dict[str, Any]]
@@ -70,4 +71,5 @@ TASKS = {
         lambda _, right, wrong: [{"completion": _reply(x), "label": x == right} for x in (right, wrong)]
     ),
     "largest_steps": _recast(lambda numbers, right, wrong: [_steps(numbers, right), _steps(numbers, wrong)]),
+    **EPISODE_TASKS,
 }

@@ -66,6 +66,8 @@ class SandboxTools:
     """The sandbox starts at the first call, so an episode without one costs nothing."""
 
     def __init__(self, names: Sequence[str], settings: Settings) -> None:
+        if unknown := [name for name in names if name not in NAMES]:
+            raise UserError(f"The sandbox has no tool {unknown[0]!r}: use {', '.join(NAMES)}.")
         self.tools = [_definition(name) for name in names]
         self._names, self._settings = tuple(names), settings
         self._files: dict[str, str] = {}

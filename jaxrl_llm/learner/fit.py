@@ -61,21 +61,27 @@ def fit(
     loss: LossFunction | None = None,
     advantage: AdvantageFunction | None = None,
     loggers: Sequence[Logger | str] = (),
+    env: Any = None,
+    tools: Any = None,
 ) -> Result:
     """Trains to `config.steps`, resuming from the newest checkpoint in `config.workdir` if there is one.
 
-    `rewards`, `train_data`, `eval_data`, `loss` and `advantage` stand in for their config keys. Data may be a dict of
-    named sets, and rewards one by data source. `loggers` are used
-    beside those of `log.loggers`, and closed at the end. A mistake in any of these raises `UserError`. SIGTERM and
-    Ctrl-C save the run, then raise `SystemExit` and `KeyboardInterrupt`. On several hosts, each calls it alike.
+    `rewards`, `train_data`, `eval_data`, `loss`, `advantage`, `env` and `tools` stand in for their config keys. Data
+    may be a dict of named sets, and rewards one by data source; `env` and `tools` one, a list or a dict by name.
+    `loggers` are used beside those of `log.loggers`, and closed at the end. A mistake in any of these raises
+    `UserError`. SIGTERM and Ctrl-C save the run, then raise `SystemExit` and `KeyboardInterrupt`. On several hosts,
+    each calls it alike.
     """
     if not isinstance(config, ConfigDict | Mapping):
         raise UserError(f"fit takes a config, not {config!r}. Get one from jaxrl_llm.get_config.")
     frozen = resolve(config, custom_advantage=advantage is not None)
     if isinstance(rewards, str) or callable(rewards):
         rewards = [rewards]
+    env, tools = (x if x is None or isinstance(x, list | tuple | Mapping) else [x] for x in (env, tools))
     with joined(frozen.hosts.timeout_seconds) as link:
-        return _fit(frozen, Given(rewards, train_data, eval_data, loss, advantage), loggers, Interrupt(link))
+        return _fit(
+            frozen, Given(rewards, train_data, eval_data, loss, advantage, env, tools), loggers, Interrupt(link)
+        )
 
 
 def _fit(frozen: FrozenConfigDict, given: Given, loggers: Sequence[Logger | str], interrupt: Interrupt) -> Result:

@@ -11,6 +11,7 @@ from ml_collections import FrozenConfigDict
 
 from jaxrl_llm.config.validation import split_list
 from jaxrl_llm.learner.datasets import open_held_out, set_chat_template
+from jaxrl_llm.learner.environments import open_rules
 from jaxrl_llm.learner.model_rewards import open_rewards
 from jaxrl_llm.learner.online import HeldOutPrompts
 from jaxrl_llm.learner.samplers import SamplerSource
@@ -31,14 +32,16 @@ class Inference:
         self._samplers = SamplerSource(config)
         dataset = open_held_out(config)
         mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor, config.mesh.context)
-        rewards = open_rewards(config, None, mesh, [dataset]) if split_list(config.reward.functions) else []
         dtype = compute_dtype(config.model.dtype)
         self._saved = open_saved(config.model.name, "model.name", mesh, dtype, config.model.adapter).configured(
             config, "policy"
         )
         self._saved.check_writes_text()
         set_chat_template(config, self._saved.source)
-        self.data = HeldOutPrompts.plan(config, self._saved.source, rewards, dataset)
+        rules = open_rules(config, self._saved.source, [dataset])
+        is_scored = rules or split_list(config.reward.functions)
+        rewards = open_rewards(config, None, mesh, [dataset], bool(rules)) if is_scored else []
+        self.data = HeldOutPrompts.plan(config, self._saved.source, rewards, rules, dataset)
         sampling = dataclasses.replace(
             self.data.collector.sampling, top_k=config.rollout.top_k, top_p=config.rollout.top_p
         )

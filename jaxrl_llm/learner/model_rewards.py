@@ -12,10 +12,12 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import FrozenConfigDict
 
-from jaxrl_llm import storage
+from jaxrl_llm import sandbox, storage
 from jaxrl_llm.algorithms import outputs
 from jaxrl_llm.algorithms.reward_model import read_at, read_at_end
+from jaxrl_llm.config.schema import SCHEMA
 from jaxrl_llm.config.validation import reward_weights, split_list
+from jaxrl_llm.data.dialogue import as_written
 from jaxrl_llm.data.packing import Example
 from jaxrl_llm.data.prompts import PromptEncoder
 from jaxrl_llm.data.replies import ReplyEncoder
@@ -26,6 +28,7 @@ from jaxrl_llm.learner.passes import Passes
 from jaxrl_llm.learner.saved import Saved, open_saved
 from jaxrl_llm.models.model import Network
 from jaxrl_llm.parallel.devices import compute_dtype
+from jaxrl_llm.rewards.environment import environment_reward
 from jaxrl_llm.rewards.loading import Entries, RewardFunction, load_rewards, split_route
 from jaxrl_llm.rewards.samples import Options
 from jaxrl_llm.rewards.scoring import Reward
@@ -74,6 +77,7 @@ class ModelReward:
         where, separator = f"{_KEY}: {self.saved.source.name}", self._scorer.separator
         self.check_reads(prompt)
         if self._scorer.kind != "steps":
+            completion = completion if isinstance(completion, str) else as_written(completion)
             return read_at_end(self._encoder.whole(Row(0, where, prompt, {"tools": tools}), completion), self._scorer)
         text = completion if isinstance(completion, str) else completion[-1]["content"]
         steps = tuple(step for step in text.split(separator) if step.strip()) or ("",)
@@ -93,9 +97,12 @@ class _NotLoaded:
 
 
 def open_rewards(
-    config: FrozenConfigDict, given: Entries | None, mesh: Mesh | None, datasets: Sequence[Dataset]
+    config: FrozenConfigDict, given: Entries | None, mesh: Mesh | None, datasets: Sequence[Dataset], plays: bool = False
 ) -> list[Reward]:
-    """Those that are given, or else the config's, once it is known that they can be called on the datasets."""
+    """Those that are given, or else the config's, once it is known that they can be called on the datasets.
+
+    A run that `plays` episodes also has its environments' reward, and needs no other.
+    """
 
     def open_model(entry: str) -> RewardFunction | None:
         if not names_a_model(entry):
@@ -109,8 +116,13 @@ def open_rewards(
         return reward
 
     keys = config.reward.to_dict() | {f"judge_{name}": value for name, value in config.judge.items()}
+    keys["sandbox"] = sandbox.Settings(**config.sandbox.to_dict())
     options = Options(**{field.name: keys[field.name] for field in dataclasses.fields(Options)})
     entries = split_list(config.reward.functions) if given is None else given
+    own = [environment_reward(config.env.combine)] * plays
+    is_default = given is None and config.reward.functions == SCHEMA[_KEY].default
+    if plays and (not entries or (is_default and not all("answer" in dataset.columns for dataset in datasets))):
+        return own
     sources = {source for dataset in datasets for source in dataset.data_sources}
     named = entries if isinstance(entries, Mapping) else (split_route(entry)[0] for entry in entries)
     if {name.strip().lower() for route in named for name in route.split("|")} - {"", *sources}:
@@ -120,7 +132,8 @@ def open_rewards(
     for reward, dataset in itertools.product(rewards, datasets):
         if not reward.data_sources or dataset.data_sources & set(reward.data_sources):
             reward.form.check(reward.name, dataset.columns, dataset.name)
-    return rewards
+        reward.name += "_function" * (plays and reward.name == own[0].name)
+    return rewards + own
 
 
 def names_a_model(entry: str) -> bool:

@@ -20,6 +20,7 @@ from jaxrl_llm.report.metrics import episode_metrics, episode_record, eval_metri
 from jaxrl_llm.report.progress import Progress
 from jaxrl_llm.rewards.scoring import Reward
 from jaxrl_llm.rollout.episodes import Collector
+from jaxrl_llm.rollout.match import Rules
 from jaxrl_llm.rollout.pipeline import Pipeline
 from jaxrl_llm.rollout.sampler import Sampler, Sampling
 
@@ -35,7 +36,12 @@ class HeldOutPrompts:
 
     @classmethod
     def plan(
-        cls, config: FrozenConfigDict, source: Pretrained, rewards: Sequence[Reward], dataset: Dataset
+        cls,
+        config: FrozenConfigDict,
+        source: Pretrained,
+        rewards: Sequence[Reward],
+        rules: Rules | None,
+        dataset: Dataset,
     ) -> "HeldOutPrompts":
         sampling = Sampling(
             samples=config.eval.samples,
@@ -43,9 +49,11 @@ class HeldOutPrompts:
             temperature=config.eval.temperature,
             stop_ids=source.stop_ids,
         )
-        parts = _stream(config, source, dataset, shuffle_seed=None).parts()
+        parts = _stream(config, source, rules, dataset, shuffle_seed=None).parts()
         prompts = [prompt for part in parts.values() for prompt in part]
-        collector = Collector(sampling, config.seed, _EVALUATION_STREAM, source.tokenizer, rewards, dataset.columns)
+        collector = Collector(
+            sampling, config.seed, _EVALUATION_STREAM, source.tokenizer, rewards, dataset.columns, rules=rules
+        )
         return cls(
             collector, prompts, {name: len(part) for name, part in parts.items()}, len(dataset.ids) - len(prompts)
         )
@@ -63,10 +71,12 @@ class Prompts:
         config: FrozenConfigDict,
         source: Pretrained,
         rewards: Sequence[Reward],
+        rules: Rules | None,
         train: Dataset,
         held_out: Dataset | None,
     ) -> "Prompts":
-        stream, rollout = _stream(config, source, train, config.seed if config.data.shuffle else None), config.rollout
+        rollout = config.rollout
+        stream = _stream(config, source, rules, train, config.seed if config.data.shuffle else None)
         stream.take(0, config.batch.size)
         sampling = Sampling(
             samples=rollout.group_size,
@@ -77,9 +87,18 @@ class Prompts:
             stop_ids=() if rollout.ignore_eos else source.stop_ids,
         )
         collector = Collector(
-            sampling, config.seed, _TRAINING_STREAM, source.tokenizer, rewards, train.columns, is_training=True
+            sampling,
+            config.seed,
+            _TRAINING_STREAM,
+            source.tokenizer,
+            rewards,
+            train.columns,
+            is_training=True,
+            rules=rules,
         )
-        return cls(stream, collector, HeldOutPrompts.plan(config, source, rewards, held_out) if held_out else None)
+        return cls(
+            stream, collector, HeldOutPrompts.plan(config, source, rewards, rules, held_out) if held_out else None
+        )
 
 
 @dataclasses.dataclass
@@ -162,6 +181,10 @@ class OnlineFeed:
         self._pipeline.close()
 
 
-def _stream(config: FrozenConfigDict, source: Pretrained, dataset: Dataset, shuffle_seed: int | None) -> PromptStream:
+def _stream(
+    config: FrozenConfigDict, source: Pretrained, rules: Rules | None, dataset: Dataset, shuffle_seed: int | None
+) -> PromptStream:
     encode = PromptEncoder(source.tokenizer, source.arch.vocab_size)
-    return PromptStream(dataset, encode, config.data.max_prompt_tokens, shuffle_seed)
+    return PromptStream(
+        dataset, encode, config.data.max_prompt_tokens, shuffle_seed, rules.prepare if rules else lambda row: row
+    )

@@ -14,9 +14,11 @@ from jaxrl_llm.algorithms.user_loss import LossFunction
 from jaxrl_llm.config.validation import doubts
 from jaxrl_llm.data.rows import make_row
 from jaxrl_llm.data.sources import Dataset
+from jaxrl_llm.envs import catalog
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.learner import methods
 from jaxrl_llm.learner.datasets import Sources, open_datasets, set_chat_template
+from jaxrl_llm.learner.environments import code_of, open_rules
 from jaxrl_llm.learner.model_rewards import ModelReward, open_rewards
 from jaxrl_llm.learner.offline import Rows
 from jaxrl_llm.learner.online import Prompts
@@ -40,6 +42,8 @@ class Given:
     eval_data: Sources | None = None
     loss: LossFunction | None = None
     advantage: AdvantageFunction | None = None
+    env: catalog.Entries | None = None
+    tools: catalog.Entries | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,9 +73,9 @@ class Plan:
 
 def make_plan(config: FrozenConfigDict, given: Given) -> Plan:
     is_online = config.method == "online"
-    if not is_online and (given.rewards is not None or given.advantage):
+    if not is_online and (given.rewards is not None or given.advantage or given.env or given.tools):
         raise UserError(
-            f"method={config.method} learns from the replies in its rows, and takes no rewards or advantage."
+            f"method={config.method} learns from its rows' replies, and takes no rewards, advantage, env or tools."
         )
     mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor, config.mesh.context)
     source = open_pretrained(config.model.name, adapter=config.model.adapter)
@@ -85,9 +89,10 @@ def make_plan(config: FrozenConfigDict, given: Given) -> Plan:
     parse = algorithm.reader.parse if algorithm.reader else make_row
     train, held_out = open_datasets(config, parse, given.train_data, given.eval_data)
     datasets = {f"the rows of data.{key}": rows for key, rows in (("train", train), ("eval", held_out)) if rows}
-    rewards = open_rewards(config, given.rewards, mesh, list(datasets.values())) if is_online else []
+    rules = open_rules(config, source, list(datasets.values()), given.env, given.tools) if is_online else None
+    rewards = open_rewards(config, given.rewards, mesh, list(datasets.values()), bool(rules)) if is_online else []
     data = (
-        Prompts.plan(config, source, rewards, train, held_out)
+        Prompts.plan(config, source, rewards, rules, train, held_out)
         if is_online
         else Rows(config, source, algorithm, train, held_out)
     )
@@ -101,6 +106,8 @@ def make_plan(config: FrozenConfigDict, given: Given) -> Plan:
         "rewards": entries and tuple(entries),
         "loss": given.loss,
         "advantage": given.advantage,
+        "env": code_of(given.env),
+        "tools": code_of(given.tools),
     }.items():
         if value:
             fingerprints[f"fit's {name}"] = user_code.fingerprint(value)
@@ -108,7 +115,12 @@ def make_plan(config: FrozenConfigDict, given: Given) -> Plan:
         config.optimizer, config.steps, config.batch.minibatches * config.batch.epochs, config.memory
     )
     plan = Plan(config, source, model, algorithm, optimizer, data, others, fingerprints, datasets)
-    for doubt in (*doubts(config), *_doubts(config, source, algorithm, data), *_idle_offloads(plan)):
+    for doubt in (
+        *doubts(config),
+        *_doubts(config, source, algorithm, data),
+        *_idle_offloads(plan),
+        *_idle_prompts(config, given),
+    ):
         logging.getLogger(__name__).warning(doubt)
     return plan
 
@@ -139,6 +151,11 @@ def _doubts(config: FrozenConfigDict, source: Pretrained, algorithm: Algorithm, 
             yield "The model names no eos_token_id, so every reply runs to rollout.max_new_tokens."
     if dropped:
         yield f"Evaluation drops {dropped} rows."
+
+
+def _idle_prompts(config: FrozenConfigDict, given: Given) -> Iterator[str]:
+    if (given.env or config.env.name) and given.train_data is None and config.data.train == "largest":
+        yield "The environment's prompts are the default task's. If its reset writes them, set data.train=episodes."
 
 
 def _idle_offloads(plan: Plan) -> Iterator[str]:

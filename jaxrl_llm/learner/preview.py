@@ -20,11 +20,13 @@ from jaxrl_llm.data.stream import Unusable
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.learner import methods
 from jaxrl_llm.learner.datasets import open_datasets, set_chat_template
+from jaxrl_llm.learner.environments import open_rules
 from jaxrl_llm.learner.model_rewards import open_rewards
 from jaxrl_llm.models.pretrained import Pretrained, open_pretrained
 from jaxrl_llm.rewards.choices import gold_letter
 from jaxrl_llm.rewards.samples import Sample
 from jaxrl_llm.rewards.scoring import Reward, Scoring, close_rewards
+from jaxrl_llm.rollout.match import Rules
 
 _GOLD_FORMS = ("{}", "#### {}", "\\boxed{{{}}}")  # since graders differ in where they look
 _short = reprlib.Repr()
@@ -39,15 +41,16 @@ def preview(config: FrozenConfigDict, rows: int, gold_rows: int) -> Iterator[str
     datasets = open_datasets(config, reader.parse if reader else make_row)
     prompts = PromptEncoder(source.tokenizer, source.arch.vocab_size)
     replies = ReplyEncoder(prompts, source.stop_ids, config.data.max_prompt_tokens, config.data.max_tokens)
+    rules = None if reader else open_rules(config, source, list(filter(None, datasets)))
 
     def encode(row: Row) -> list[Example]:
         if reader:
             return reader.encode(row, replies)
-        check_prompt_length(len(ids := prompts(row)), config.data.max_prompt_tokens)
+        check_prompt_length(len(ids := prompts(rules.prepare(row) if rules else row)), config.data.max_prompt_tokens)
         return [Example(np.array([*ids, -1]), np.arange(len(ids) + 1) == len(ids))]
 
     with contextlib.ExitStack() as stack:
-        rewards = [] if reader else open_rewards(config, None, None, list(filter(None, datasets)))
+        rewards = [] if reader else open_rewards(config, None, None, list(filter(None, datasets)), bool(rules))
         stack.callback(close_rewards, rewards)
         for key, dataset in zip(("data.train", "data.eval"), datasets, strict=True):
             if not dataset:
@@ -55,8 +58,10 @@ def preview(config: FrozenConfigDict, rows: int, gold_rows: int) -> Iterator[str
                 continue
             yield f"{key}: {len(dataset.ids):,} rows of {dataset.name}"
             usable = yield from _survey(config, source, dataset, encode, rows)
-            golden = [row for row in usable if row.columns.get("answer") is not None]
-            for reward in rewards:
+            golden = [rules.prepare(row) if rules else row for row in usable if row.columns.get("answer") is not None]
+            if rules:
+                yield from _first_episode(rules, usable[0])
+            for reward in rewards[: -1 if rules else None]:  # the environments' own comes last
                 yield "  " + _on_gold(
                     config, source, prompts, reward, dataset, golden[:: -(-len(golden) // gold_rows) or 1]
                 )
@@ -107,6 +112,17 @@ def _example(source: Pretrained, row: Row, examples: Sequence[Example]) -> Itera
             tokens = [int(token) for _, token in run]
             text = "(the sampled reply)" if tokens == [-1] else repr(source.tokenizer.decode(tokens))
             yield f"    {int(is_scored)}  {text}"
+
+
+def _first_episode(rules: Rules, row: Row) -> Iterator[str]:
+    """No environment is reset, so the observation is made up."""
+    setup, row = rules.setup(row), rules.prepare(row)
+    for kind, arguments in setup.arguments.items():
+        tools = [name for name, (owner, _) in setup.tools.items() if owner is kind]
+        yield f"  Environment {kind.name} gets {', '.join(tools) or 'text'}; its reset gets {_short.repr(arguments)}"
+    for role in ["user"] * bool(setup.text) + ["tool"] * bool(setup.tools):
+        ids = rules.dialogue.between(row, [{"role": role, "content": "OBSERVATION"}], has_stopped=True)
+        yield f"  Between two replies, with a mask of 0: {rules.dialogue.encode.tokenizer.decode(ids)!r}"
 
 
 def _on_gold(

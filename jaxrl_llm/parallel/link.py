@@ -11,13 +11,13 @@ import msgpack
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxrl_llm.errors import HostError, RewardError, ServerError, StorageError, UserError
+from jaxrl_llm.errors import EpisodeError, HostError, RewardError, ServerError, StorageError, UserError
 
 _WAKE_MILLISECONDS = 500  # for signal handlers, and to look for failures
 _BLOCK = 256  # messages that are deleted together
 _LARGEST_MESSAGE = 2**20  # in bytes. A larger one goes by the devices' network, rather than once for each host
 _CHUNK_BYTES = 2**24
-_ERRORS = UserError, StorageError, ServerError, RewardError, HostError
+_ERRORS = UserError, StorageError, ServerError, RewardError, EpisodeError, HostError
 
 
 class Link:

@@ -51,8 +51,9 @@ def _group(episodes: Sequence[dict[str, Any]], cut_short: bool) -> dict[str, Any
 
 def _reply(episode: dict[str, Any]) -> dict[str, Any]:
     rewards, ids = episode.get("rewards"), episode.get("completion_ids")
+    turns = [episode[key] for key in ("messages", "unseen") if episode.get(key)]
     return {
-        "text": _clip(_text(episode.get("completion", ""))),
+        "text": _clip(_text(turns or episode.get("completion", ""))),
         "reward": rounded(episode.get("reward")),
         "rewards": {name: rounded(score) for name, score in rewards.items()} if isinstance(rewards, dict) else {},
         "advantage": rounded(episode.get("advantage")),

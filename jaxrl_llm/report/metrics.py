@@ -6,14 +6,16 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxrl_llm.data.dialogue import as_written
 from jaxrl_llm.rollout.episodes import Episode
+from jaxrl_llm.rollout.sampler import ENDINGS
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     """Means are over the episodes that have the score. A mean of nothing is left out."""
     groups = _rewards_by_group(episodes)
     rewards = [reward for group in groups for reward in group]
-    lengths = [len(episode.completion_ids) for episode in episodes]
+    lengths = [sum(episode.loss_mask) for episode in episodes]
     metrics = {
         "reward/missing": 1 - len(rewards) / len(episodes),
         "reward/errors": _failures(episodes, "error"),
@@ -26,7 +28,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     if rewards:
         metrics["reward/mean"], metrics["reward/std"] = statistics.fmean(rewards), statistics.pstdev(rewards)
         metrics["reward/tied_groups"] = statistics.fmean(min(group) == max(group) for group in groups)
-    return metrics | _by_function(episodes, "reward")
+    return metrics | _by_function(episodes, "reward") | _of_environments(episodes)
 
 
 def eval_metrics(episodes: Sequence[Episode], sizes: Mapping[str, int]) -> dict[str, float]:
@@ -47,7 +49,22 @@ def _evaluated(episodes: Sequence[Episode]) -> dict[str, float]:
         metrics["eval/reward"] = statistics.fmean(means)
     if len(means) > 1:
         metrics["eval/reward_stderr"] = statistics.stdev(means) / math.sqrt(len(means))
+    metrics |= {f"eval/{name}": value for name, value in both.items() if name.startswith("env/")}
     return metrics | _by_function(episodes, "eval/reward")
+
+
+def _of_environments(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Means for an episode, but that failures and timeouts are counts."""
+    if not (played := [episode.played for episode in episodes if episode.played]):
+        return {}
+    return {
+        "env/turns": statistics.fmean(len(x["turn_ends"]) for x in played),
+        "env/observation_tokens": statistics.fmean(x["loss_mask"].count(0) for x in played),
+        **{f"env/{name}": statistics.fmean(x["counts"][name] for x in played) for name in ("tool_calls", "errors")},
+        **{f"env/{name}": sum(x["counts"][name] for x in played) for name in ("failures", "timeouts")},
+        **{f"env/ended/{ending}": statistics.fmean(x["ending"] == ending for x in played) for ending in ENDINGS},
+        "time/env": max(x["seconds"] for x in played),
+    }
 
 
 def episode_record(episode: Episode) -> dict[str, Any]:
@@ -62,6 +79,7 @@ def episode_record(episode: Episode) -> dict[str, Any]:
         "policy_version": min(episode.policy_versions),
         "prompt": episode.row.prompt,
         "completion": episode.text,
+        **_turns(episode),
         "prompt_ids": episode.prompt_ids,
         "completion_ids": episode.completion_ids,
         "loss_mask": episode.loss_mask,
@@ -72,7 +90,7 @@ def episode_record(episode: Episode) -> dict[str, Any]:
 def reply_record(episode: Episode, sample: int) -> dict[str, Any]:
     """The row's own columns and a reply to it, so that it can be read as a demonstration."""
     prompt = episode.row.prompt
-    completion = episode.text if isinstance(prompt, str) else [{"role": "assistant", "content": episode.text}]
+    completion = episode.text if isinstance(prompt, str) else as_written(episode.messages)
     scores = {"reward": episode.reward, "rewards": episode.rewards, **_grading(episode)} if episode.rewards else {}
     return {
         **{name: value for name, value in episode.row.columns.items() if name not in episode.row.derived},
@@ -118,6 +136,13 @@ def _by_function(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
 
 def _failures(episodes: Sequence[Episode], kind: str) -> int:
     return sum(score.failure == kind for episode in episodes for score in episode.scores.values())
+
+
+def _turns(episode: Episode) -> dict[str, Any]:
+    if not (played := episode.played):
+        return {}
+    fields = {"unseen": played["unseen"], "turn_rewards": played["turn_rewards"], "ending": played["ending"]}
+    return {"messages": episode.messages, **fields}
 
 
 def _grading(episode: Episode) -> dict[str, Any]:

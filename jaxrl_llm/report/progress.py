@@ -18,7 +18,7 @@ from rich.text import Text
 from jaxrl_llm.rollout.episodes import Episode
 
 _SHOWN = {"reward/mean": "reward", "loss": "loss", "kl": "kl", "entropy": "entropy", "rollout/length": "length"}
-_SHOWN |= {"accuracy": "accuracy", "margin": "margin"}
+_SHOWN |= {"env/turns": "turns", "accuracy": "accuracy", "margin": "margin"}
 _EVALUATED = ("eval/reward", "eval/loss", "eval/accuracy")
 _STEPS_BETWEEN_PLAIN_SAMPLES = 10
 

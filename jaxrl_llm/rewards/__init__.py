@@ -9,7 +9,10 @@ __all__ = ["get", "gsm8k", "last_number"]
 
 
 def get(name: str, **settings: Any) -> Callable[..., Any]:
-    """`settings` are the config's `reward` keys, its `judge` keys as `judge_url` and so on, and `max_new_tokens`."""
+    """`settings` are the config's `reward` keys, its `judge` keys as `judge_url` and so on, and `max_new_tokens`.
+
+    `sandbox` is an `envs.SandboxSettings`.
+    """
     from jaxrl_llm.rewards.built_in import BuiltIn  # here, since every worker imports this package
 
     plain = {"gsm8k": gsm8k, "last_number": last_number}

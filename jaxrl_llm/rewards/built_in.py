@@ -5,14 +5,15 @@ import functools
 import importlib.util
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+from jaxrl_llm import sandbox
 from jaxrl_llm.errors import UserError, did_you_mean
-from jaxrl_llm.rewards import choices, graders, latex
+from jaxrl_llm.rewards import choices, code, graders, latex
 from jaxrl_llm.rewards.forms import Form
 from jaxrl_llm.rewards.judge import Judge
-from jaxrl_llm.rewards.runners import InPlace, OnEventLoop, Runner
+from jaxrl_llm.rewards.runners import InPlace, OnEventLoop, OnThreads, Runner
 from jaxrl_llm.rewards.samples import Options, Sample, Score
 from jaxrl_llm.rewards.scoring import Reward, Scoring
 from jaxrl_llm.rewards.workers import Workers
@@ -40,11 +41,12 @@ _GRADERS = {
         for name in ("boxed_format", "hashes_format", "think_format", "length", "overlong", "unfinished")
     },
 }
-NAMES = (*_GRADERS, "judge", "rubrics")
+NAMES = (*_GRADERS, "code_tests", "judge", "rubrics")
 
 
 def open_built_in(name: str, options: Options) -> Reward:
     function: Callable[..., Any]
+    form: Form
     runner: Runner
     seconds = options.timeout_seconds
     if name not in NAMES:
@@ -53,7 +55,11 @@ def open_built_in(name: str, options: Options) -> Reward:
             f"file.py:function or module:function, a reward model's folder or hub id, or a server's URL."
             f"{did_you_mean(name, NAMES)}"
         )
-    if name not in _GRADERS:
+    if name == "code_tests":
+        sandbox.check(options.sandbox)
+        function, form = functools.partial(_tested, options), _WithTests("sample")
+        runner = OnThreads(function, worker_count(options))
+    elif name not in _GRADERS:
         judge = Judge(options)
         function = functools.partial(_judged, judge.grade if name == "judge" else judge.by_rubrics, options)
         form, runner = (
@@ -114,6 +120,15 @@ class BuiltIn:
 class _Sendable(Form):
     def arguments(self, samples: Sequence[Sample], columns: Any) -> dict[str, Any]:
         return {"samples": [dataclasses.replace(sample, decode=None) for sample in samples]}  # it holds the tokenizer
+
+
+class _WithTests(Form):
+    def check(self, name: str, columns: Collection[str], dataset: str) -> None:
+        Form("sample", [] if "answer" in columns else ["tests"]).check(name, columns, dataset)
+
+
+def _tested(options: Options, samples: Sequence[Sample]) -> list[Score]:
+    return [code.passes_tests(_answer_only(sample, options), options.sandbox) for sample in samples]
 
 
 def _graded(name: str, options: Options, samples: Sequence[Sample]) -> list[Score]:

@@ -124,8 +124,12 @@ def _runnable(tests: list[str], entry_point: str | None) -> list[str]:
         for node in list(body):
             if isinstance(node, _DEFINITIONS) and node.name not in called:
                 body += ast.parse("\n".join(_calls(node, entry_point))).body
-    if not any(isinstance(node, ast.Assert | ast.Call) for body in bodies for node in _executed(body)):
-        raise ValueError("they assert and call nothing. A check(candidate) needs an entry_point column")
+    statements = [statement for body in bodies for statement in body]
+    used = {node.id for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Name)}
+    if "check" not in used and any(isinstance(x, ast.FunctionDef) and x.name == "check" for x in statements):
+        raise ValueError("nothing calls their check(candidate), which needs an entry_point column")
+    if not any(isinstance(node, ast.Assert | ast.Call) for node in _executed(statements)):
+        raise ValueError("they assert and call nothing")
     return ["\n".join(map(ast.unparse, body)) for body in bodies]
 
 

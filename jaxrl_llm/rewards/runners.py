@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import functools
 import inspect
 import signal
 import threading
@@ -10,6 +9,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol
+
+from jaxrl_llm.background import event_loop
 
 
 class Late(BaseException):
@@ -52,6 +53,21 @@ class InPlace:
         pass
 
 
+class OnThreads:
+    """For a function that mostly waits, and keeps deadlines of its own. A late call's thread is left behind."""
+
+    blocks = False
+
+    def __init__(self, function: Callable[..., Any], threads: int) -> None:
+        self._function, self._turns = function, concurrent.futures.ThreadPoolExecutor(threads, "jaxrl_llm-reward")
+
+    def submit(self, arguments: dict[str, Any], seconds: float) -> Future[Any]:
+        return self._turns.submit(_on_a_thread, lambda: self._function(**arguments), seconds)
+
+    def close(self) -> None:
+        self._turns.shutdown(wait=False, cancel_futures=True)
+
+
 class OnEventLoop:
     """For an async function, which is cancelled when it is late."""
 
@@ -83,14 +99,6 @@ class OnEventLoop:
         finally:
             running.cancel()
             self._running.discard(running)
-
-
-@functools.cache
-def event_loop(name: str) -> asyncio.AbstractEventLoop:
-    """One for each name, since clients and semaphores bind to it; in a thread, since a notebook has its own running."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=f"jaxrl_llm-{name}", daemon=True).start()
-    return loop
 
 
 async def _within(work: Any, seconds: float) -> Any:

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jaxrl_llm.sandbox import Settings
+
 Messages = list[dict[str, Any]]
 
 
@@ -12,7 +14,9 @@ class Sample:
     """A reply with its own row."""
 
     prompt: str | Messages = ""
-    text: str
+    text: str  # of an episode, its last reply
+    messages: Messages | None = None  # all that an episode added to the prompt
+    played: Mapping[str, Any] | None = None  # the sampler's record of an episode
     ids: Sequence[int] = ()
     columns: Mapping[str, Any]
     data_sources: Sequence[str] = ()
@@ -30,7 +34,9 @@ class Sample:
 
     @property
     def completion(self) -> str | Messages:
-        return self.text if isinstance(self.prompt, str) else [{"role": "assistant", "content": self.text}]
+        if isinstance(self.prompt, str):
+            return self.text
+        return self.messages or [{"role": "assistant", "content": self.text}]
 
 
 class Score(NamedTuple):
@@ -49,7 +55,7 @@ Scores = dict[str, Score]  # by the reward's name
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """The config's `reward` keys, and its `judge` keys with that prefix."""
+    """The config's `reward` keys, its `judge` keys with that prefix, and its `sandbox`."""
 
     timeout_seconds: float = 180.0
     max_failures: float = 0.5
@@ -63,3 +69,4 @@ class Options:
     judge_criteria: str = ""
     judge_max_tokens: int = 1024
     judge_new_rubrics: int = 0
+    sandbox: Settings = dataclasses.field(default_factory=Settings)

@@ -30,7 +30,7 @@ class Prompts(NamedTuple):
     span_end: Int[ArrayLike, "shard size"]
     slots: Int[ArrayLike, "shard prompt length"]  # where each prompt's tokens are
     lengths: Int[ArrayLike, "shard prompt"]  # 0 for padding
-    keys: UInt32[ArrayLike, "shard prompt 4"]
+    keys: UInt32[ArrayLike, "shard prompt 5"]  # a DrawKey, and the number of the first sample
 
 
 class Context(NamedTuple):
@@ -106,9 +106,9 @@ def decode(decoder: Decoder, context: Context, replies: Replies, until: Int[Arra
     )
 
 
-def _sample_keys(key: UInt32[Array, "4"], samples: int) -> Key[Array, " sample"]:
-    prompt_key = functools.reduce(jax.random.fold_in, key[1:], jax.random.key(key[0], impl="threefry2x32"))
-    return jax.vmap(jax.random.fold_in, (None, 0))(prompt_key, jnp.arange(samples))
+def _sample_keys(key: UInt32[Array, "5"], samples: int) -> Key[Array, " sample"]:
+    prompt_key = functools.reduce(jax.random.fold_in, key[1:4], jax.random.key(key[0], impl="threefry2x32"))
+    return jax.vmap(jax.random.fold_in, (None, 0))(prompt_key, key[4] + jnp.arange(samples, dtype=key.dtype))
 
 
 def _append(

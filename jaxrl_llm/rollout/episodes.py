@@ -2,16 +2,20 @@
 
 import dataclasses
 import functools
+import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jaxrl_llm.data.dialogue import with_opening
 from jaxrl_llm.data.prompts import Prompt
-from jaxrl_llm.data.rows import Row
+from jaxrl_llm.data.rows import Messages, Row
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.rewards.samples import Sample, Score, Scores
 from jaxrl_llm.rewards.scoring import Reward, Scoring, total, total_by_token
-from jaxrl_llm.rollout.sampler import Completion, DrawKey, Request, Sampling
+from jaxrl_llm.rollout.game import Game
+from jaxrl_llm.rollout.match import Rules
+from jaxrl_llm.rollout.sampler import Completion, DrawKey, OnGroup, Played, Request, Sampling
 
 _THOUGHT = {"<think>", "</think>"}
 
@@ -29,7 +33,8 @@ class Episode:
     sampler_logprobs: list[float]
     policy_versions: list[int]
     finish_reason: str
-    text: str
+    text: str  # of its last reply
+    played: Played | None = None
     scores: Scores = dataclasses.field(default_factory=dict)
     reward: float | None = None
     token_rewards: Sequence[float] = ()  # the part of `reward` that belongs to single tokens
@@ -38,6 +43,21 @@ class Episode:
     @property
     def rewards(self) -> dict[str, float | None]:
         return {name: score.value for name, score in self.scores.items()}
+
+    @property
+    def messages(self) -> Messages:
+        """After the prompt, with tool calls as transformers' chat format has them."""
+
+        def with_calls(message: dict[str, Any]) -> dict[str, Any]:
+            calls = [
+                {"type": "function", "id": id, "function": {"name": name, "arguments": arguments}}
+                for id, name, arguments in json.loads(message.get("tool_calls", "[]"))
+            ]
+            return message | {"tool_calls": calls} if calls else message
+
+        if not self.played:
+            return [{"role": "assistant", "content": self.text}]
+        return list(map(with_calls, self.played["messages"]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,24 +71,19 @@ class Collector:
     rewards: Sequence[Reward]
     columns: Sequence[str]
     is_training: bool = False
+    rules: Rules | None = None  # without them, an episode is one reply
 
     def requests(self, prompts: Sequence[Prompt]) -> list[Request]:
         return [Request(prompt.ids, DrawKey(self.seed, self.stream, prompt.cursor)) for prompt in prompts]
 
+    def game(self, prompts: Sequence[Prompt], on_group: OnGroup | None) -> Game:
+        assert self.rules
+        return Game(self.rules, prompts, self.requests(prompts), self.sampling, self._text, on_group)
+
     def episodes(self, prompts: Sequence[Prompt], groups: Sequence[Sequence[Completion]]) -> list[Episode]:
         """By group, in the order of `prompts`."""
         return [
-            Episode(
-                row=prompt.row,
-                group=group,
-                prompt_ids=prompt.ids,
-                completion_ids=completion.ids,
-                loss_mask=[1] * len(completion.ids),
-                sampler_logprobs=completion.logprobs,
-                policy_versions=completion.policy_versions,
-                finish_reason=completion.finish_reason,
-                text=self._text(prompt, completion.ids),
-            )
+            self._episode(prompt, group, completion)
             for group, (prompt, completions) in enumerate(zip(prompts, groups, strict=True))
             for completion in completions
         ]
@@ -83,6 +98,8 @@ class Collector:
             index: Sample(
                 prompt=episode.row.prompt,
                 text=episode.text,
+                messages=episode.messages,
+                played=episode.played,
                 ids=episode.completion_ids,
                 columns=episode.row.columns,
                 data_sources=episode.row.data_sources,
@@ -117,6 +134,23 @@ class Collector:
                 " and ".join(episodes[0].rewards),
                 episodes[0].row.where,
             )
+
+    def _episode(self, prompt: Prompt, group: int, completion: Completion) -> Episode:
+        row, played = prompt.row, completion.played
+        if played and played["opening"]:
+            row = dataclasses.replace(row, prompt=with_opening(row, played["opening"]))
+        return Episode(
+            row=row,
+            group=group,
+            prompt_ids=played["prompt_ids"] if played else prompt.ids,
+            completion_ids=completion.ids,
+            loss_mask=played["loss_mask"] if played else [1] * len(completion.ids),
+            sampler_logprobs=completion.logprobs,
+            policy_versions=completion.policy_versions,
+            finish_reason=completion.finish_reason,
+            text=played["messages"][-1]["content"] if played else self._text(prompt, completion.ids),
+            played=played,
+        )
 
     def _text(self, prompt: Prompt, ids: list[int]) -> str:
         """SentencePiece drops a text's leading space, which the continuation of a string has to keep."""

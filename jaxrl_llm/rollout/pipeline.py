@@ -44,8 +44,11 @@ class Job:
         def begin(number: int, group: list[Completion]) -> None:
             scoring.begin(collector.samples(collector.episodes([prompts[number]], [group]), number * size))
 
-        can_begin = any(reward.form.unit != "batch" for reward in collector.rewards)
-        sampled = sampler.submit(collector.requests(prompts), collector.sampling, begin if can_begin else None)
+        on_group = begin if any(reward.form.unit != "batch" for reward in collector.rewards) else None
+        if collector.rules:
+            sampled = sampler.play(collector.game(prompts, on_group))
+        else:
+            sampled = sampler.submit(collector.requests(prompts), collector.sampling, on_group)
         return cls(collector, prompts, sampled, scoring)
 
     def collect(self, poll: Callable[[], None]) -> None:

@@ -4,10 +4,13 @@ import concurrent.futures
 import dataclasses
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypedDict, TypeVar
 
 from jaxrl_llm.models.model import Params
 from jaxrl_llm.parallel import hosts
+
+if TYPE_CHECKING:
+    from jaxrl_llm.rollout.game import Game
 
 T = TypeVar("T")
 
@@ -34,6 +37,28 @@ class DrawKey(NamedTuple):
 class Request(NamedTuple):
     prompt_ids: Sequence[int]
     key: DrawKey
+    # Of an episode's turn, which is sampled alone:
+    sample: int = 0  # its place in the group
+    max_tokens: int = 0
+
+
+class Played(TypedDict):
+    """What an episode has beyond a single reply. Plain data, since it goes to other hosts and into checkpoints."""
+
+    opening: str  # from reset, which ends the prompt
+    prompt_ids: list[int]
+    loss_mask: list[int]
+    messages: list[dict[str, Any]]  # that the ids hold; tool_calls is JSON text, as msgpack has no huge integers
+    unseen: list[dict[str, Any]]  # the answer to the last reply
+    turn_ends: list[int]  # where each reply's last token is
+    turn_rewards: list[float] | None  # of the replies that were answered; None if the row has no environment
+    ending: str  # one of ENDINGS
+    counts: dict[str, int]
+    metadata: dict[str, float]
+    seconds: float  # spent in its environments
+
+
+ENDINGS = ("answer", "done", "turns", "tokens", "time", "failure")
 
 
 class Completion(NamedTuple):
@@ -41,6 +66,7 @@ class Completion(NamedTuple):
     logprobs: list[float]  # at the sampling temperature; vLLM's are after top-k and top-p, the JAX sampler's before
     policy_versions: list[int]
     finish_reason: str  # "stop", or "length": at the cap with no stop token
+    played: Played | None = None  # the lists above then span all turns, with logprobs of 0 at observations
 
 
 OnGroup = Callable[[int, list[Completion]], None]  # with the request's number
@@ -60,6 +86,9 @@ class Sampler(Protocol):
         The leader's future always ends, if only in an error. Other hosts learn of that through `wait_for`. A sampler
         may call `on_group` before that, on the leader and from any thread, as each request ends.
         """
+
+    def play(self, game: "Game") -> Future[list[list[Completion]]]:
+        """As `submit`, for episodes of several turns."""
 
     @property
     def is_stranded(self) -> bool:

@@ -18,6 +18,7 @@ _PROGRAMS = {"bubblewrap": "bwrap", "podman": "podman", "docker": "docker"}
 _PACKAGES = {"bubblewrap": "bubblewrap", "podman": "podman", "docker": "docker.io"}
 _NOBODY = "65534"
 _PATH = "/usr/local/bin:/usr/bin:/bin"
+_ALIASES = "/opt/bin"
 # Not all of /usr: projects live in /usr/src, and on some machines homes do in /usr/local.
 _RUNTIME = (
     *(f"{root}/{name}" for root in ("", "/usr", "/usr/local") for name in ("bin", "sbin", "lib", "lib64")),
@@ -39,7 +40,9 @@ class Launch(NamedTuple):
 
 
 def launch(settings: Settings) -> Launch:
-    names = BACKENDS if settings.backend == "auto" else (settings.backend,)
+    names = [name for name in BACKENDS if settings.backend in ("auto", name)]
+    if settings.backend == "auto" and settings.image != Settings.image:
+        names.remove("bubblewrap")  # which would ignore the image
     for name in names:
         if program := shutil.which(_PROGRAMS[name]):
             return _bubblewrap(program, settings) if name == "bubblewrap" else _container(name, program, settings)
@@ -54,6 +57,8 @@ def _bubblewrap(program: str, settings: Settings) -> Launch:
     command += ["--uid", _NOBODY, "--gid", _NOBODY, "--proc", "/proc", "--dev", "/dev"]
     for path in _RUNTIME:
         command += ["--ro-bind-try", path, path]
+    if python := shutil.which("python3", path=_PATH):  # models type `python`, which Debian lacks
+        command += ["--symlink", python, f"{_ALIASES}/python"]
     for private in sorted({os.getcwd(), os.path.realpath(os.path.expanduser("~"))}):
         if os.path.isdir(private) and any(str(parent) in _RUNTIME for parent in Path(private).parents):
             command += ["--tmpfs", private, "--remount-ro", private]
@@ -66,7 +71,7 @@ def _bubblewrap(program: str, settings: Settings) -> Launch:
         "It needs bubblewrap 0.8 or later, the system's python3 (sudo apt install python3) and unprivileged user "
         "namespaces, which containers and AppArmor may block. Or set sandbox.backend to podman or docker."
     )
-    return Launch(command, {"PATH": _PATH}, advice, settings.processes + _SPARE_PROCESSES)
+    return Launch(command, {"PATH": f"{_PATH}:{_ALIASES}"}, advice, settings.processes + _SPARE_PROCESSES)
 
 
 def _container(name: str, program: str, settings: Settings) -> Launch:
@@ -75,13 +80,13 @@ def _container(name: str, program: str, settings: Settings) -> Launch:
     command = [program, "run", "--rm", "--interactive", f"--name={container}", "--pull=never", "--log-driver=none"]
     command += ["--network=none", "--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges", "--init=false"]
     command += [f"--user={_NOBODY}:{_NOBODY}", "--hostname=sandbox", "--sig-proxy=false", "--no-healthcheck"]
-    command += [f"--memory={memory}m", f"--memory-swap={memory}m", f"--shm-size={settings.disk_mb}m"]
+    command += [f"--memory={memory}m", f"--memory-swap={memory}m", "--ipc=private", f"--shm-size={settings.disk_mb}m"]
     command += [f"--pids-limit={settings.processes + _SPARE_PROCESSES}", "--ulimit=nofile=1024:1024"]
     command += [f"--tmpfs={path}:rw,exec,mode=1777,size={settings.disk_mb}m" for path in WRITABLE if path != "/dev/shm"]
     if name == "podman":
         most = _most_processes()
         command += ["--read-only-tmpfs=false", "--image-volume=ignore", "--http-proxy=false", "--systemd=false"]
-        command += ["--env-host=false", "--no-hosts", f"--ulimit=nproc={most}:{most}"]
+        command += ["--env-host=false", "--no-hosts", "--pid=private", f"--ulimit=nproc={most}:{most}"]
     command += ["--entrypoint=python3", "--", settings.image, *_PYTHON_FLAGS]
     advice = (
         f"It needs `{name} info` to work, and an image with bash and python3 on this machine: "

@@ -95,7 +95,7 @@ class Sandbox:
                 if not self._has_started:
                     source = json.dumps(Path(__file__).with_name("supervisor.py").read_text())
                     self._exchange(source.encode() + b"\n", 0, _START_SECONDS)
-                    self._has_started = True
+                    self._has_started, self._last_message = True, ""  # a warning at the start explains no later end
                 header = json.dumps(request | {"size": len(content)}).encode()
                 answer, content = self._exchange(header + b"\n" + content, most, seconds + _ANSWER_SECONDS)
             except BaseException as error:

@@ -5,7 +5,7 @@ import math
 
 from jaxrl_llm.errors import UserError
 
-BACKENDS = ("bubblewrap", "podman", "docker")  # "auto" takes the first that is installed
+BACKENDS = ("bubblewrap", "podman", "docker")  # "auto" takes the first that is installed and can run the image
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.backend not in ("auto", *BACKENDS):
             raise UserError(f"sandbox.backend is {self.backend!r}: use auto, {', '.join(BACKENDS)}.")
+        if not isinstance(self.image, str) or not self.image:
+            raise UserError(f"sandbox.image must be the name of an image, not {self.image!r}.")
         # To an engine, 0 is no limit.
         if not isinstance(self.seconds, int | float) or not 0 < self.seconds < math.inf:
             raise UserError(f"sandbox.seconds must be a number above 0, not {self.seconds!r}.")

@@ -1,6 +1,4 @@
 import secrets
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -14,23 +12,24 @@ IMAGE = f"localhost/{MARK}"
 
 
 @pytest.fixture(scope="session")
-def podman_folder():
-    """Child processes inherit the variables that point podman here."""
-    with tempfile.TemporaryDirectory(prefix=MARK) as name, pytest.MonkeyPatch.context() as patch:  # short, for sockets
-        for variable, value in machine.podman_variables(Path(name)).items():
-            patch.setenv(variable, value)
-        machine.import_image(Path(name), IMAGE)
-        yield Path(name)
-        machine.podman("rm", "--all", "--force", "--time=0")
+def podman_image():
+    with machine.own_podman(MARK):
+        yield machine.import_image("podman", IMAGE)
 
 
-@pytest.fixture(scope="module", params=["bubblewrap", "podman"])
+@pytest.fixture(scope="session")
+def docker_image():
+    with machine.own_docker():
+        yield machine.import_image("docker", IMAGE)
+
+
+@pytest.fixture(scope="module", params=["bubblewrap", "podman", pytest.param("docker", marks=pytest.mark.wide)])
 def settings(request):
     """With small limits, but for time: a test that waits for that limit lowers it."""
     if request.param == "bubblewrap":
         require_programs("bwrap", machine.PYTHON)
     else:
-        request.getfixturevalue("podman_folder")
+        request.getfixturevalue(f"{request.param}_image")
     settings = Settings(backend=request.param, image=IMAGE, seconds=60, memory_mb=256, processes=16, disk_mb=8)
     yield settings
     assert machine.left_behind(settings) == []

@@ -1,16 +1,19 @@
-"""A podman of the tests' own, with an image made of this machine's programs, and what sandboxes leave behind."""
+"""Engines of the tests' own, with an image made of the system's programs, and what sandboxes leave behind."""
 
+import contextlib
 import os
 import re
 import shutil
 import subprocess
 import tarfile
+import tempfile
 import time
 from pathlib import Path
 
 import psutil
+import pytest
 
-from tests.clusters.cluster import require, require_programs
+from tests.clusters.cluster import require, require_programs, wait_until
 
 PYTHON = "/usr/bin/python3"
 PROGRAMS = ("bash", "cat", "env", "find", "head", "id", "ls", "mkdir", "mkfifo", "rm", "sleep", "sort", "touch", "yes")
@@ -34,43 +37,84 @@ runroot = "{folder}/run"
 [storage.options.overlay]
 skip_mount_home = "true"
 """
+# In namespaces, and with these folders hidden, it meets neither the machine's network nor its Docker.
+DOCKERD = """
+mkdir -p /etc/docker && for x in /etc/docker /opt /run; do mount -t tmpfs none $x || exit; done
+dockerd --host="$DOCKER_HOST" --data-root="$DOCKER_CONFIG/data" --bridge=none --iptables=false --ip-forward=false &
+read -r _
+"""
 
 
-def podman(*arguments):
-    done = subprocess.run(["podman", *map(str, arguments)], capture_output=True, text=True, timeout=120)
+def engine(*words):
+    done = subprocess.run(words, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
-def podman_variables(folder):
+@contextlib.contextmanager
+def own_podman(mark):
+    """Child processes inherit the variables that point podman here. The folder's name is short, for sockets."""
     require_programs("podman", "runc")
-    (folder / "containers.conf").write_text(CONTAINERS_CONF.format(folder=folder))
-    (folder / "storage.conf").write_text(STORAGE_CONF.format(folder=folder))
-    return {"CONTAINERS_CONF": f"{folder}/containers.conf", "CONTAINERS_STORAGE_CONF": f"{folder}/storage.conf"}
+    with tempfile.TemporaryDirectory(prefix=mark) as folder, pytest.MonkeyPatch.context() as patch:
+        for variable, text in {"CONTAINERS_CONF": CONTAINERS_CONF, "CONTAINERS_STORAGE_CONF": STORAGE_CONF}.items():
+            Path(folder, variable).write_text(text.format(folder=folder))
+            patch.setenv(variable, f"{folder}/{variable}")
+        for variable in ("CONTAINER_HOST", "CONTAINER_CONNECTION"):
+            patch.delenv(variable, raising=False)
+        try:
+            yield
+        finally:
+            engine("podman", "rm", "--all", "--force", "--time=0")
 
 
-def import_image(folder, name):
+@contextlib.contextmanager
+def own_docker():
+    """The daemon and all that it started end when its input closes."""
+    require_programs("docker", "dockerd", "unshare")
+    require(os.geteuid() == 0, "root, for a Docker daemon")
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DOCKER_HOST", f"unix://{folder}/socket")
+        patch.setenv("DOCKER_CONFIG", folder)
+        patch.delenv("DOCKER_CONTEXT", raising=False)
+        Path(folder, "config.json").write_text('{"proxies": {"default": {"noProxy": "private"}}}')  # to stay unseen
+        command, log = (
+            ["unshare", "--net", "--pid", "--fork", "--mount-proc", "bash", "-c", DOCKERD],
+            Path(folder, "log"),
+        )
+        with log.open("w") as file:
+            daemon = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=file, stderr=file)
+        try:
+            wait_until(lambda: "API listen on" in log.read_text(), 60, log.read_text)
+            yield
+        finally:
+            daemon.communicate(timeout=60)
+
+
+def import_image(program, name):
     require(os.path.exists(PYTHON), PYTHON)
     library = Path("/usr/lib", Path(PYTHON).resolve().name)
     programs = [PYTHON, *(shutil.which(program, path="/usr/bin:/bin") for program in PROGRAMS)]
     linked = subprocess.check_output(["ldd", *programs, *library.glob("lib-dynload/*.so")], text=True, timeout=60)
     modules = [x for x in library.iterdir() if x.exists() and not x.name.startswith(("config-", "test"))]
-    with tarfile.open(folder / "image.tar", "w", dereference=True) as archive:
-        for path in {*programs, *re.findall(r"(/\S+) \(0x", linked), *modules}:
-            archive.add(path)
-    podman("import", "--change", "ENV PATH=/usr/bin:/bin", folder / "image.tar", name)
+    with tempfile.NamedTemporaryFile() as file:
+        with tarfile.open(file.name, "w", dereference=True) as archive:
+            for path in {*programs, *re.findall(r"(/\S+) \(0x", linked), *modules}:
+                archive.add(path)
+        engine(program, "import", "--change", "ENV PATH=/usr/bin:/bin", file.name, name)
+    return name
 
 
 def traces(settings):
     """The processes, containers and mounts of the sandboxes with these settings, now.
 
-    Under either backend they name the image, or podman's folder, which has the same unique name.
+    Under any backend they name the image, or podman's folder, which has the same unique name.
     """
     mark = settings.image.rpartition("/")[2]
     found = [f"process {process.pid}: {process.info['cmdline'][0]}" for process in _marked(mark)]
     found += [f"mount {line}" for line in Path("/proc/mounts").read_text().splitlines() if mark in line]
     if settings.backend != "bubblewrap":
-        found += [f"container {x}" for x in podman("ps", "--all", "--format={{.Names}} {{.Status}}").splitlines()]
+        containers = engine(settings.backend, "ps", "--all", "--format={{.Names}} {{.Status}}")
+        found += [f"container {line}" for line in containers.splitlines()]
     return found
 
 

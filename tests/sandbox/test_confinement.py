@@ -1,5 +1,6 @@
 """What goes wrong in a sandbox is an error for the model, and the next call works."""
 
+import contextlib
 import dataclasses
 import os
 import socket
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.clusters.cluster import require
 from tests.sandbox import machine
 from tests.sandbox.tools import Tools, error
 
@@ -97,6 +99,18 @@ def test_a_file_outside_is_not_there(tools):
             assert error(tools.edit, "view", path) == f"{path}: No such file or directory."
         tools.edit("create", file.name, file_text="changed")
         assert Path(file.name).read_text() == "private\n"
+
+
+@pytest.mark.parametrize("settings", ["bubblewrap"], indirect=True)
+def test_a_working_directory_inside_the_runtime_is_hidden(settings):
+    require(os.access("/usr/local/lib", os.W_OK), "root, to write in /usr/local/lib")
+    with tempfile.TemporaryDirectory(dir="/usr/local/lib") as folder:
+        os.chmod(folder, 0o755)
+        Path(folder, "answers").touch()
+        with Tools(settings) as tools:
+            assert tools.bash(f"ls {folder}") == "answers"
+        with contextlib.chdir(folder), Tools(settings) as tools:
+            assert tools.bash(f"ls {folder}") == "(no output)"
 
 
 def test_only_three_folders_are_writable(tools):

@@ -4,17 +4,19 @@ import contextlib
 import dataclasses
 import errno
 import json
+import select
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.sandbox import Sandbox, SandboxError, Settings, check
+from jaxrl_llm.sandbox import Sandbox, SandboxError, Settings, backends, check
 from tests import tiny
-from tests.clusters.cluster import wait_until
+from tests.clusters.cluster import require_programs, wait_until
 from tests.sandbox import machine
 from tests.sandbox.tools import Tools, error
 
@@ -86,7 +88,10 @@ def test_close_ends_a_call_in_another_thread(settings):
         call = pool.submit(error, tools.bash, STUBBORN)
         processes = once_sleeping(settings, 2)
         kinds = {trace.split()[0] for trace in machine.traces(settings)}
-        assert kinds == ({"process"} if settings.backend == "bubblewrap" else {"process", "container", "mount"})
+        assert kinds == {
+            "process",
+            *{"podman": ("container", "mount"), "docker": ("container",)}.get(settings.backend, ()),
+        }
         tools.close()
         assert call.result(30) == "the sandbox is closed."
         assert error(tools.bash, "true") == "the sandbox is closed."
@@ -111,6 +116,7 @@ def test_nothing_is_left_when_the_trainer_is_killed_during_a_command(victims, se
 @pytest.mark.parametrize("ending", ["kill", "exit"])
 def test_nothing_is_left_of_an_idle_sandbox(ending, settings):
     with owner(settings, "sleep 600 &") as trainer:
+        assert select.select([trainer.stdout], [], [], 60)[0]
         assert trainer.stdout.readline() == "answered\n"
         processes = once_sleeping(settings, 1)
         if ending == "exit":
@@ -143,11 +149,8 @@ def test_many_at_once_have_their_own_files_and_limits(count, settings):
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(count) as pool:
         sandboxes = [stack.enter_context(Tools(settings)) for _ in range(count)]
         # Together, far more processes than one may have.
-        list(
-            pool.map(
-                lambda i: sandboxes[i].bash(f"touch /tmp/{i}; for _ in {{1..8}}; do sleep 600 & done"), range(count)
-            )
-        )
+        commands = [f"touch /tmp/{i}; for _ in {{1..8}}; do sleep 600 & done" for i in range(count)]
+        list(pool.map(Tools.bash, sandboxes, commands))
         assert list(pool.map(lambda tools: tools.bash("ls /tmp"), sandboxes)) == list(map(str, range(count)))
         list(pool.map(Tools.close, sandboxes))
     assert machine.left_behind(settings) == []
@@ -159,9 +162,31 @@ def test_check_names_what_is_wrong(settings):
         check(dataclasses.replace(settings, memory_mb=1))
 
 
-def test_a_missing_image_is_not_pulled(podman_folder):
+def test_a_missing_image_is_not_pulled(podman_image):
     with pytest.raises(UserError, match=r"could not start: .*image not known.* podman pull localhost/missing$"):
         check(Settings(backend="podman", image="localhost/missing"))
+
+
+def test_an_image_of_ones_own_is_not_ignored(podman_image):
+    require_programs("bwrap")
+    with Sandbox(Settings(image=podman_image)) as sandbox:
+        assert sandbox.run("echo $container").output == "podman\n"
+
+
+def test_an_engine_that_ignores_its_limits_is_refused(podman_image, monkeypatch):
+    settings = Settings(backend="podman", image=podman_image)
+    launch = backends.launch(settings)
+    command = ["--pids-limit=-1" if word.startswith("--pids-limit") else word for word in launch.command]
+    monkeypatch.setattr(backends, "launch", lambda _: launch._replace(command=command))
+    with pytest.raises(UserError, match="The engine ignored its limits"):
+        check(settings)
+
+
+def test_the_supervisor_runs_only_as_process_1(tools):
+    """Tried inside a sandbox, where it could harm nothing."""
+    tools.edit("create", "supervisor.py", file_text=Path(backends.__file__).with_name("supervisor.py").read_text())
+    refusal = "exit status 1.\nThe supervisor is not process 1 of a namespace."
+    assert error(tools.bash, "python3 supervisor.py {}") == refusal
 
 
 @pytest.mark.parametrize(
@@ -178,7 +203,9 @@ def test_without_a_backend_nothing_runs(backend, package, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    "bad", [{"backend": "none"}, {"seconds": 0}, {"seconds": float("nan")}, {"disk_mb": 0}, {"processes": 1.5}], ids=str
+    "bad",
+    [{"backend": "none"}, {"image": ""}, {"seconds": 0}, {"seconds": float("nan")}, {"disk_mb": 0}, {"processes": 1.5}],
+    ids=str,
 )
 def test_bad_settings_are_refused(bad):
     with pytest.raises(UserError, match=f"sandbox.{next(iter(bad))} "):

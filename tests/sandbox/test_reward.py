@@ -8,6 +8,7 @@ from jaxrl_llm.errors import UserError
 from jaxrl_llm.rewards.code import passes_tests
 from jaxrl_llm.rewards.samples import Sample, Score
 from jaxrl_llm.sandbox import Settings
+from jaxrl_llm.sandbox.settings import BACKENDS
 
 RIGHT, WRONG = "def add(a, b):\n    return a + b", "def add(a, b):\n    return a * b"
 ASSERTS = ["assert add(2, 2) == 4", "assert add(1, 2) == 3"]
@@ -45,13 +46,17 @@ def scored(settings, text, **columns):
     return score.extras["share"]
 
 
-def on_both(names, *default):
+def on_each_backend(names, *default):
     """A container takes ten times as long to start, and the reward's code is the same."""
+
+    def is_quick(backend, name):
+        return backend == "bubblewrap" or (backend == "podman" and name in default)
+
     return pytest.mark.parametrize(
         ("settings", "name"),
         [
-            pytest.param(backend, name, marks=[pytest.mark.wide] * (backend == "podman" and name not in default))
-            for backend in ("bubblewrap", "podman")
+            pytest.param(backend, name, marks=[] if is_quick(backend, name) else pytest.mark.wide)
+            for backend in BACKENDS
             for name in names
         ],
         indirect=["settings"],
@@ -59,13 +64,13 @@ def on_both(names, *default):
     )
 
 
-@on_both(REPLIES, "right", "half right", "sys.exit")
+@on_each_backend(REPLIES, "half right")
 def test_replies(settings, name):
     text, share = REPLIES[name]
     assert scored(settings, text, tests=ASSERTS) == share
 
 
-@on_both(STYLES)
+@on_each_backend(STYLES)
 def test_styles(settings, name):
     assert scored(settings, RIGHT, **STYLES[name]) == 1
     assert scored(settings, WRONG, **STYLES[name]) < 1
@@ -102,6 +107,8 @@ def test_a_row_without_tests_has_no_score(columns, monkeypatch):
         ({"inputs": ["1"], "outputs": []}, "1 inputs and 0 outputs"),
         ("assert (", "was never closed"),
         ("def check(candidate):\n    assert candidate()", "needs an entry_point"),
+        ("import random; random.seed(0)\ndef check(candidate):\n    assert candidate()", "needs an entry_point"),
+        ("def helper():\n    assert False", "assert and call nothing"),
         ("def test_it(tmp_path):\n    assert False", "test_it is async or takes arguments"),
     ],
 )

@@ -52,6 +52,11 @@ def test_python_shares_the_files_and_is_repeatable(tools):
     assert tools.python("print(hash('a'))") == tools.python("print(hash('a'))")
 
 
+@pytest.mark.parametrize("settings", ["bubblewrap"], indirect=True)
+def test_bubblewrap_has_a_python_command(tools):
+    assert tools.bash("timeout 30 python -c 'print(1)'") == "1"
+
+
 def test_each_editor_command(tools):
     assert tools.edit("create", "src/a.py", file_text="one\ntwo\nthree\n") == "Created src/a.py."
     assert tools.edit("str_replace", "/workspace/src/a.py", old_str="two", new_str="2") == "Edited /workspace/src/a.py."
@@ -117,3 +122,5 @@ def test_only_the_chosen_tools_exist():
     assert [tool["function"]["name"] for tool in tools.tools] == ["execute_bash", "str_replace_editor"]
     assert all(tool["function"]["parameters"]["additionalProperties"] is False for tool in tools.tools)
     assert error(tools.step, Call("python", {"code": ""})) == "there is no tool 'python'."
+    with pytest.raises(UserError, match="no tool 'bash': use execute_bash"):
+        SandboxTools(["bash"], Settings())

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
+from jaxrl_llm.rollout.game import Game
 from jaxrl_llm.rollout.sampler import Completion, OnGroup, Request, Sampling
 from jaxrl_llm.rollout.vllm.fleet import Fleet
 from jaxrl_llm.rollout.vllm.replica import Replica
@@ -20,30 +22,56 @@ class Dispatcher:
     async def generate(
         self, requests: Sequence[Request], sampling: Sampling, on_group: OnGroup | None, prefer: Replica | None
     ) -> list[list[Completion]]:
-        """From the weights that are the newest now."""
-        fleet, version = self._fleet, self._fleet.versions.newest
         groups = [[Reply(request, sample, sampling) for sample in range(sampling.samples)] for request in requests]
 
+        def choose() -> Replica:
+            return prefer if prefer and prefer.is_up else self._least_busy()
+
         async def finish(number: int) -> None:
-            await self._finish(groups[number], version, prefer)
+            await self._finish(groups[number], version, choose)
             if on_group:
                 on_group(number, [reply.completion() for reply in groups[number]])
 
+        async with self._newest_weights() as version:
+            await asyncio.gather(*map(finish, range(len(groups))))
+        return [[reply.completion() for reply in group] for group in groups]
+
+    async def play(self, game: Game) -> list[list[Completion]]:
+        """A group's turns go to one server while it has room, since its prefix cache holds the earlier ones."""
+        homes: dict[int, Replica] = {}
+
+        async def sample(request: Request) -> Completion:
+            def choose() -> Replica:
+                if homes.get(group := request.key.cursor) not in self._with_room():
+                    homes[group] = self._least_busy()
+                return homes[group]
+
+            sampling = dataclasses.replace(game.sampling, max_new_tokens=request.max_tokens)
+            await self._finish([reply := Reply(request, request.sample, sampling)], version, choose)
+            return reply.completion()
+
+        async with self._newest_weights() as version:
+            await game.play(sample)
+        return game.results()
+
+    @contextlib.asynccontextmanager
+    async def _newest_weights(self) -> AsyncIterator[int]:
+        """The servers keep them until the work has ended, unless updates are in flight."""
+        fleet, version = self._fleet, self._fleet.versions.newest
         try:
             with fleet.needed(), fleet.versions.using(version):
                 await fleet.until(lambda: fleet.options.in_flight or fleet.versions.oldest == version)
-                await asyncio.gather(*map(finish, range(len(groups))))
+                yield version
         finally:
             fleet.notify()
-        return [[reply.completion() for reply in group] for group in groups]
 
-    async def _finish(self, group: list[Reply], version: int, prefer: Replica | None) -> None:
+    async def _finish(self, group: list[Reply], version: int, choose: Callable[[], Replica]) -> None:
         """A group stays on one server, where its prompt is computed once."""
         fleet = self._fleet
         while replies := [reply for reply in group if not reply.finish_reason]:
             async with self._turn:
                 await fleet.until(self._with_room)
-                replica = prefer if prefer and prefer.is_up else min(self._with_room(), key=lambda r: len(r.replies))
+                replica = choose()
                 replica.replies.update(replies)
                 tasks = [replica.spawn(self._request(replica, some, version)) for some in as_requests(replies)]
             lengths = [len(reply.ids) for reply in replies]
@@ -53,6 +81,9 @@ class Dispatcher:
                     reply.cut_to(length)
             replica.replies.difference_update(replies)
             fleet.notify()
+
+    def _least_busy(self) -> Replica:
+        return min(self._with_room(), key=lambda replica: len(replica.replies))
 
     def _with_room(self) -> list[Replica]:
         """Groups queue here rather than on a server, so that a faster one takes more of them."""

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from jaxrl_llm.models.model import Params
 from jaxrl_llm.parallel import hosts
+from jaxrl_llm.rollout.game import Game
 from jaxrl_llm.rollout.sampler import Completion, OnGroup, Request, Sampling, wait_for
 from jaxrl_llm.rollout.vllm.dispatch import Dispatcher
 from jaxrl_llm.rollout.vllm.fleet import Fleet, Options
@@ -56,6 +57,9 @@ class VllmSampler:
             if hosts.is_leader()
             else Future()
         )
+
+    def play(self, game: Game) -> Future[list[list[Completion]]]:
+        return self._start(self._dispatcher.play(game)) if hosts.is_leader() else Future()
 
     def settle(self) -> list[Replica]:
         """On the leader, waits for the last sync. An unsuitable server then no longer ends the run, but is left out."""

@@ -1,0 +1,225 @@
+"""The environments and tools that a run has, and which of them a row plays, with what arguments."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import json
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxrl_llm import sandbox, user_code
+from jaxrl_llm.envs import examples, shell, tools
+from jaxrl_llm.envs.tools import Definition, FunctionTool
+from jaxrl_llm.errors import UserError, did_you_mean
+
+Entry = Any  # a name, file.py:Class, a class, an instance to copy, a function that makes one, or a typed function
+Entries = Sequence[Entry] | Mapping[str, Entry]
+_EXAMPLES = {
+    "guess_number": examples.GuessNumber,
+    "counter": examples.Counter,
+    "wordle": examples.Wordle,
+    "calculator": examples.calculator,
+}
+NAMES = (*_EXAMPLES, *shell.NAMES, "sandbox")
+
+
+@dataclasses.dataclass(eq=False)
+class Kind:
+    """Of environment. With no tools it takes text."""
+
+    name: str
+    make: Callable[[], Any]
+    tools: list[Definition]
+    reset: inspect.Signature | None
+
+    def takes(self, name: str) -> bool:
+        return _takes(self.reset, name)
+
+
+class Setup(NamedTuple):
+    """What a row's episodes play."""
+
+    arguments: dict[Kind, dict[str, Any]]  # for each one's reset
+    tools: dict[str, tuple[Kind, Definition]]
+    max_turns: int  # 0 is the run's
+
+    @property
+    def text(self) -> Kind | None:
+        return next((kind for kind in self.arguments if not kind.tools), None)
+
+
+class _Offer(NamedTuple):
+    kind: Kind
+    tools: list[Definition]  # the sandbox's tools are named one by one, and share an instance
+
+
+class Catalog:
+    """The first of `environments` is for rows that name none. `arguments` go to their constructors and resets."""
+
+    def __init__(
+        self,
+        environments: Entries = (),
+        extra_tools: Entries = (),
+        arguments: Mapping[str, Any] | None = None,
+        settings: sandbox.Settings = sandbox.Settings(),  # noqa: B008 (frozen)
+    ) -> None:
+        self._settings, self._arguments = settings, dict(arguments or {})
+        self._named: dict[str, _Offer] = {}
+        self._unused = set(self._arguments)
+        listed = [self._open(name, entry, "env.name") for name, entry in _named(environments)]
+        self._default = listed[:1]
+        self._tools = [self._open(name, entry, "env.tools") for name, entry in _named(extra_tools)]
+        for offer in (offer for offer in self._tools if not offer.tools):
+            raise UserError(f"env.tools: {offer.kind.name} has no `tools`, so it takes text. Name it in env.name.")
+        for name in sorted(self._unused):
+            raise UserError(f"env.arguments: no constructor or reset of an environment takes {name!r}.")
+
+    def setup(self, where: str, prompt: Any, columns: Mapping[str, Any]) -> Setup:
+        own = _env_config(where, columns.get("env_config"))
+        name, turns = own.pop("env_name", None), own.pop("max_steps", 0)
+        if not (isinstance(turns, int | float) and turns >= 0 and turns % 1 == 0):
+            raise UserError(f"{where}: env_config.max_steps should be a whole number, not {turns!r}.")
+        offers = [self._for_row(where, name)] if name else self._default
+        offers = offers + _narrowed(where, columns.get("tools"), offers, self._tools)
+        routes: dict[str, tuple[Kind, Definition]] = {}
+        for kind, tool in ((offer.kind, tool) for offer in offers for tool in offer.tools):
+            if routes.setdefault(tools.name_of(tool), (kind, tool))[0] is not kind:
+                raise UserError(f"{where}: two environments have a tool named {tools.name_of(tool)!r}.")
+        for argument in (x for x in own if offers and not any(offer.kind.takes(x) for offer in offers)):
+            raise UserError(f"{where}: env_config has {argument!r}, which no reset of the row's environments takes.")
+        fields = {name: value for name, value in columns.items() if value is not None}
+        offered = self._arguments | fields | {"prompt": prompt} | own
+        return Setup({x.kind: _reset_arguments(where, x.kind, offered) for x in offers}, routes, int(turns))
+
+    def _for_row(self, where: str, name: Any) -> _Offer:
+        """A row is data, so it can't name code to load."""
+        if not isinstance(name, str) or name not in (known := [*self._named, *NAMES]):
+            listed = [x for x in (*self._named, *NAMES) if ":" not in x]
+            raise UserError(
+                f"{where}: env_config.env_name is {reprlib.repr(name)}, and a row may only name one of "
+                f"{', '.join(dict.fromkeys(listed))}. List your own in env.name, as NAME=file.py:Class."
+                f"{did_you_mean(str(name), listed)}"
+            )
+        return self._named[name] if name in known[: len(self._named)] else self._open("", name, where)
+
+    def _open(self, alias: str, entry: Entry, key: str) -> _Offer:
+        spelt = entry if isinstance(entry, str) else user_code.name_of(entry)
+        name = alias or spelt.rpartition(":")[2]
+        if isinstance(entry, str) and not alias and entry in self._named:
+            return self._named[entry]
+        if name in self._named:
+            raise UserError(f"{key}: two environments are named {name!r}. Name one of them, as NAME={spelt}.")
+        if isinstance(entry, str) and entry in (*shell.NAMES, "sandbox"):
+            offer = _Offer(self._sandbox, [x for x in self._sandbox.tools if entry in ("sandbox", tools.name_of(x))])
+        else:
+            kind = self._inspect(name, _factory(alias, _load(entry, key), key), key)
+            offer = _Offer(kind, kind.tools)
+        self._named |= {name: offer} | ({entry: offer} if isinstance(entry, str) else {})
+        return offer
+
+    @functools.cached_property
+    def _sandbox(self) -> Kind:
+        sandbox.check(self._settings)
+        return self._inspect("sandbox", lambda: shell.SandboxTools(shell.NAMES, self._settings), "env.tools")
+
+    def _inspect(self, name: str, factory: Callable[..., Any], key: str) -> Kind:
+        """An instance is made for this and never reset, so what needs closing belongs in `reset`."""
+        signature = inspect.signature(factory)
+        given = {argument: x for argument, x in self._arguments.items() if _takes(signature, argument)}
+
+        def make() -> Any:
+            return factory(**copy.deepcopy(given))
+
+        try:
+            instance = make()
+        except Exception as error:
+            raise UserError(f"{key}: can't make {name} (env.arguments go to its constructor): {error!r}") from error
+        if not callable(getattr(instance, "step", None)):
+            raise UserError(f"{key}: {name} is not an environment, since it has no `step` method.")
+        own = getattr(instance, "tools", None) or getattr(instance, "get_tool_definitions", list)()
+        if not isinstance(own, list | tuple):
+            raise UserError(f"{key}: the `tools` of {name} should be a list of definitions, not {reprlib.repr(own)}.")
+        reset = inspect.signature(instance.reset) if hasattr(instance, "reset") else None
+        kind = Kind(name, make, [tools.read_definition(f"{key}: {name}", tool) for tool in own], reset)
+        self._unused -= {argument for argument in self._unused if argument in given or kind.takes(argument)}
+        return kind
+
+
+def _named(entries: Entries) -> list[tuple[str, Entry]]:
+    """NAME=ENTRY."""
+    if isinstance(entries, Mapping):
+        return list(entries.items())
+    split = (x.partition("=") if isinstance(x, str) else ("", "", "") for x in entries)
+    return [
+        (name.strip(), rest.strip()) if rest and not set(name) & set("/:") else ("", entry)
+        for entry, (name, _, rest) in zip(entries, split, strict=True)
+    ]
+
+
+def _load(entry: Entry, key: str) -> Any:
+    if not isinstance(entry, str):
+        return entry
+    if ":" in entry:
+        return user_code.load_function(entry, key)
+    if entry not in _EXAMPLES:
+        raise UserError(
+            f"{key}: {entry!r} is not built in ({', '.join(NAMES)}). Name your own as file.py:Class or "
+            f"file.py:function.{did_you_mean(entry, NAMES)}"
+        )
+    return _EXAMPLES[entry]
+
+
+def _factory(alias: str, entry: Any, key: str) -> Callable[..., Any]:
+    if inspect.isclass(getattr(entry, "func", entry)):
+        return entry
+    if hasattr(entry, "step"):
+        return lambda: copy.deepcopy(entry)
+    if not callable(entry):
+        raise UserError(f"{key}: {reprlib.repr(entry)} is neither an environment, a function nor the name of one.")
+    parameters = inspect.signature(entry).parameters.values()
+    if key == "env.name" and all(parameter.default is not parameter.empty for parameter in parameters):
+        return entry
+    tool = FunctionTool(entry, alias)
+    return lambda: tool
+
+
+def _takes(signature: inspect.Signature | None, name: str) -> bool:
+    parameters = signature.parameters if signature else {}
+    return name in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+
+
+def _env_config(where: str, value: Any) -> dict[str, Any]:
+    try:
+        value = json.loads(value) if isinstance(value, str) and value.strip() else value or {}
+        return {name: item for name, item in value.items() if item is not None}  # Parquet gives each row all keys
+    except (AttributeError, ValueError, RecursionError):
+        raise UserError(
+            f'{where}: `env_config` should be an object such as {{"env_name": "counter"}}, not {reprlib.repr(value)}.'
+        ) from None
+
+
+def _narrowed(where: str, listed: Any, own: list[_Offer], offers: list[_Offer]) -> list[_Offer]:
+    """To the tools that a row lists. Where nothing could run them, its definitions are only shown, as in any prompt."""
+    known = [tools.name_of(tool) for offer in own + offers for tool in offer.tools]
+    if listed is None or not (known or any(isinstance(tool, str) for tool in listed)):
+        return offers
+    names = list(map(tools.name_of, listed))
+    for name in (name for name in names if name not in known):
+        raise UserError(f"{where}: `tools` has {name!r}, which isn't in env.tools.{did_you_mean(str(name), known)}")
+    kept = (_Offer(offer.kind, [tool for tool in offer.tools if tools.name_of(tool) in names]) for offer in offers)
+    return [offer for offer in kept if offer.tools]
+
+
+def _reset_arguments(where: str, kind: Kind, offered: Mapping[str, Any]) -> dict[str, Any]:
+    taken = {name: value for name, value in offered.items() if kind.takes(name)}
+    try:
+        if kind.reset:
+            kind.reset.bind(**dict.fromkeys(["seed"] * kind.takes("seed")) | taken)
+    except TypeError as error:
+        raise UserError(
+            f"{where}: the reset of {kind.name} can't be called: {error}. It gets what it names of seed, "
+            f"env.arguments, the row's env_config and the row's fields: {', '.join(offered)}."
+        ) from None
+    return taken

@@ -1,0 +1,119 @@
+"""Finds the tool calls in a reply. A malformed one is a ToolError in its place, so that the others still run."""
+
+import json
+import re
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from jaxrl_llm import user_code
+from jaxrl_llm.envs.interface import Call, ToolError
+from jaxrl_llm.errors import UserError
+
+Calls = list[Call | ToolError]
+_OPEN, _PYTHON_TAG = "<tool_call>", "<|python_tag|>"
+_STARTS_A_CALL = re.compile(r"""\{\s*["'](name|type["']\s*:\s*["']function)["']""")
+
+
+class Parser(NamedTuple):
+    parse: Callable[[str], Calls]
+    form: str = ""  # of a call, with %s for its name and its arguments: for a chat template that knows no tools
+
+    def __call__(self, reply: str) -> Calls:
+        """A call inside a thought is only thought of."""
+        return self.parse(reply.rpartition("</think>")[2].partition("<think>")[0])
+
+
+def hermes(reply: str) -> Calls:
+    """JSON inside <tool_call> tags, as Qwen also writes. The JSON says where it ends, since a string may hold a tag."""
+    calls: Calls = []
+    while _OPEN in reply:
+        call, reply = _read_call(reply.partition(_OPEN)[2])
+        calls.append(call)
+    return calls
+
+
+def llama3(reply: str) -> Calls:
+    """A reply that is only JSON objects. One that doesn't begin like a call is an answer."""
+    _, is_tagged, rest = reply.rpartition(_PYTHON_TAG)
+    if not (is_tagged or _STARTS_A_CALL.match(rest.lstrip())):
+        return []
+    calls: Calls = []
+    while not calls or (isinstance(calls[-1], Call) and rest.startswith("{")):
+        call, rest = _read_call(rest)
+        calls.append(call)
+        rest = rest.lstrip("; \n")
+    return calls
+
+
+PARSERS = {
+    "hermes": Parser(hermes, '<tool_call>{"name": %s, "arguments": %s}</tool_call>'),
+    "llama3": Parser(llama3, '{"name": %s, "parameters": %s}'),
+}
+
+
+def users_parser(function: Callable[[str], Any]) -> Parser:
+    user_code.check_takes_one_argument(function, "env.parser", "the reply")
+
+    def parse(reply: str) -> Calls:
+        try:
+            found = function(reply) or []
+        except (ToolError, ValueError) as error:
+            return [ToolError(f"malformed tool call: {error}")]
+        if not isinstance(found, list) or not all(isinstance(call, tuple | Mapping) for call in found):
+            raise UserError(f"env.parser returned {reprlib.repr(found)}. Return a list of Call(name, args).")
+        return [
+            _as_call(dict(zip(("name", "arguments"), x, strict=False)) if isinstance(x, tuple) else x) for x in found
+        ]
+
+    return Parser(parse)
+
+
+def describe(tools: Sequence[Mapping[str, Any]], parser: Parser) -> str:
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    how = f"\nTo call one, write {parser.form % ('NAME', '{...}')}" if parser.form else ""
+    return f"You can call these tools:\n{listed}{how}"
+
+
+def spelt_out(message: dict[str, Any], parser: Parser) -> dict[str, Any]:
+    """With its tool_calls in its text, as the parser reads them."""
+    if not (parser.form and isinstance(listed := message.get("tool_calls"), list)):
+        return message
+    calls = [_as_call(x.get("function", x) if isinstance(x, Mapping) else x) for x in listed]
+    if not all(isinstance(call, Call) for call in calls):
+        raise ValueError("each of tool_calls should have a name, and an object of arguments")
+    texts = [parser.form % tuple(json.dumps(x, ensure_ascii=False) for x in call[:2]) for call in calls]  # type: ignore[index]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [message.get("content"), *texts]))}
+
+
+def _read_call(text: str) -> tuple[Call | ToolError, str]:
+    """And the text after it."""
+    try:
+        value, end = _DECODER.raw_decode(text := text.lstrip())
+    except (ValueError, RecursionError) as error:
+        return ToolError(f"malformed tool call: its JSON is invalid ({getattr(error, 'msg', 'too large')})."), text
+    return _as_call(value), text[end:]
+
+
+def _as_call(value: Any) -> Call | ToolError:
+    if not isinstance(value, Mapping) or not isinstance(value.get("name"), str):
+        return ToolError('malformed tool call: it must be an object with a "name".')
+    arguments = value.get("arguments", value.get("parameters"))
+    try:
+        arguments = _DECODER.decode(arguments) if isinstance(arguments, str) else arguments  # as OpenAI's API has them
+        # Calls go into checkpoints and to other hosts, which take neither lone surrogates nor much nesting.
+        text = json.dumps([value["name"], {} if arguments is None else arguments], ensure_ascii=False, allow_nan=False)
+        name, arguments = json.loads(text.encode(errors="replace"))
+    except (TypeError, ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        return ToolError("malformed tool call: its arguments must be an object.")
+    return Call(name, arguments)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise json.JSONDecodeError(f"{name} is not a number", name, 0)
+
+
+_DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)  # code comes with raw line breaks

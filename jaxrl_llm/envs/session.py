@@ -1,0 +1,144 @@
+"""One episode's environments. Text in and text out: what goes wrong in them becomes an observation."""
+
+import collections
+import copy
+import functools
+import logging
+import math
+import numbers
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jaxrl_llm.envs.caller import Caller, Late
+from jaxrl_llm.envs.catalog import Kind, Setup
+from jaxrl_llm.envs.interface import Call, Step, ToolError, read_opening, read_step
+from jaxrl_llm.envs.limits import Limits
+from jaxrl_llm.envs.parsers import Calls
+from jaxrl_llm.envs.tools import check_arguments
+from jaxrl_llm.errors import EpisodeError, UserError, did_you_mean
+
+
+class Turn(NamedTuple):
+    """The environments' answer to a reply."""
+
+    observations: list[dict[str, Any]]
+    reward: float
+    done: bool
+
+
+class Session:
+    def __init__(self, setup: Setup, limits: Limits) -> None:
+        self.setup, self._limits, self._call = setup, limits, Caller()
+        self._instances: dict[Kind, Any] = {}
+        self.seconds = 0.0  # spent in the environments
+        self.counts = collections.Counter(tool_calls=0, errors=0, failures=0, timeouts=0)
+        self.metadata: dict[str, float] = {}
+        self.failure: Exception | None = None  # the environment's own fault, and not the model's
+        self.raised: BaseException | None = None  # by a function that is a tool: either's
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return self.seconds >= self._limits.episode_seconds
+
+    async def start(self, seed: int) -> str | None:
+        """The text that ends the prompt, or None if an environment failed to start."""
+        openings = []
+        try:
+            for kind, arguments in self.setup.arguments.items():
+                given = ({"seed": seed} if kind.takes("seed") else {}) | copy.deepcopy(arguments)
+                openings.append(read_opening(await self._timed(kind, functools.partial(self._reset, kind, given))))
+        except UserError:
+            raise
+        except Exception as error:
+            self.fail(error)
+            return None
+        return "\n\n".join(filter(None, openings))
+
+    def state(self) -> dict[str, Any]:
+        """What can be compared of it. Floats are often clocks, and other objects have an identity."""
+        found = ((kind, vars(x)) for kind, x in self._instances.items() if hasattr(x, "__dict__"))
+        return {f"{kind.name}.{k}": v for kind, fields in found for k, v in fields.items() if isinstance(v, int | str)}
+
+    async def answer(self, reply: str, calls: Calls) -> Turn | None:
+        """Calls run in order, until one ends the episode. None if the reply is for nobody."""
+        if not calls:
+            if not self.setup.text:
+                return None
+            step = await self._step(reply)
+            return Turn([{"role": "user", "content": step.observation}], step.reward, step.done)
+        observations, steps = [], []
+        for call in calls:
+            self.counts["tool_calls"] += 1
+            steps.append(step := await self._step(call))
+            names = {"name": call.name, "tool_call_id": call.id} if isinstance(call, Call) else {}
+            observations.append({"role": "tool", **names, "content": step.observation})
+            if step.done or self.is_out_of_time:
+                break
+        return Turn(observations, math.fsum(step.reward for step in steps), steps[-1].done)
+
+    def fail(self, error: Exception) -> None:
+        self.counts["timeouts" if isinstance(error.__cause__, Late) else "failures"] += 1
+        self.failure = error
+
+    async def close(self) -> None:
+        instances, self._instances = self._instances, {}
+        try:
+            for kind, instance in instances.items():
+                try:
+                    if hasattr(instance, "close"):
+                        await self._call(instance.close, self._limits.timeout_seconds)
+                except Exception as error:
+                    logging.getLogger(__name__).warning("The environment %s failed to close: %r", kind.name, error)
+        finally:
+            self._call.close()
+
+    def _reset(self, kind: Kind, arguments: dict[str, Any]) -> Any:
+        instance = self._instances[kind] = kind.make()
+        return instance.reset(**arguments) if kind.reset else None
+
+    async def _step(self, action: str | Call | ToolError) -> Step:
+        try:
+            kind = self._receiver(action)
+            instance = self._instances[kind]
+            # open-instruct's text environments have a method of their own for text.
+            method = getattr(instance, "text_step", instance.step) if isinstance(action, str) else instance.step
+            step = read_step(kind.name, await self._timed(kind, functools.partial(method, copy.deepcopy(action))))
+        except UserError:
+            raise
+        except ToolError as error:
+            self.counts["errors"] += 1
+            if error.__cause__ and not isinstance(error.__cause__, ToolError):
+                self.raised = error.__cause__
+            return Step(f"Error: {error}", self._limits.error_reward)
+        except Exception as error:
+            self.fail(error)
+            cause = "it took too long." if isinstance(error.__cause__, Late) else f"{type(error).__name__}: {error}"
+            return Step(f"Error: {cause}", self._limits.error_reward)
+        numeric = {str(k): float(v) for k, v in (step.metadata or {}).items() if isinstance(v, numbers.Real)}
+        self.metadata |= {name: value for name, value in numeric.items() if math.isfinite(value)}
+        return step
+
+    def _receiver(self, action: str | Call | ToolError) -> Kind:
+        if isinstance(action, ToolError):
+            raise action
+        if isinstance(action, str):
+            assert self.setup.text
+            return self.setup.text
+        if action.name not in (known := self.setup.tools):
+            hint = did_you_mean(action.name, known) or f" The tools are: {', '.join(known)}."
+            raise ToolError(f"there is no tool {action.name!r}.{hint}")
+        kind, definition = known[action.name]
+        check_arguments(definition, action)
+        return kind
+
+    async def _timed(self, kind: Kind, function: Callable[[], Any]) -> Any:
+        limits, start = self._limits, time.monotonic()
+        left = limits.episode_seconds - self.seconds
+        try:
+            return await self._call(function, min(limits.timeout_seconds, left))
+        except Late as late:
+            key = "timeout_seconds" if limits.timeout_seconds <= left else "episode_seconds"
+            raise EpisodeError(f"{kind.name} took over env.{key}={getattr(limits, key):g}") from late
+        finally:
+            self.seconds += time.monotonic() - start

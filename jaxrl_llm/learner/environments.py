@@ -1,0 +1,59 @@
+"""From a config's `env` and `sandbox` keys to the rules that its episodes are played by."""
+
+import dataclasses
+import functools
+import inspect
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ml_collections import FrozenConfigDict
+
+from jaxrl_llm import sandbox, user_code
+from jaxrl_llm.config.validation import split_list
+from jaxrl_llm.data.dialogue import Dialogue
+from jaxrl_llm.data.prompts import PromptEncoder
+from jaxrl_llm.data.sources import Dataset
+from jaxrl_llm.envs.catalog import Catalog, Entries
+from jaxrl_llm.envs.limits import Limits
+from jaxrl_llm.envs.parsers import PARSERS, users_parser
+from jaxrl_llm.models.pretrained import Pretrained
+from jaxrl_llm.rollout.match import Rules
+
+
+def open_rules(
+    config: FrozenConfigDict,
+    source: Pretrained,
+    datasets: Sequence[Dataset],
+    env: Entries | None = None,
+    tools: Entries | None = None,
+) -> Rules | None:
+    """None for a run of single replies. `env` and `tools` stand in for their keys."""
+    keys = config.env
+    env, tools = split_list(keys.name) if env is None else env, split_list(keys.tools) if tools is None else tools
+    if not (env or tools or any("env_config" in dataset.columns for dataset in datasets)):
+        return None
+    is_users = ":" in keys.parser
+    return Rules(
+        Catalog(env, tools, json.loads(keys.arguments or "{}"), sandbox.Settings(**config.sandbox.to_dict())),
+        Dialogue(PromptEncoder(source.tokenizer, source.arch.vocab_size), source.stop_ids),
+        Limits(**{field.name: keys[field.name] for field in dataclasses.fields(Limits)}),
+        config.data.max_prompt_tokens,
+        users_parser(user_code.load_function(keys.parser, "env.parser")) if is_users else PARSERS.get(keys.parser),
+    )
+
+
+def code_of(entries: Entries | None) -> tuple[Any, ...]:
+    """For a fingerprint, which doesn't look into a class by itself."""
+
+    def parts(entry: Any) -> Any:
+        if isinstance(entry, functools.partial):
+            return entry, parts(entry.func)
+        if not hasattr(entry, "step"):
+            return entry
+        classes = (entry if inspect.isclass(entry) else type(entry)).__mro__
+        methods = (method for cls in classes for method in vars(cls).values() if inspect.isfunction(method))
+        return *methods, *(() if inspect.isclass(entry) else getattr(entry, "__dict__", {}).values())
+
+    named = entries.items() if isinstance(entries, Mapping) else enumerate(entries or ())
+    return tuple((name, parts(entry)) for name, entry in named)

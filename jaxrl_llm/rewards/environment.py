@@ -1,0 +1,28 @@
+"""The rewards that an episode's environments gave, as one more reward function."""
+
+import math
+from collections.abc import Sequence
+
+from jaxrl_llm.rewards.forms import Form
+from jaxrl_llm.rewards.runners import InPlace
+from jaxrl_llm.rewards.samples import Options, Sample, Score
+from jaxrl_llm.rewards.scoring import Reward
+
+
+def environment_reward(combine: str) -> Reward:
+    """Each turn's reward belongs to its reply's last token. With `last`, only that of the last answered turn counts."""
+
+    def score(sample: Sample) -> Score:
+        if not (played := sample.played) or played["turn_rewards"] is None:
+            return Score()
+        if played["ending"] == "failure":
+            return Score(failure="error")
+        by_token, turns = [0.0] * len(sample.ids), list(zip(played["turn_ends"], played["turn_rewards"], strict=False))
+        for end, reward in turns[-1:] if combine == "last" else turns:
+            by_token[end] = reward
+        return Score(math.fsum(by_token), extras=played["metadata"] or None, by_token=by_token)
+
+    def function(samples: Sequence[Sample]) -> list[Score]:
+        return list(map(score, samples))
+
+    return Reward("environment", function, Form("batch"), InPlace(function), Options().timeout_seconds, 0.0)

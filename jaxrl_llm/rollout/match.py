@@ -1,0 +1,173 @@
+"""One episode in play. Its ids only ever grow: by a sampled reply, and by what the template puts after one."""
+
+import dataclasses
+import functools
+import json
+import logging
+from collections.abc import Callable
+
+from jaxrl_llm.data.dialogue import PROBE_CALL, Dialogue, as_chat, cleaned
+from jaxrl_llm.data.prompts import Prompt
+from jaxrl_llm.data.rows import Messages, Row
+from jaxrl_llm.envs.catalog import Catalog, Setup
+from jaxrl_llm.envs.interface import Call
+from jaxrl_llm.envs.limits import Limits
+from jaxrl_llm.envs.parsers import PARSERS, Calls, Parser, describe, spelt_out
+from jaxrl_llm.envs.session import Session
+from jaxrl_llm.errors import EpisodeError, UserError
+from jaxrl_llm.rollout.sampler import Completion, Played, Request, Sampling
+
+
+@dataclasses.dataclass
+class Rules:
+    """What all of a run's episodes share."""
+
+    catalog: Catalog
+    dialogue: Dialogue
+    limits: Limits
+    max_prompt_tokens: int
+    chosen_parser: Parser | None = None
+    _warned: set[str] = dataclasses.field(default_factory=set)
+
+    def setup(self, row: Row) -> Setup:
+        return self.catalog.setup(row.where, row.prompt, row.columns)
+
+    def prepare(self, row: Row) -> Row:
+        """As the model is shown it: a chat, with its tools."""
+        setup = self.setup(row)
+        if not (tools := [definition for _, definition in setup.tools.values()]):
+            listed = {"tools": None} if row.columns.get("tools") == [] else {}
+            return as_chat(dataclasses.replace(row, columns=row.columns | listed)) if setup.arguments else row
+        parser = self.parser  # which may refuse the template
+        row = dataclasses.replace(row, columns=row.columns | {"tools": tools})
+        row = as_chat(row, "" if self.dialogue.shows_tools else describe(tools, parser))
+        if self.dialogue.written_call:
+            return row
+        try:  # the template would leave out the calls of a worked example
+            return dataclasses.replace(row, prompt=[spelt_out(message, parser) for message in row.prompt])  # type: ignore[arg-type]
+        except ValueError as error:
+            raise UserError(f"{row.where}: {error}.") from None
+
+    @functools.cached_property
+    def parser(self) -> Parser:
+        """By default the one that reads a call as the template writes it."""
+        if self.chosen_parser or not (written := self.dialogue.written_call):
+            return self.chosen_parser or PARSERS["hermes"]
+        for parser in PARSERS.values():
+            if parser(written) == [Call(*PROBE_CALL.values())]:  # type: ignore[arg-type]
+                return parser
+        raise UserError(
+            f"The model's chat template writes a tool call as {written!r}, which none of {', '.join(PARSERS)} reads. "
+            "Set env.parser to file.py:function."
+        )
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            logging.getLogger(__name__).warning("%s", message)
+
+
+class Match:
+    """`request` is what to sample next, until `result` is set."""
+
+    def __init__(
+        self, rules: Rules, prompt: Prompt, first: Request, sampling: Sampling, read: Callable[[list[int]], str]
+    ) -> None:
+        self._rules, self._sampling, self._read = rules, sampling, read
+        self.row, self.request = prompt.row, first
+        self.session = Session(rules.setup(prompt.row), rules.limits)
+        self.result: Completion | None = None
+        self.opening: str | None = None  # stays so if an environment fails to start
+        self._prompt_ids = prompt.ids
+        self._ids: list[int] = []
+        self._logprobs: list[float] = []
+        self._versions: list[int] = []
+        self._mask: list[int] = []
+        self._messages: Messages = []
+        self._ends: list[int] = []
+        self._rewards: list[float] = []
+
+    async def start(self, seed: int) -> None:
+        self.opening = await self.session.start(seed)
+        if self.opening:
+            ids = self._rules.dialogue.opened(self.row, self.opening)
+            if len(ids) <= (limit := self._rules.max_prompt_tokens):
+                self._prompt_ids = ids
+            else:
+                self.opening = None
+                cause = f"with what reset returned, the prompt has {len(ids)} tokens"
+                self.session.fail(EpisodeError(f"{cause}, and data.max_prompt_tokens is {limit}"))
+        elif self.opening == "" and self.row.prompt[-1:] == [{"role": "user", "content": ""}]:
+            raise UserError(f"{self.row.where}: the prompt is empty, and no environment's reset returned text for it.")
+        self._ask(turn=0)
+
+    async def take(self, reply: Completion) -> None:
+        """The environment answers the last reply too, for its reward, but nothing follows that in the ids."""
+        ids = reply.ids[: self.request.max_tokens]
+        has_stopped, turn = ids[-1] in self._sampling.stop_ids, self.request.key.turn + 1
+        self._extend(ids, reply.logprobs[: len(ids)], reply.policy_versions[: len(ids)], sampled=True)
+        self._ends.append(len(self._ids) - 1)
+        self._messages.append(message := {"role": "assistant", "content": self._read(ids)})
+        if self.opening is None:
+            return await self._end("failure", has_stopped)
+
+        calls = self._calls(ids[: len(ids) - has_stopped])
+        if made := [call for call in calls if isinstance(call, Call)]:
+            message["tool_calls"] = json.dumps([[call.id, call.name, call.args] for call in made])
+        if not (answer := await self.session.answer(message["content"], calls)):
+            return await self._end("answer", has_stopped)
+        self._rewards.append(answer.reward)
+        dialogue, limits = self._rules.dialogue, self._rules.limits
+        seen = [
+            x | {"content": dialogue.clipped(self.row, x["content"], limits.observation_tokens)}
+            for x in answer.observations
+        ]
+        if answer.done or self.session.is_out_of_time:
+            return await self._end("done" if answer.done else "time", has_stopped, seen)
+        if turn >= (self.session.setup.max_turns or limits.max_turns):
+            return await self._end("turns", has_stopped, seen)
+        between = dialogue.between(self.row, seen, has_stopped)
+        if len(self._ids) + len(between) >= self._sampling.max_new_tokens:
+            return await self._end("tokens", False, seen)
+        self._extend(between, [0.0] * len(between), self._versions[-1:] * len(between), sampled=False)
+        self._messages += seen
+        self._ask(turn)
+
+    def _ask(self, turn: int) -> None:
+        left = self._sampling.max_new_tokens - len(self._ids)
+        self.request = self.request._replace(
+            prompt_ids=self._prompt_ids + self._ids,
+            key=self.request.key._replace(turn=turn),
+            max_tokens=min(left, self._rules.limits.turn_tokens or left),
+        )
+
+    def _extend(self, ids: list[int], logprobs: list[float], versions: list[int], sampled: bool) -> None:
+        self._ids += ids
+        self._logprobs += logprobs
+        self._versions += versions
+        self._mask += [int(sampled)] * len(ids)
+
+    def _calls(self, ids: list[int]) -> Calls:
+        """From text with its special tokens, which some styles mark a call with."""
+        if not self.session.setup.tools:
+            return []
+        calls = self._rules.parser(self._rules.dialogue.encode.tokenizer.decode(ids))
+        numbered = enumerate(calls, start=self.session.counts["tool_calls"])
+        return [x._replace(id=f"call{n:05}") if isinstance(x, Call) else x for n, x in numbered]
+
+    async def _end(self, ending: str, is_finished: bool, unseen: Messages | None = None) -> None:
+        await self.session.close()
+        played = Played(
+            opening=cleaned(self.opening or ""),
+            prompt_ids=self._prompt_ids,
+            loss_mask=self._mask,
+            messages=self._messages,
+            unseen=unseen or [],
+            turn_ends=self._ends,
+            turn_rewards=self._rewards if self.session.setup.arguments else None,
+            ending=ending,
+            counts=dict(self.session.counts),
+            metadata=self.session.metadata,
+            seconds=self.session.seconds,
+        )
+        self.result = Completion(self._ids, self._logprobs, self._versions, "stop" if is_finished else "length", played)
