@@ -9,7 +9,7 @@ def get_config() -> ConfigDict:
     config = jaxrl_llm.get_config("grpo")
     config.workdir = "runs/calculator"
     config.steps = 20
-    config.data.train = "products"
+    config.data.train = "env:calculator"
     config.env.tools = "calculator"
     config.env.max_turns = 2
     config.env.turn_tokens = 48

@@ -8,7 +8,7 @@ import jaxrl_llm
 def get_config() -> ConfigDict:
     config = jaxrl_llm.get_config("grpo")
     config.workdir = "runs/coding"
-    config.data.train = "functions"
+    config.data.train = "env:coding"
     config.env.tools = "python"
     config.env.max_turns = 3
     config.env.turn_tokens = 48

@@ -8,7 +8,8 @@ import jaxrl_llm
 def get_config() -> ConfigDict:
     config = jaxrl_llm.get_config("grpo")
     config.workdir = "runs/guess_number"
-    config.data.train = config.env.name = "guess_number"
+    config.data.train = "env:guess_number"
+    config.env.name = "guess_number"
     config.env.max_turns = 4
     config.env.turn_tokens = 12
     config.rollout.max_new_tokens = 160

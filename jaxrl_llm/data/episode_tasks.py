@@ -80,15 +80,15 @@ def functions() -> tuple[Split, Split]:
 
 
 EPISODE_TASKS: dict[str, Callable[[], tuple[Split, Split]]] = {
-    "episodes": _repeated(""),
-    "guess_number": _repeated(
+    "env:reset": _repeated(""),
+    "env:guess_number": _repeated(
         "Guess my number, from 1 to 10. I will say if it is higher or lower. Give only a number."
     ),
-    "wordle": _repeated(
+    "env:wordle": _repeated(
         "Let's play Wordle. Guess my word of five letters. I will mark each letter G (right place), Y (elsewhere in "
         "the word) or X (not in it). Give only your guess."
     ),
-    "counter": counter,
-    "products": products,
-    "functions": functions,
+    "env:counter": counter,
+    "env:calculator": products,
+    "env:coding": functions,
 }

@@ -95,9 +95,10 @@ def _define(function: Callable[..., Any], name: str) -> Definition:
     """As transformers and TRL do, but the docstring may be missing, or leave out an argument."""
     from transformers.utils import chat_template_utils as schemas
 
-    inner, bound = function, set()
+    inner, bound = function, set[str]()
     while isinstance(inner, functools.partial):
-        inner, bound = inner.func, bound | inner.keywords.keys()
+        bound.update(inner.keywords)
+        inner = inner.func
     inner = inner if inspect.isroutine(inner) else type(inner).__call__
     shown = [
         x for x in inspect.signature(function).parameters.values() if x.name not in bound and x.kind != x.VAR_KEYWORD
@@ -106,7 +107,7 @@ def _define(function: Callable[..., Any], name: str) -> Definition:
 
     def stand_in() -> None: ...
 
-    lines = [f"    {x.name}: {described.get(x.name) or x.name}" for x in shown]
+    lines = [f"    {x.name}: {(described or {}).get(x.name) or x.name}" for x in shown]
     stand_in.__doc__ = "\n".join([summary or name, "", "Args:", *lines])
     stand_in.__name__, stand_in.__signature__ = name, inspect.Signature(shown)  # type: ignore[attr-defined]
     try:

@@ -155,7 +155,7 @@ def _doubts(config: FrozenConfigDict, source: Pretrained, algorithm: Algorithm, 
 
 def _idle_prompts(config: FrozenConfigDict, given: Given) -> Iterator[str]:
     if (given.env or config.env.name) and given.train_data is None and config.data.train == "largest":
-        yield "The environment's prompts are the default task's. If its reset writes them, set data.train=episodes."
+        yield "The environment's prompts are the default task's. If its reset writes them, set data.train=env:reset."
 
 
 def _idle_offloads(plan: Plan) -> Iterator[str]:
