@@ -126,13 +126,13 @@ class Catalog:
 
     def _inspect(self, name: str, factory: Callable[..., Any], key: str) -> Kind:
         """An instance is made for this and never reset, so what needs closing belongs in `reset`."""
-        signature = inspect.signature(factory)
-        given = {argument: x for argument, x in self._arguments.items() if _takes(signature, argument)}
 
         def make() -> Any:
             return factory(**copy.deepcopy(given))
 
         try:
+            signature = inspect.signature(factory)
+            given = {argument: x for argument, x in self._arguments.items() if _takes(signature, argument)}
             instance = make()
         except Exception as error:
             raise UserError(f"{key}: can't make {name} (env.arguments go to its constructor): {error!r}") from error

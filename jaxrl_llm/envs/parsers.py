@@ -20,8 +20,13 @@ class Parser(NamedTuple):
     form: str = ""  # of a call, with %s for its name and its arguments: for a chat template that knows no tools
 
     def __call__(self, reply: str) -> Calls:
-        """A call inside a thought is only thought of."""
-        return self.parse(reply.rpartition("</think>")[2].partition("<think>")[0])
+        """A call inside a thought, which the template may have opened, is only thought of."""
+        if not reply.lstrip().startswith("<think>"):
+            calls = self.parse(reply)
+            if reply.count("</think>") <= repr(calls).count("</think>"):  # a call's own text may hold the tag
+                return calls
+        answer = reply.partition("</think>")[2]
+        return self.parse(answer) if answer else []
 
 
 def hermes(reply: str) -> Calls:
@@ -35,9 +40,10 @@ def hermes(reply: str) -> Calls:
 
 def llama3(reply: str) -> Calls:
     """A reply that is only JSON objects. One that doesn't begin like a call is an answer."""
-    _, is_tagged, rest = reply.rpartition(_PYTHON_TAG)
-    if not (is_tagged or _STARTS_A_CALL.match(rest.lstrip())):
+    is_bare = _STARTS_A_CALL.match(reply.lstrip())
+    if not (is_bare or _PYTHON_TAG in reply):
         return []
+    rest = reply if is_bare else reply.partition(_PYTHON_TAG)[2]
     calls: Calls = []
     while not calls or (isinstance(calls[-1], Call) and rest.startswith("{")):
         call, rest = _read_call(rest)

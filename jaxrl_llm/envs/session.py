@@ -1,6 +1,8 @@
 """One episode's environments. Text in and text out: what goes wrong in them becomes an observation."""
 
+import asyncio
 import collections
+import contextlib
 import copy
 import functools
 import logging
@@ -18,6 +20,8 @@ from jaxrl_llm.envs.parsers import Calls
 from jaxrl_llm.envs.tools import check_arguments
 from jaxrl_llm.errors import EpisodeError, UserError, did_you_mean
 
+_RESET_GRACE_SECONDS = 10  # when a run stops: a close that came before its reset had finished would miss things
+
 
 class Turn(NamedTuple):
     """The environments' answer to a reply."""
@@ -31,6 +35,7 @@ class Session:
     def __init__(self, setup: Setup, limits: Limits) -> None:
         self.setup, self._limits, self._call = setup, limits, Caller()
         self._instances: dict[Kind, Any] = {}
+        self._resetting: asyncio.Task[Any] | None = None
         self.seconds = 0.0  # spent in the environments
         self.counts = collections.Counter(tool_calls=0, errors=0, failures=0, timeouts=0)
         self.metadata: dict[str, float] = {}
@@ -47,7 +52,8 @@ class Session:
         try:
             for kind, arguments in self.setup.arguments.items():
                 given = ({"seed": seed} if kind.takes("seed") else {}) | copy.deepcopy(arguments)
-                openings.append(read_opening(await self._timed(kind, functools.partial(self._reset, kind, given))))
+                self._resetting = asyncio.create_task(self._timed(kind, functools.partial(self._reset, kind, given)))
+                openings.append(read_opening(await asyncio.shield(self._resetting)))
         except UserError:
             raise
         except Exception as error:
@@ -82,9 +88,12 @@ class Session:
         self.failure = error
 
     async def close(self) -> None:
-        instances, self._instances = self._instances, {}
         try:
-            for kind, instance in instances.items():
+            if self._resetting and not self._resetting.done():
+                with contextlib.suppress(Exception):
+                    await asyncio.wait_for(self._resetting, _RESET_GRACE_SECONDS)
+            while self._instances:
+                kind, instance = self._instances.popitem()
                 try:
                     if hasattr(instance, "close"):
                         await self._call(instance.close, self._limits.timeout_seconds)

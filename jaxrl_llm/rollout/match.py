@@ -36,8 +36,7 @@ class Rules:
         """As the model is shown it: a chat, with its tools."""
         setup = self.setup(row)
         if not (tools := [definition for _, definition in setup.tools.values()]):
-            listed = {"tools": None} if row.columns.get("tools") == [] else {}
-            return as_chat(dataclasses.replace(row, columns=row.columns | listed)) if setup.arguments else row
+            return as_chat(row) if setup.arguments else row
         parser = self.parser  # which may refuse the template
         row = dataclasses.replace(row, columns=row.columns | {"tools": tools})
         row = as_chat(row, "" if self.dialogue.shows_tools else describe(tools, parser))

@@ -1,0 +1,89 @@
+"""Episodes whose replies are written in the test, with a byte-level tokenizer that has ChatML's tokens."""
+
+import asyncio
+import functools
+
+import tokenizers
+import transformers
+
+from jaxrl_llm.data.dialogue import Dialogue
+from jaxrl_llm.data.prompts import Prompt, PromptEncoder
+from jaxrl_llm.data.rows import make_row
+from jaxrl_llm.envs.catalog import Catalog
+from jaxrl_llm.envs.limits import Limits
+from jaxrl_llm.rollout.episodes import Collector
+from jaxrl_llm.rollout.match import Rules
+from jaxrl_llm.rollout.sampler import Completion, Sampling
+
+START, END = "<|im_start|>", "<|im_end|>"
+# As Qwen3's does, it leaves out the reasoning of earlier turns.
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+@functools.cache
+def tokenizer(template=CHATML, special=(END, START)):
+    """The first special token ends a turn."""
+    bytes_ = tokenizers.pre_tokenizers.ByteLevel
+    vocab = {token: n for n, token in enumerate([*sorted(bytes_.alphabet()), "su", "sun"])}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("s", "u"), ("su", "n")]))
+    core.pre_tokenizer, core.decoder = bytes_(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(list(special))
+    core.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="", eos_token=special[0], chat_template=template
+    )
+
+
+def call(name, arguments="{}"):
+    return f'<tool_call>{{"name": "{name}", "arguments": {arguments}}}</tool_call>'
+
+
+class Table:
+    def __init__(self, env=(), tools=(), tokens=None, arguments=None, parser=None, max_new_tokens=2000, **limits):
+        self.tokenizer = tokens or tokenizer()
+        self._encode, stops = PromptEncoder(self.tokenizer, len(self.tokenizer)), (self.tokenizer.eos_token_id,)
+        catalog = Catalog(env if isinstance(env, list | tuple | dict) else [env], tools, arguments)
+        self.rules = Rules(catalog, Dialogue(self._encode, stops), Limits(**limits), 500, parser)
+        self._sampling = functools.partial(Sampling, max_new_tokens=max_new_tokens, stop_ids=stops)
+        self.requests = []
+
+    def ids(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def text(self, ids):
+        return self.tokenizer.decode(ids)
+
+    def play(self, *replies, **row):
+        return self.play_all(replies, [row])[0]
+
+    def play_all(self, replies, rows=({},), samples=1, in_rounds=False, on_group=None):
+        """Every episode gives the same replies. One that is text ends with the stop token; ids are as they are."""
+        rows = [self.rules.prepare(make_row(n, f"row {n}", {"prompt": "Go."} | x)) for n, x in enumerate(rows)]
+        prompts = [Prompt(row, self._encode(row), row.id) for row in rows]
+        collector = Collector(self._sampling(samples=samples), 0, 0, self.tokenizer, [], [], rules=self.rules)
+        game = collector.game(prompts, on_group)
+
+        async def sample(request):
+            self.requests.append(request)
+            reply = replies[request.key.turn]
+            ids = [*self.ids(reply), self.tokenizer.eos_token_id] if isinstance(reply, str) else reply
+            return Completion(ids, [-1.0] * len(ids), [request.key.turn] * len(ids), "stop")
+
+        async def rounds():
+            answers = []
+            try:
+                while requests := await game.next_round(answers):
+                    answers = [await sample(request) for request in requests]
+            finally:
+                game._round = None  # here it is this very task
+                await game.close()
+
+        asyncio.run(rounds() if in_rounds else game.play(sample))
+        return collector.episodes(prompts, game.results())
+
+
+def observations(episode):
+    return [x["content"] for x in episode.played["messages"] + episode.played["unseen"] if x["role"] != "assistant"]

@@ -1,0 +1,204 @@
+"""Many episodes at once, and environments that fail."""
+
+import asyncio
+import itertools
+import random
+import threading
+import time
+
+import pytest
+
+from jaxrl_llm.errors import EpisodeError, UserError
+from tests.envs.play import Table, call, observations
+
+both_ways = pytest.mark.parametrize("in_rounds", [False, True], ids=["freely", "in rounds"])
+
+
+@both_ways
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_256_episodes_are_in_their_tool_at_once(kind, in_rounds):
+    """Each call returns only when all have begun."""
+    threads, tasks = threading.Barrier(256), asyncio.Barrier(256)
+
+    def meet() -> int:
+        return threads.wait(30)
+
+    async def meet_async() -> int:
+        return await asyncio.wait_for(tasks.wait(), 30)
+
+    table = Table(tools={"meet": meet if kind == "sync" else meet_async})
+    episodes = table.play_all([call("meet"), "done"], [{}] * 32, 8, in_rounds)
+    assert sorted(int(observations(episode)[0]) for episode in episodes) == list(range(256))
+
+
+@both_ways
+def test_no_more_than_the_concurrency_are_open_and_all_are_closed(in_rounds):
+    opened, counts = set(), []
+
+    class Held:
+        async def reset(self):
+            opened.add(self)
+            counts.append(len(opened))
+            await asyncio.sleep(0.05)
+
+        def step(self, reply):
+            return ""
+
+        def close(self):
+            opened.remove(self)
+
+    episodes = Table(Held, concurrency=3, max_turns=2).play_all(["a", "b"], [{}] * 2, 4, in_rounds)
+    assert (len(episodes), len(counts), max(counts), opened) == (8, 8, 3, set())
+
+
+def test_an_episodes_sync_calls_share_a_thread_of_its_own():
+    class Database:
+        def reset(self):
+            self._thread = threading.current_thread()
+
+        def step(self, reply):
+            return str(self._thread is threading.current_thread() is not threading.main_thread())
+
+    assert observations(Table(Database, max_turns=2).play("a", "b")) == ["True", "True"]
+
+
+def test_a_group_shares_a_seed_and_no_state():
+    class Dice:
+        def reset(self, seed, seen):
+            self._random, self._seen = random.Random(seed), seen
+
+        def step(self, reply):
+            self._seen.append(self._random.random())
+            return self._seen
+
+    def seen():
+        return [observations(x)[0] for x in Table(Dice, max_turns=1).play_all(["a"], [{"seen": []}] * 2, 3)]
+
+    first = seen()
+    assert first == seen() == [first[0]] * 3 + [first[3]] * 3 and first[0] != first[3]
+
+
+def test_a_group_that_starts_differently_is_refused_or_warned_of(caplog):
+    numbers = itertools.count()
+
+    class Unseeded:
+        def reset(self, is_shown):
+            self.secret = next(numbers)
+            return f"Find {self.secret}." if is_shown else None
+
+        def step(self, reply):
+            return "", 0, True
+
+    with pytest.raises(UserError, match=r"Two episodes of row 0 began differently, with 'Find \d.' and .*`seed`"):
+        Table(Unseeded).play_all(["a"], [{"is_shown": True}], 2)
+    Table(Unseeded).play_all(["a"], [{"is_shown": False}], 2)
+    assert "different values of Unseeded.secret" in caplog.text
+
+
+@pytest.fixture
+def faulty():
+    released = threading.Event()
+
+    class Faulty:
+        opened = set()  # noqa: RUF012
+
+        def reset(self, fault=""):
+            self._fault = fault
+            self.opened.add(self)
+            if fault == "reset":
+                raise KeyError("no level")
+            return "x" * 1000 if fault == "wordy" else None
+
+        def step(self, reply):
+            match self._fault:
+                case "raise":
+                    raise KeyError("no move")
+                case "exit":
+                    raise SystemExit(3)
+                case "hang":
+                    released.wait(60)
+                case "hang async":
+                    return asyncio.sleep(60)
+            return "fine", 1.0
+
+        def close(self):
+            self.opened.remove(self)
+
+    yield Faulty
+    released.set()
+    assert not Faulty.opened
+
+
+@pytest.mark.parametrize(
+    ("fault", "seen", "count"),
+    [
+        ("raise", "Error: KeyError: 'no move'", "failures"),
+        ("exit", "Error: RuntimeError: SystemExit(3)", "failures"),
+        ("hang", "Error: it took too long.", "timeouts"),
+        ("hang async", "Error: it took too long.", "timeouts"),
+    ],
+)
+def test_a_failure_is_an_observation_and_the_others_go_on(faulty, fault, seen, count, caplog):
+    table = Table(faulty, max_turns=2, timeout_seconds=0.5, error_reward=-1.0)
+    bad, good = table.play_all(["a", "b"], [{"fault": fault}, {}])
+    assert (observations(bad), bad.played["turn_rewards"], bad.played["counts"][count]) == ([seen] * 2, [-1, -1], 2)
+    assert good.played["turn_rewards"] == [1, 1]
+    assert caplog.text.count("An environment failed in an episode of row 0") == 1
+
+
+@pytest.mark.parametrize("fault", ["reset", "wordy"])
+def test_an_episode_that_cant_begin_ends_as_a_failure(faulty, fault):
+    bad, _ = Table(faulty, max_turns=2).play_all(["a", "b"], [{"fault": fault}, {}])
+    assert (bad.played["ending"], bad.played["turn_rewards"], bad.played["counts"]["failures"]) == ("failure", [], 1)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("fault", "error", "cause"),
+    [
+        ("raise", KeyError, "no move"),
+        ("reset", KeyError, "no level"),
+        ("hang", EpisodeError, "Faulty took over env.timeout_seconds=0.5"),
+        ("wordy", EpisodeError, "data.max_prompt_tokens is 500"),
+    ],
+)
+def test_an_environment_that_always_fails_stops_the_batch_with_the_cause(faulty, fault, error, cause, in_rounds):
+    with pytest.raises(error, match=rf"(?s)(?=.*{cause})(?=.*failed in [5-8] of a batch's 8 episodes)"):
+        Table(faulty, timeout_seconds=0.5).play_all(["a"] * 8, [{"fault": fault}] * 2, 4, in_rounds)
+
+
+def test_an_environment_is_closed_after_its_reset_when_the_batch_stops_during_it():
+    events = []
+
+    class Slow:
+        def reset(self, fails):
+            time.sleep(0.1 if fails else 0.5)
+            events.append(("reset", 1 / (not fails)))
+
+        def step(self, reply): ...
+
+        def close(self):
+            events.append("close")
+
+    with pytest.raises(ZeroDivisionError):
+        Table(Slow, max_failures=0).play_all(["a"], [{"fails": True}, {"fails": False}])
+    assert events == ["close", ("reset", 1), "close"]
+
+
+def test_an_episode_ends_when_its_environment_has_had_its_time():
+    def wait() -> None:
+        time.sleep(0.3)
+
+    episode = Table(tools=[wait], episode_seconds=0.5, max_failures=1).play(call("wait") * 5)
+    assert episode.played["ending"] == "time" and observations(episode)[-1] == "Error: it took too long."
+    assert episode.played["counts"]["tool_calls"] <= 2
+
+
+@pytest.mark.parametrize("result", [("", float("nan")), ("", "high"), ("", 0, "yes"), (1, 2, 3, 4, 5, 6)])
+def test_a_step_that_returns_nonsense_is_refused_by_name(result):
+    class Odd:
+        def step(self, reply):
+            return result
+
+    with pytest.raises(UserError, match="The environment Odd returned"):
+        Table(Odd).play("a")

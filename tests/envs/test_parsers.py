@@ -1,0 +1,72 @@
+import json
+
+import msgpack
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxrl_llm.envs import Call, ToolError
+from jaxrl_llm.envs.parsers import PARSERS, spelt_out, users_parser
+from jaxrl_llm.errors import UserError
+
+MARKS = ["<tool_call>", "</tool_call>", "<|python_tag|>", "<think>", "</think>"]
+PIECES = [*MARKS, '{"name":', '"f"', ',"arguments":', *'{}[]",;\n\\']
+TEXT = st.text(max_size=5) | st.lists(st.sampled_from(PIECES), max_size=12).map("".join)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXT,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(TEXT, inner, max_size=2),
+    max_leaves=4,
+)
+CALLS = st.lists(st.builds(Call, TEXT, st.dictionaries(TEXT, VALUES, max_size=2), st.just("")), min_size=1, max_size=3)
+F = Call("f", {"a": 1})
+
+
+@pytest.mark.parametrize("style", PARSERS)
+@given(calls=CALLS, thought=st.sampled_from(["", '<think>Or <tool_call>{"name": "g"}</tool_call>?</think>\n']))
+def test_calls_are_read_back_whatever_their_strings_hold(style, calls, thought):
+    listed = [{"function": {"name": name, "arguments": arguments}} for name, arguments, _ in calls]
+    assert PARSERS[style](thought + spelt_out({"tool_calls": listed}, PARSERS[style])["content"]) == calls
+
+
+@pytest.mark.parametrize("style", PARSERS)
+@given(reply=st.lists(TEXT).map("".join))
+def test_any_reply_gives_calls_or_errors_that_can_be_sent(style, reply):
+    for found in PARSERS[style](reply):
+        assert isinstance(found, ToolError) or msgpack.packb(json.dumps(found, ensure_ascii=False, allow_nan=False))
+
+
+@pytest.mark.parametrize(
+    ("style", "reply", "expected"),
+    [
+        ("hermes", "No call.", []),
+        ("hermes", 'Let me see.\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>', [F]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', [F]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "x\ny"}}</tool_call>', [Call("f", {"a": "x\ny"})]),
+        ("hermes", '<tool_call>{"name": "f"}</tool_call>', [Call("f", {})]),
+        ("hermes", '<think>Maybe <tool_call>{"name": "f"}</tool_call>', []),
+        ("hermes", 'Opened by the template: <tool_call>{"name": "f"}</tool_call></think>No.', []),
+        ("hermes", '<tool_call>f(1)</tool_call><tool_call>{"name": "f", "arguments": {"a": 1}}', ["invalid", F]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": NaN}}', ["invalid"]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": 1e999}}', ["must be an object"]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": [1]}', ["must be an object"]),
+        ("hermes", '<tool_call>{"name": 1}', ['"name"']),
+        pytest.param("hermes", "<tool_call>" + "[" * 100_000, ["invalid"], id="nested"),
+        ("llama3", '{"name": "f", "parameters": {"a": 1}}', [F]),
+        ("llama3", '<|python_tag|>{"type": "function", "name": "f", "parameters": {"a": 1}}', [F]),
+        ("llama3", '{"name": "f", "parameters": {"a": 1}}; {"name": "f", "parameters": {"a": 1}}', [F, F]),
+        ("llama3", '{"answer": 4}', []),
+        ("llama3", '{"name": "f", "parameters": {"a": }', ["invalid"]),
+        ("llama3", "<|python_tag|>print(1)", ["invalid"]),
+    ],
+)
+def test_replies_worked_by_hand(style, reply, expected):
+    for found, wanted in zip(PARSERS[style](reply), expected, strict=True):
+        assert found == wanted if isinstance(wanted, Call) else isinstance(found, ToolError) and wanted in str(found)
+
+
+def test_a_users_parser():
+    parse = users_parser(lambda reply: [("f", {"a": int(reply[2:])})] if reply.startswith("f ") else None)
+    assert (parse("f 1"), parse("<think>f 2</think>f 1"), parse("done")) == ([F], [F], [])
+    assert str(parse("f x")[0]).startswith("malformed tool call: invalid literal")
+    with pytest.raises(UserError, match=r"env\.parser returned 'f'"):
+        users_parser(lambda reply: reply)("f")

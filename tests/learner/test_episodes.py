@@ -1,0 +1,57 @@
+"""Episodes of several turns, through fit and the JAX sampler."""
+
+import numpy as np
+import pytest
+
+from jaxrl_llm import UserError, fit
+from tests import episodes, tiny
+from tests.vllm.servers import trainer_logprobs
+
+
+@pytest.fixture(scope="module")
+def played(model_folder, tmp_path_factory):
+    config = episodes.config(model_folder, tmp_path_factory.mktemp("run"), data__eval="env:reset", eval__max_rows=4)
+    seen = []
+
+    def turns(completions):
+        seen.extend(completions)
+        return [len(messages) for messages in completions]
+
+    return fit(config, rewards=[turns]), seen
+
+
+def test_replies_are_scored_in_the_context_they_were_sampled_in(played, model_folder):
+    result, (model, params) = played[0], tiny.load(model_folder)
+    episodes.assert_several_turns(saved := tiny.rollouts(result.workdir))
+    for episode in saved:
+        expected = trainer_logprobs(model, params, episode["prompt_ids"], episode["completion_ids"], 1.0)
+        np.testing.assert_allclose(episode["sampler_logprobs"], expected * episode["loss_mask"], atol=1e-4)
+    assert len({tuple(x["prompt_ids"]) for x in saved}) == 4 and len({tuple(x["completion_ids"]) for x in saved}) == 16
+    assert all(line["rollout/logprob_gap"] < 1e-4 and line["grad_norm"] > 0 for line in result.metrics[1:])
+
+
+def test_a_grader_gets_the_whole_episode_and_adds_to_the_turns_rewards(played):
+    result, seen = played
+    saved, line = tiny.rollouts(result.workdir), result.metrics[1]
+    for episode in saved:
+        assert episode["messages"] in seen
+        assert episode["reward"] == pytest.approx(sum(episode["turn_rewards"]) + len(episode["messages"]))
+    assert line["env/turns"] == np.mean([len(episode["turn_rewards"]) for episode in saved])
+    assert line["rollout/length"] == np.mean([sum(episode["loss_mask"]) for episode in saved])
+    assert line["env/ended/done"] == np.mean([episode["ending"] == "done" for episode in saved])
+    assert result.metrics[0]["eval/env/turns"] > 1
+
+
+@pytest.mark.wide
+def test_the_concurrency_changes_no_episode(played, model_folder, tmp_path):
+    fit(episodes.config(model_folder, tmp_path, steps=1, env__concurrency=3))
+    ours, expected = ([x["completion_ids"] for x in tiny.rollouts(run)] for run in (tmp_path, played[0].workdir))
+    assert ours == expected
+
+
+def test_an_offline_method_takes_no_environment(model_folder, tmp_path):
+    config = tiny.config(model_folder, tmp_path, "sft")
+    with pytest.raises(UserError, match="takes no rewards, advantage, env or tools"):
+        fit(config, env=episodes.Walk)
+    with pytest.raises(UserError, match=r"env\.name and env\.tools don't apply"):
+        fit(tiny.change(config, env__name="wordle"))
