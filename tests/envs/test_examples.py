@@ -37,7 +37,9 @@ def test_the_calculator_is_exact(a, b, c):
     assert calculator(f"{a} * ({b} - {c}) + 0.1 + 0.2 - 3/10") == str(a * (b - c))
 
 
-@pytest.mark.parametrize("expression", ["", "1/0", "9**9**9", "abs(1)", "1 2", "()", "...", "(" * 200, "1+" * 200 + "1"])
+@pytest.mark.parametrize(
+    "expression", ["", "1/0", "9**9**9", "abs(1)", "1 2", "()", "...", "(" * 200, "1+" * 200 + "1"]
+)
 def test_the_calculator_refuses_all_else(expression):
     with pytest.raises(ToolError):
         calculator(expression)

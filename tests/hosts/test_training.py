@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxrl_llm import fit
-from tests import offline, tiny
+from tests import episodes, offline, tiny
 from tests.hosts.processes import finish, update_error, write_rows
 
 # Adam would turn the rounding of a gradient that is nearly 0 into a whole step.
@@ -24,8 +24,9 @@ def assert_same_metrics(ours, expected):
         pytest.param({"rollout__max_lag": 2, "rollout__max_refills": 1, "mesh__tensor": 2}, marks=wide),
         pytest.param({"batch__minibatches": 2, "mesh__data": 2, "mesh__tensor": 2}, marks=wide),
         pytest.param({"loss__beta": 0.1, "mesh__context": 2, "memory__offload": "reference,optimizer"}, marks=wide),
+        pytest.param(episodes.SETTINGS | {"rollout__max_lag": 1}, marks=wide),
     ],
-    ids=["grpo", "lag", "minibatches", "context"],
+    ids=["grpo", "lag", "minibatches", "context", "episodes"],
 )
 def test_grpo_is_the_same_is_not_duplicated_and_resumes_in_one_process(model_folder, tmp_path, monkeypatch, changes):
     changes = changes | SGD | {"reward__functions": "tests.hosts.processes:logged_checksum"}

@@ -1,5 +1,6 @@
 """Tiny models made by transformers itself, and what torch computes with them."""
 
+import numpy as np
 import torch
 import transformers
 
@@ -13,6 +14,7 @@ FAMILIES = {
     "qwen2": ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
 }
+ONE_SGD_STEP = {"steps": 1, "optimizer__name": "sgd", "optimizer__learning_rate": 0.5, "optimizer__clip_norm": 0.0}
 
 
 def write_model(folder, family):
@@ -43,3 +45,21 @@ def logprobs_and_entropy(model, episode, temperature=1.0):
     logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
     distribution = torch.distributions.Categorical(logits=logits / temperature)
     return distribution.log_prob(torch.tensor(reply)), distribution.entropy()
+
+
+def assert_grpo_step(folder, result, temperature, logprob_tolerance):
+    """ONE_SGD_STEP, from the saved ids and masks of 4 groups of 4 episodes."""
+    policy, trained, episodes = load(folder), load(result.export), tiny.rollouts(result.workdir)
+    rewards = torch.tensor([sum(episode["turn_rewards"]) for episode in episodes]).view(4, 4)
+    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+    terms = []
+    for episode, advantage in zip(episodes, advantages.flatten(), strict=True):
+        is_sampled = torch.tensor(episode["loss_mask"]).bool()
+        logprobs = logprobs_and_entropy(policy, episode, temperature)[0][is_sampled]
+        sampled = torch.tensor(episode["sampler_logprobs"])[is_sampled]
+        np.testing.assert_allclose(sampled, logprobs.detach(), atol=logprob_tolerance)
+        terms.append(-advantage * logprobs)
+    torch.cat(terms).mean().backward()
+    expected = {name: -0.5 * weight.grad.numpy() for name, weight in policy.named_parameters()}
+    ours = {name: (trained.get_parameter(name) - x).detach().numpy() for name, x in policy.named_parameters()}
+    assert tiny.relative_error(ours, expected) < 1e-3

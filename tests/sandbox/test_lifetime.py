@@ -49,12 +49,12 @@ def owner(settings, command):
             process.kill()
 
 
-def once_sleeping(settings, count):
+def once_sleeping(settings, count, seconds=60):
     def names():
         with contextlib.suppress(psutil.NoSuchProcess):
             return [process.name() for process in machine.processes(settings)]
 
-    wait_until(lambda: (names() or []).count("sleep") == count, 60, lambda: str(names()))
+    wait_until(lambda: (names() or []).count("sleep") == count, seconds, lambda: str(names()))
     return machine.processes(settings)
 
 
