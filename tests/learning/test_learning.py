@@ -59,6 +59,17 @@ def test_an_offline_method_learns_its_labels(config, least, tmp_path):
     assert first < 0.7 and last >= least
 
 
+def test_the_calculator_is_learned(tmp_path):
+    first, *_, last = curve("calculator", tmp_path)
+    assert first < 0.7 and last >= 0.9
+
+
+@pytest.mark.parametrize("config", ["guess_number", "wordle", "counter", "coding"])
+def test_an_example_gives_the_stock_model_something_to_learn_from(config, tmp_path):
+    assert len(curve(config, tmp_path, "steps=2", "eval.max_rows=8")) == 2
+    assert any(line.get("grad_norm") for line in tiny.read_lines(tmp_path / "metrics.jsonl"))
+
+
 def test_distillation_nears_the_teacher(tmp_path):
     first, *_, last = curve("distill", tmp_path, metric="eval/kl")
     assert last < first / 2

@@ -38,6 +38,11 @@ def test_rows(model_folder, tmp_path):
     assert {name: len(figures) for name, figures in got.items()} == {"8": 4, "80": 4}
 
 
+def test_episodes(model_folder):
+    got = table("benchmarks/episodes.py", f"--config.model.name={model_folder}")
+    assert {name: figures[0] for name, figures in got.items()} == {"function": 256, "coroutine": 256, "sandbox": 256}
+
+
 @pytest.fixture
 def solutions(model_folder, tmp_path):
     graded = {name: {"is_correct": name == "b", "solution": name} for name in "abc"}

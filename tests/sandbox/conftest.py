@@ -14,13 +14,13 @@ IMAGE = f"localhost/{MARK}"
 @pytest.fixture(scope="session")
 def podman_image():
     with machine.own_podman(MARK):
-        yield machine.import_image("podman", IMAGE)
+        yield machine.import_image(IMAGE)
 
 
 @pytest.fixture(scope="session")
-def docker_image():
+def docker_image(podman_image):
     with machine.own_docker():
-        yield machine.import_image("docker", IMAGE)
+        yield podman_image
 
 
 @pytest.fixture(scope="module", params=["bubblewrap", "podman", pytest.param("docker", marks=pytest.mark.wide)])

@@ -37,12 +37,6 @@ runroot = "{folder}/run"
 [storage.options.overlay]
 skip_mount_home = "true"
 """
-# In namespaces, and with these folders hidden, it meets neither the machine's network nor its Docker.
-DOCKERD = """
-mkdir -p /etc/docker && for x in /etc/docker /opt /run; do mount -t tmpfs none $x || exit; done
-dockerd --host="$DOCKER_HOST" --data-root="$DOCKER_CONFIG/data" --bridge=none --iptables=false --ip-forward=false &
-read -r _
-"""
 
 
 def engine(*words):
@@ -69,28 +63,23 @@ def own_podman(mark):
 
 @contextlib.contextmanager
 def own_docker():
-    """The daemon and all that it started end when its input closes."""
-    require_programs("docker", "dockerd", "unshare")
-    require(os.geteuid() == 0, "root, for a Docker daemon")
+    """Docker's client, with the tests' podman as its engine."""
+    require_programs("docker")
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DOCKER_HOST", f"unix://{folder}/socket")
+        patch.setenv("DOCKER_HOST", address := f"unix://{folder}/socket")
         patch.setenv("DOCKER_CONFIG", folder)
         patch.delenv("DOCKER_CONTEXT", raising=False)
         Path(folder, "config.json").write_text('{"proxies": {"default": {"noProxy": "private"}}}')  # to stay unseen
-        command, log = (
-            ["unshare", "--net", "--pid", "--fork", "--mount-proc", "bash", "-c", DOCKERD],
-            Path(folder, "log"),
-        )
-        with log.open("w") as file:
-            daemon = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=file, stderr=file)
+        service = subprocess.Popen(["podman", "system", "service", "--time=0", address])
         try:
-            wait_until(lambda: "API listen on" in log.read_text(), 60, log.read_text)
+            wait_until(Path(folder, "socket").exists, 60)
             yield
         finally:
-            daemon.communicate(timeout=60)
+            service.terminate()
+            service.wait(60)
 
 
-def import_image(program, name):
+def import_image(name):
     require(os.path.exists(PYTHON), PYTHON)
     library = Path("/usr/lib", Path(PYTHON).resolve().name)
     programs = [PYTHON, *(shutil.which(program, path="/usr/bin:/bin") for program in PROGRAMS)]
@@ -100,7 +89,7 @@ def import_image(program, name):
         with tarfile.open(file.name, "w", dereference=True) as archive:
             for path in {*programs, *re.findall(r"(/\S+) \(0x", linked), *modules}:
                 archive.add(path)
-        engine(program, "import", "--change", "ENV PATH=/usr/bin:/bin", file.name, name)
+        engine("podman", "import", "--change", "ENV PATH=/usr/bin:/bin", file.name, name)
     return name
 
 

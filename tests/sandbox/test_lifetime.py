@@ -88,10 +88,7 @@ def test_close_ends_a_call_in_another_thread(settings):
         call = pool.submit(error, tools.bash, STUBBORN)
         processes = once_sleeping(settings, 2)
         kinds = {trace.split()[0] for trace in machine.traces(settings)}
-        assert kinds == {
-            "process",
-            *{"podman": ("container", "mount"), "docker": ("container",)}.get(settings.backend, ()),
-        }
+        assert kinds == ({"process"} if settings.backend == "bubblewrap" else {"process", "container", "mount"})
         tools.close()
         assert call.result(30) == "the sandbox is closed."
         assert error(tools.bash, "true") == "the sandbox is closed."
