@@ -119,8 +119,8 @@ def write_family(folder, family, tied):
     return write_model(folder, edit=edit, tie_word_embeddings=tied, head_dim=8, **names)
 
 
-def mesh(data=1, fsdp=1, tensor=1, context=1):
-    return make_mesh(data, fsdp, tensor, context, jax.devices()[: data * fsdp * tensor * context])
+def mesh(data=1, fsdp=1, tensor=1, context=1, expert=1):
+    return make_mesh(data, fsdp, tensor, context, expert, jax.devices()[: data * fsdp * tensor * context * expert])
 
 
 def load(folder, dtype="float32", remat="none", **axes):

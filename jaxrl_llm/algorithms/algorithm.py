@@ -6,21 +6,22 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, ScalarLike
+from jaxtyping import Array, ArrayLike, Float, ScalarLike
 
 from jaxrl_llm import losses
+from jaxrl_llm.algorithms.outputs import Forward
 from jaxrl_llm.data.packing import Batch, Example
 from jaxrl_llm.data.replies import ReplyEncoder
 from jaxrl_llm.data.rows import Row
 from jaxrl_llm.data.sources import Parse
 from jaxrl_llm.losses.inputs import Metrics, PerToken
-from jaxrl_llm.models.model import Network
 
-Networks = Mapping[str, Network]  # "policy", and any of "reference" and "teacher"
-# (a network's name, examples) -> each example's logprobs, without gradients
+Forwards = Mapping[str, Forward]  # of the network that is trained, and of those that the algorithm needs
+# (a network's name, examples) -> each example's logprobs, or a critic's values, without gradients
 Score = Callable[[str, Sequence[Example]], list[Float[np.ndarray, " scored"]]]
 # A row's share of the update's metrics. Shares add up, but for names that end in /min or /max.
 Shares = dict[str, Float[Array, ""]]
+Carry = dict[str, float]  # from one step to the next, and in checkpoints
 
 
 class Totals(NamedTuple):
@@ -30,6 +31,7 @@ class Totals(NamedTuple):
     sequences: ScalarLike
     groups: ScalarLike
     sums: Mapping[str, ScalarLike]  # of each of the examples' values
+    balance: Float[ArrayLike, "layer expert"] | None = None  # the loss of each unit of a router's probability
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "Totals":
@@ -50,15 +52,20 @@ class Reader(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Algorithm:
     # On the host, once a step, given its episodes or a reader's examples: anything that needs the whole step.
-    prepare: Callable[[Sequence[Any], Score], list[Example]] = lambda examples, score: list(examples)
+    prepare: Callable[..., list[Example]] = lambda examples, score: list(examples)
+    # Given what that returned: metrics of the whole step. Both also get `carry` by keyword, and this may change it.
+    review: Callable[..., tuple[dict[str, float], Carry]] = lambda examples, **carry: ({}, carry)
+    carry: Carry = dataclasses.field(default_factory=dict)  # at the start
     # Under jit, for a Batch: what the loss needs of the models, for each scored token.
-    outputs: Callable[[Networks, Batch], Any]
+    outputs: Callable[[Forwards], Any]
     # Under jit, for one row of those: its share of the update's loss and metrics.
     loss: Callable[[Any, Batch, Totals], tuple[Float[Array, ""], Shares]]
     reader: Reader | None = None  # None samples its data
     needs: tuple[str, ...] = ()  # networks beside the policy
     whole_groups: bool = False  # the loss needs a group in one row
     temperature: float = 1.0  # of `Score`
+    balance_weight: float = 0.0  # of a mixture of experts' balance loss
+    critic: "Algorithm | None" = None  # trains a network of that name on the same examples
 
 
 @dataclasses.dataclass(frozen=True)

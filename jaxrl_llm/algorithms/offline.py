@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxrl_llm.algorithms import outputs
-from jaxrl_llm.algorithms.algorithm import Networks, Score, Shares, Totals
+from jaxrl_llm.algorithms.algorithm import Forwards, Score, Shares, Totals
+from jaxrl_llm.algorithms.outputs import Outputs
 from jaxrl_llm.data.packing import Batch, Example
 from jaxrl_llm.data.stream import Unusable
 from jaxrl_llm.losses.inputs import PerToken
@@ -57,8 +57,8 @@ def with_reference(examples: Sequence[Example], score: Score) -> list[Example]:
     return [dataclasses.replace(example, values=example.values | {"reference": x}) for example, x in scored]
 
 
-def policy_logprobs(networks: Networks, batch: Batch) -> outputs.Outputs:
-    return outputs.logprobs(networks["policy"], batch)
+def policy_logprobs(forward: Forwards) -> Outputs:
+    return forward["policy"].logprobs()
 
 
 def check_distinct(chosen: Sequence[Example], rejected: Sequence[Example]) -> None:

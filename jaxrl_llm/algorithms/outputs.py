@@ -1,5 +1,6 @@
 """What a model gives for each scored token of a Batch."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,8 +9,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl_llm.data.packing import Batch
 from jaxrl_llm.models.attention import packed_attention
-from jaxrl_llm.models.decoder import Decoder, Hidden
+from jaxrl_llm.models.decoder import Decoded, Decoder
 from jaxrl_llm.models.head import logprobs_and_entropy, split_hidden
+from jaxrl_llm.models.layers import Heads, Hidden
 from jaxrl_llm.models.model import Network
 
 
@@ -18,27 +20,41 @@ class Outputs(NamedTuple):
     entropy: Float[Array, "*shard size"]
 
 
-def hidden_states(decoder: Decoder, batch: Batch) -> Hidden:
-    """Those that predict the scored tokens. Every distinct token goes through the layers once."""
-    tokens, positions, span_end = map(jnp.asarray, (batch.tokens, batch.positions, batch.span_end))
-    hidden, _ = decoder(
-        tokens, positions, lambda q, k, v: (packed_attention(q, k, v, span_end, decoder.attention), None)
-    )
-    return split_hidden(jax.vmap(lambda row, indices: row[indices])(split_hidden(hidden), jnp.asarray(batch.sources)))
+class Forward:
+    """A network's pass over a Batch, under jit. It is traced at most once, whatever is asked of it."""
 
+    def __init__(self, network: Network, batch: Batch) -> None:
+        self._network, self._batch = network, batch
 
-def scored_count(batch: Batch) -> Int[Array, ""]:
-    """In the fullest row. The head stops there."""
-    return jnp.sum(batch.mask, -1).max()
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        return self._network.bind()
 
+    @functools.cached_property
+    def decoded(self) -> Decoded:
+        """Every distinct token goes through the layers once."""
+        tokens, positions, span_end, uses = map(jnp.asarray, self._batch[:4])
 
-def logprobs(network: Network, batch: Batch, temperature: float = 1.0) -> Outputs:
-    decoder = network.bind()
-    hidden, targets = hidden_states(decoder, batch), jnp.asarray(batch.targets)
-    return Outputs(*logprobs_and_entropy(hidden, decoder.head(), targets, scored_count(batch), temperature))
+        def attend(q: Heads, k: Heads, v: Heads, window: int) -> tuple[Heads, None]:
+            return packed_attention(q, k, v, span_end, self.decoder.attention, window, positions), None
 
+        return self.decoder(tokens, positions, attend, uses)
 
-def rewards(network: Network, batch: Batch) -> Float[Array, "shard size"]:
-    """A reward model's logit at the token before each scored one."""
-    decoder = network.bind()
-    return decoder.reward(hidden_states(decoder, batch))
+    @functools.cached_property
+    def hidden(self) -> Hidden:
+        """The states that predict the scored tokens."""
+        take = jax.vmap(lambda row, indices: row[indices])
+        return split_hidden(take(split_hidden(self.decoded.hidden), jnp.asarray(self._batch.sources)))
+
+    @property
+    def scored_count(self) -> Int[Array, ""]:
+        """In the fullest row. The head stops there."""
+        return jnp.sum(self._batch.mask, -1).max()
+
+    def logprobs(self, temperature: float = 1.0) -> Outputs:
+        targets = jnp.asarray(self._batch.targets)
+        return Outputs(*logprobs_and_entropy(self.hidden, self.decoder.head(), targets, self.scored_count, temperature))
+
+    def scores(self) -> Float[Array, "shard size"]:
+        """A reward model's logit, or a critic's value, at the token before each scored one."""
+        return self.decoder.reward(self.hidden)

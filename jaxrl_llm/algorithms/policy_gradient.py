@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxrl_llm import losses, user_code
-from jaxrl_llm.algorithms.algorithm import Algorithm, Reduction, Score, Shares, Totals, token_means
-from jaxrl_llm.algorithms.outputs import Outputs, logprobs
+from jaxrl_llm.algorithms.algorithm import Algorithm, Carry, Reduction, Score, Shares, Totals, token_means
+from jaxrl_llm.algorithms.outputs import Outputs
 from jaxrl_llm.algorithms.user_loss import LossFunction, check_loss
 from jaxrl_llm.data.packing import Batch, Example, power_of_two
 from jaxrl_llm.errors import UserError
@@ -30,6 +30,36 @@ _GROUP_ESTIMATORS: dict[str, AdvantageFunction] = {
 _whitened_returns = jax.jit(losses.whitened_returns)
 
 
+class Rewarded(NamedTuple):
+    """What a step's advantages are made from. Tokens are the scored ones alone, padded at the end."""
+
+    episodes: Sequence[Episode]
+    examples: Sequence[Example]
+    rewards: Float[np.ndarray, " episodes"]  # NaN where missing
+    penalties: Float[np.ndarray, "episodes #length"]
+    trained: Bool[np.ndarray, " episodes"]
+
+    @property
+    def lengths(self) -> Int[np.ndarray, " episodes"]:
+        return np.array([len(example.targets_at) for example in self.examples])
+
+    @property
+    def mask(self) -> Bool[np.ndarray, "episodes length"]:
+        return (padded([np.ones(length) for length in self.lengths]) > 0) & self.trained[:, None]
+
+    def by_token(self, shift: Callable[[np.ndarray], np.ndarray] = lambda x: x) -> Float[np.ndarray, "episodes length"]:
+        """What belongs to no single token goes, shifted, to the last."""
+        own = padded(
+            [np.array(e.token_rewards or [0.0] * len(e.loss_mask))[np.array(e.loss_mask, bool)] for e in self.episodes]
+        )
+        rewards = own - self.penalties
+        rewards[np.arange(len(own)), self.lengths - 1] += shift(self.rewards - own.sum(-1))
+        return rewards
+
+    def unpadded(self, values: Float[ArrayLike, "episodes length"]) -> list[Float[np.ndarray, " scored"]]:
+        return [row[:length] for row, length in zip(np.asarray(values), self.lengths, strict=True)]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PolicyGradient:
     objective: losses.Objective
@@ -39,6 +69,8 @@ class PolicyGradient:
     mask_truncated: bool = False
     keep_reference: bool = False
     several_updates: bool = False
+    kl_target: float = 0.0  # for an episode's summed KL, which the penalty's weight then adapts to
+    kl_horizon: int = 10_000  # in episodes
     custom_loss: LossFunction | None = None  # replaces the surrogate
     custom_advantage: AdvantageFunction | None = None
 
@@ -55,18 +87,20 @@ class PolicyGradient:
             check_loss(self.custom_loss, self.needs_reference)
         return Algorithm(
             prepare=self.prepare,
-            outputs=lambda networks, batch: logprobs(networks["policy"], batch, self.temperature),
+            review=self.review,
+            carry={"kl_scale": 1.0} if self.kl_target else {},
+            outputs=lambda forward: forward["policy"].logprobs(self.temperature),
             loss=self.loss,
             needs=("reference",) * self.needs_reference,
             temperature=self.temperature,
         )
 
-    def prepare(self, episodes: Sequence[Episode], score: Score) -> list[Example]:
+    def prepare(self, episodes: Sequence[Episode], score: Score, kl_scale: float = 1.0) -> list[Example]:
         """Also writes each episode's advantage into it. A masked reply's reward stays in its group's baseline."""
         objective = self.objective
         kl_in_reward = objective.beta > 0 and objective.kl_in == "reward"
         examples = [as_example(episode) for episode in episodes]
-        trained = np.array([not (self.mask_truncated and episode.finish_reason == "length") for episode in episodes])
+        trained = np.array([self.trains_on(episode) for episode in episodes])
         kept = [example for example, keep in zip(examples, trained, strict=True) if keep]
 
         wanted = {"reference": self.needs_reference, "policy": self.several_updates or kl_in_reward}
@@ -75,9 +109,9 @@ class PolicyGradient:
             for example, values in zip(scored, score(model, scored), strict=True):
                 example.values[model] = values
 
-        penalties = self._kl_penalties(examples) if kl_in_reward else np.zeros((len(examples), 1))
+        penalties = kl_scale * objective.beta * self._kl(examples) if kl_in_reward else np.zeros((len(examples), 1))
         rewards = np.array([np.nan if episode.reward is None else episode.reward for episode in episodes])
-        advantages = self._advantages(rewards, penalties, episodes, trained)
+        advantages = self.advantages(Rewarded(episodes, examples, rewards, penalties, trained), score)
 
         only_surrogate = not (self.custom_loss or objective.entropy_bonus or (objective.beta and not kl_in_reward))
         for episode, example, advantage in zip(episodes, examples, advantages, strict=True):
@@ -85,6 +119,18 @@ class PolicyGradient:
             example.values["advantages"] = advantage
             example.needs_gradient = bool(advantage.any()) or not only_surrogate
         return kept
+
+    def trains_on(self, episode: Episode) -> bool:
+        return not (self.mask_truncated and episode.finish_reason == "length")
+
+    def review(self, examples: Sequence[Example], kl_scale: float = 1.0) -> tuple[dict[str, float], Carry]:
+        """The controller of Ziegler et al. (arXiv:1909.08593), for the weight of a KL penalty in the reward."""
+        if not (self.kl_target and examples):
+            return {}, {"kl_scale": kl_scale} if self.kl_target else {}
+        kl = float(self._kl(examples).sum(-1).mean())
+        error = float(np.clip(np.nan_to_num(kl / self.kl_target - 1), -0.2, 0.2))
+        growth = 1 + error * min(len(examples) / self.kl_horizon, 1)
+        return {"kl/beta": kl_scale * self.objective.beta, "kl/episode": kl}, {"kl_scale": kl_scale * growth}
 
     def loss(self, outputs: Outputs, batch: Batch, totals: Totals) -> tuple[Float[Array, ""], Shares]:
         values: Mapping[str, Any] = batch.values
@@ -108,36 +154,21 @@ class PolicyGradient:
         gap = jnp.abs(inputs.sampler_logprobs - inputs.old_logprobs)
         return loss, token_means({**metrics, "entropy": outputs.entropy, "rollout/logprob_gap": gap}, batch, totals)
 
-    def _kl_penalties(self, examples: Sequence[Example]) -> Float[np.ndarray, "episodes length"]:
-        policy, reference = (_padded([e.values[model] for e in examples]) for model in ("policy", "reference"))
+    def _kl(self, examples: Sequence[Example]) -> Float[np.ndarray, "episodes length"]:
+        policy, reference = (padded([e.values[model] for e in examples]) for model in ("policy", "reference"))
         kl = losses.kl_estimate(jnp.asarray(policy), jnp.asarray(reference), self.objective.kl_estimator)
-        return self.objective.beta * np.asarray(kl, np.float64)
+        return np.asarray(kl, np.float64)
 
-    def _advantages(
-        self,
-        rewards: Float[np.ndarray, " episodes"],
-        penalties: Float[np.ndarray, "episodes #length"],
-        episodes: Sequence[Episode],
-        trained: np.ndarray,
-    ) -> list[Float[np.ndarray, " scored"]]:
-        lengths = np.array([sum(episode.loss_mask) for episode in episodes])
+    def advantages(self, step: Rewarded, score: Score) -> list[Float[np.ndarray, " scored"]]:
         if self.objective.advantage == "whitened_returns" and not self.custom_advantage:
-            mask = _padded([np.ones(length) for length in lengths]) > 0
-            own = _padded(
-                [np.array(e.token_rewards or [0.0] * len(e.loss_mask))[np.array(e.loss_mask, bool)] for e in episodes]
-            )
-            token_rewards = own - penalties
-            token_rewards[np.arange(len(rewards)), lengths - 1] += _from_pivot(rewards - own.sum(-1))
-            whitened = np.asarray(_whitened_returns(token_rewards, mask & trained[:, None]))
-            return [row[:length] for row, length in zip(whitened, lengths, strict=True)]
-
-        grouped = (rewards - penalties.sum(-1)).reshape(-1, self.group_size)
+            return step.unpadded(_whitened_returns(step.by_token(_from_pivot), step.mask))
+        grouped = (step.rewards - step.penalties.sum(-1)).reshape(-1, self.group_size)
         if self.custom_advantage:
             function = self.custom_advantage  # it may be random, and hosts have to agree
             advantages = np.array(hosts.lead(lambda: _call_advantage(function, grouped).tolist()))
         else:
             advantages = np.asarray(_GROUP_ESTIMATORS[self.objective.advantage](_from_pivot(grouped)))
-        return [np.full(length, value, np.float32) for value, length in zip(advantages.flat, lengths, strict=True)]
+        return [np.full(length, value, np.float32) for value, length in zip(advantages.flat, step.lengths, strict=True)]
 
 
 def as_example(episode: Episode) -> Example:
@@ -150,7 +181,7 @@ def as_example(episode: Episode) -> Example:
     )
 
 
-def _padded(rows: Sequence[np.ndarray]) -> Float[np.ndarray, "rows length"]:
+def padded(rows: Sequence[np.ndarray]) -> Float[np.ndarray, "rows length"]:
     length = power_of_two(max(map(len, rows)))
     return np.stack([np.pad(row, (0, length - len(row))) for row in rows])
 

@@ -8,8 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxrl_llm import losses
-from jaxrl_llm.algorithms import outputs
-from jaxrl_llm.algorithms.algorithm import Algorithm, Networks, Reader, Reduction, Shares, Totals, token_means
+from jaxrl_llm.algorithms.algorithm import Algorithm, Forwards, Reader, Reduction, Shares, Totals, token_means
 from jaxrl_llm.algorithms.offline import Groups, check_distinct, with_values
 from jaxrl_llm.data import formats
 from jaxrl_llm.data.packing import Batch, Example
@@ -74,5 +73,5 @@ class RewardModel:
         return self.reduce(binary_cross_entropy(scores, labels), batch, totals), metrics
 
 
-def _scores(networks: Networks, batch: Batch) -> Float[Array, "shard size"]:
-    return outputs.rewards(networks["policy"], batch)
+def _scores(forward: Forwards) -> Float[Array, "shard size"]:
+    return forward["policy"].scores()

@@ -5,8 +5,9 @@ from typing import Any
 from jaxrl_llm.losses.objective import PRESETS
 from jaxrl_llm.losses.preference import SMOOTHED, WITH_REFERENCE, WITHOUT_REFERENCE
 
+ONLINE_PAIRS = {"online_dpo": "sigmoid", "online_ipo": "ipo"}  # and DPO's loss that each uses
 LOSS_TYPES = {
-    "online": tuple(PRESETS),
+    "online": (*PRESETS, *ONLINE_PAIRS),
     "sft": ("sft",),
     "dpo": WITH_REFERENCE + WITHOUT_REFERENCE,
     "kto": ("kto", "bco"),
@@ -18,11 +19,12 @@ LOSS_TYPES = {
 OFFLINE_DEFAULTS: dict[str, dict[str, Any]] = {
     "dpo": {"beta": 0.1, "reduction": "sequence"},
     "kto": {"beta": 0.1, "reduction": "sequence"},
+    **{name: {"beta": 0.1, "reduction": "sequence"} for name in ONLINE_PAIRS},
     "cpo": {"sft_weight": 1.0},
     "orpo": {"sft_weight": 1.0, "sft_on_prompt": True},
 }
 
-# The `loss` keys that each offline loss type reads.
+# The `loss` keys that each loss type reads, but for the policy gradients.
 _REDUCED, _PAIRED = ("reduction", "constant_length"), ("beta", "sft_weight", "sft_on_prompt")
 OFFLINE_KEYS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("sft", "classifier", "process"), _REDUCED),
@@ -32,4 +34,6 @@ OFFLINE_KEYS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(LOSS_TYPES["kto"], ("beta", "desirable_weight", "undesirable_weight")),
     **dict.fromkeys(LOSS_TYPES["distill"], (*_REDUCED, "temperature", "sft_weight")),
     "bradley_terry": ("center_weight",),
+    "online_dpo": ("beta", "sft_weight", "mask_truncated", "label_smoothing"),
+    "online_ipo": ("beta", "sft_weight", "mask_truncated"),
 }

@@ -28,7 +28,7 @@ from jaxrl_llm.config.keys import (
     some_of,
     split_list,
 )
-from jaxrl_llm.config.methods import LOSS_TYPES, OFFLINE_DEFAULTS
+from jaxrl_llm.config.methods import LOSS_TYPES, OFFLINE_DEFAULTS, ONLINE_PAIRS
 from jaxrl_llm.envs.limits import Limits
 from jaxrl_llm.losses.objective import CHOICES, PRESETS
 from jaxrl_llm.losses.preference import SMOOTHED
@@ -85,7 +85,7 @@ SCHEMA = {
     "memory.offload": Key(
         "",
         "Comma-separated: what is kept in the hosts' memory, and copied to the devices as it is used.",
-        some_of("optimizer", "reference", "teacher", "reward"),
+        some_of("optimizer", "reference", "teacher", "reward", "critic"),
         may_change=True,
     ),
     "memory.accumulate_dtype": Key(
@@ -109,6 +109,15 @@ SCHEMA = {
         may_change=True,
     ),
     "teacher.name": Key("", "For distill: a hub id, a folder or RUN/STEP, with the policy's tokenizer."),
+    "critic.name": Key(
+        "", "What the critic starts from: a language model, a reward model or RUN/STEP. Empty is the start model."
+    ),
+    "critic.learning_rate": Key(1e-5, "Its peak. The other optimizer keys apply to both networks.", at_least(0)),
+    "critic.warmup_steps": Key(0, "The first steps, which train only the critic.", at_least(0)),
+    "critic.gamma": Key(1.0, "The discount for each sampled token.", FRACTION),
+    "critic.gae_lambda": Key(0.95, "From trusting the critic, at 0, to only the rewards, at 1.", FRACTION),
+    "critic.whiten": Key(True, "Standardise the advantages over the step's tokens."),
+    "critic.value_clip": Key(0.2, "How far from a step's first values the loss pulls; 0 is off.", at_least(0)),
     "data.train": Key(
         "largest", "Comma-separated files, globs, folders, URLs, hub ids (ID:SUBSET:SPLIT) or built-in tasks.", GIVEN
     ),
@@ -315,8 +324,8 @@ SCHEMA = {
     ),
     "loss.advantage": Key(
         _GRPO.advantage,
-        "How rewards become advantages.",
-        one_of("group", "centered", "leave_one_out", "whitened_returns", or_function=True),
+        "How rewards become advantages. gae trains a critic.",
+        one_of("group", "centered", "leave_one_out", "whitened_returns", "gae", or_function=True),
     ),
     "loss.surrogate": Key(
         _GRPO.surrogate, "PPO's clipped objective, or CISPO's clipped weight.", one_of(*CHOICES["surrogate"])
@@ -357,6 +366,11 @@ SCHEMA = {
     "loss.correction_floor": Key(_GRPO.correction_floor, "Smaller weights are raised to it, or masked.", FRACTION),
     "loss.correction_cap": Key(_GRPO.correction_cap, "Larger weights are lowered to it, or masked.", at_least(1)),
     "loss.constant_length": Key(0, "The constant of that reduction; 0 is rollout.max_new_tokens.", at_least(0)),
+    "loss.kl_target": Key(
+        0.0, "With kl_in=reward, beta adapts to keep an episode's summed KL near this; 0 is off.", at_least(0)
+    ),
+    "loss.kl_horizon": Key(10_000, "The episodes over which beta may then change by a fifth.", at_least(1)),
+    "loss.balance_weight": Key(0.0, "Of a mixture of experts' balance loss, in any method.", at_least(0)),
     "loss.mask_truncated": Key(False, "Leave replies that reach the cap without a stop token out of the loss."),
     "loss.keep_reference": Key(False, "Compute reference logprobs even at beta 0, for the kl metric or your own loss."),
     "loss.label_smoothing": Key(
@@ -402,6 +416,9 @@ SCHEMA = {
     ),
     "mesh.tensor": Key(1, "Devices that split heads, MLPs and the vocabulary.", AXIS, may_change=True),
     "mesh.context": Key(1, "Devices that split a row's tokens, and in attention its heads.", AXIS, may_change=True),
+    "mesh.expert": Key(
+        1, "Devices that each hold some of a mixture's experts, and are otherwise fsdp's.", AXIS, may_change=True
+    ),
     "hosts.timeout_seconds": Key(
         60,
         "A host that is silent for this long counts as dead: the others exit, and its lock on the run expires.",
@@ -457,7 +474,7 @@ def _first_loss_type(default: str, method: str) -> str:
 
 
 def _from_preset(option: str, default: Any, method: str, loss_type: str) -> Any:
-    if method == "online":
+    if method == "online" and loss_type not in ONLINE_PAIRS:
         return getattr(PRESETS.get(loss_type, _GRPO), option, default)
     return (OFFLINE_DEFAULTS.get(method, {}) | OFFLINE_DEFAULTS.get(loss_type, {})).get(option, default)
 
@@ -482,7 +499,7 @@ def default_config() -> ConfigDict:
     for option in (*dataclasses.asdict(_GRPO), "sft_weight", "sft_on_prompt"):
         derive(f"loss.{option}", functools.partial(_from_preset, option), "method", "loss.type")
     derive("loss.correction", _correct_off_policy, "rollout.backend", "rollout.max_lag")
-    derive("mesh.fsdp", _remaining_devices, "mesh.data", "mesh.tensor", "mesh.context")
+    derive("mesh.fsdp", _remaining_devices, "mesh.data", "mesh.tensor", "mesh.context", "mesh.expert")
 
     config = ConfigDict()
     for name, value in values.items():

@@ -8,7 +8,7 @@ from ml_collections import ConfigDict, FrozenConfigDict
 
 from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.config.loading import flatten, override
-from jaxrl_llm.config.methods import LOSS_TYPES, OFFLINE_KEYS
+from jaxrl_llm.config.methods import LOSS_TYPES, OFFLINE_KEYS, ONLINE_PAIRS
 from jaxrl_llm.config.schema import SCHEMA, default_config
 from jaxrl_llm.errors import UserError, did_you_mean
 
@@ -49,10 +49,15 @@ def doubts(config: ConfigDict) -> Iterator[str]:
     rollout, loss = config.rollout, config.loss
     if config.optimizer.warmup_steps and config.optimizer.schedule == "constant":
         yield "optimizer.schedule=constant ignores optimizer.warmup_steps. warmup_constant uses it."
-    defaults = flatten(override(default_config(), {"method": config.method, "loss.type": loss.type}))
+    sources = ("method", "loss.type", "rollout.backend", "rollout.max_lag")
+    defaults = flatten(override(default_config(), {name: flatten(config)[name] for name in sources}))
     changed = [name for name, value in flatten(config).items() if value != defaults[name]]
     if not config.lora.rank and any(name.startswith("lora.") for name in changed):
         yield "lora.rank=0 trains every weight, and ignores the other lora keys."
+    if not has_critic(config) and any(name.startswith("critic.") for name in changed):
+        yield "Only loss.type=ppo, or loss.advantage=gae, has a critic, so the critic keys are ignored."
+    if has_critic(config) and config.critic.warmup_steps >= config.steps:
+        yield "critic.warmup_steps covers the whole run, so a new critic leaves the policy untrained."
     if ignored := [name for name in changed if name.startswith("loss.") and not _reads(loss.type, name[5:])]:
         yield f"loss.type={loss.type} ignores {', '.join(ignored)}."
     if config.method != "online":
@@ -65,10 +70,20 @@ def doubts(config: ConfigDict) -> Iterator[str]:
         yield "The gradient of k1 in the loss ignores the reference. Set loss.kl_estimator=k3 or loss.kl_times_ratio."
 
 
+def has_critic(config: ConfigDict) -> bool:
+    return config.method == "online" and config.loss.advantage == "gae" and config.loss.type not in ONLINE_PAIRS
+
+
+def longest_unit(config: ConfigDict) -> int:
+    """The most tokens that have to share a row, online."""
+    return config.data.max_prompt_tokens + config.rollout.max_new_tokens * (1 + (config.loss.type in ONLINE_PAIRS))
+
+
 def _reads(loss_type: str, option: str) -> bool:
     if loss_type in OFFLINE_KEYS:
-        return option in OFFLINE_KEYS[loss_type]
-    return option in ("beta", "reduction", "constant_length") or not any(option in x for x in OFFLINE_KEYS.values())
+        return option in ("balance_weight", *OFFLINE_KEYS[loss_type])
+    shared = "beta", "reduction", "constant_length", "mask_truncated"
+    return option in shared or not any(option in x for x in OFFLINE_KEYS.values())
 
 
 def _check_together(config: ConfigDict) -> None:
@@ -86,8 +101,8 @@ def _check_together(config: ConfigDict) -> None:
         raise UserError("lora.base_bits freezes the weights that it quantises, so it needs a lora.rank above 0.")
     if config.eval.samples > 1 and config.eval.temperature == 0:
         raise UserError(f"eval.samples={config.eval.samples} greedy replies would all be equal. Set eval.temperature.")
-    if (mesh.data, mesh.fsdp, mesh.tensor, mesh.context).count(-1) > 1:
-        raise UserError("Only one of mesh.data, mesh.fsdp, mesh.tensor and mesh.context may be -1.")
+    if list(mesh.values()).count(-1) > 1:
+        raise UserError("Only one of mesh.data, mesh.fsdp, mesh.tensor, mesh.context and mesh.expert may be -1.")
 
 
 def _check_offline(config: ConfigDict) -> None:
@@ -115,14 +130,22 @@ def _check_online(config: ConfigDict, custom_advantage: bool) -> None:
     batch, rollout = config.batch, config.rollout
     if config.reference.cache:
         raise UserError("reference.cache is for the offline methods: sampled replies are never the same twice.")
-    if rollout.group_size < 2 and config.loss.advantage != "whitened_returns" and not custom_advantage:
+    loss, has_pairs = config.loss, config.loss.type in ONLINE_PAIRS
+    if has_pairs and not (loss.beta and rollout.group_size > 1 and not custom_advantage):
+        raise UserError(
+            f"loss.type={loss.type} compares a group's best and worst reply. It needs a rollout.group_size of at "
+            "least 2 and a loss.beta above 0, such as 0.1, and takes no advantage function."
+        )
+    if loss.kl_target and not has_pairs and not (loss.beta and loss.kl_in == "reward"):
+        raise UserError("loss.kl_target adapts a penalty in the reward. Set loss.kl_in=reward, and loss.beta above 0.")
+    if rollout.group_size < 2 and loss.advantage not in ("whitened_returns", "gae") and not custom_advantage:
         raise UserError(
             "rollout.group_size=1 makes every advantage zero, since a reply is compared with the rest of its group. "
-            "Use a group size of at least 2, or loss.type=reinforce_pp."
+            "Use a group size of at least 2, or loss.type=reinforce_pp or ppo."
         )
-    if (longest := config.data.max_prompt_tokens + rollout.max_new_tokens) > batch.micro_tokens:
+    if (longest := longest_unit(config)) > batch.micro_tokens:
         raise UserError(
-            f"data.max_prompt_tokens + rollout.max_new_tokens = {longest} can't fit "
+            f"data.max_prompt_tokens + {'2 x ' * has_pairs}rollout.max_new_tokens = {longest} can't fit "
             f"batch.micro_tokens={batch.micro_tokens}. Raise that to at least {longest}, or lower one of the limits."
         )
     if batch.size % batch.minibatches:

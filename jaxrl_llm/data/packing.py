@@ -38,6 +38,7 @@ class Batch(NamedTuple):
     tokens: Int[ArrayLike, "shard size"]
     positions: Int[ArrayLike, "shard size"]
     span_end: Int[ArrayLike, "shard size"]  # query q sees key k when k <= q < span_end[k]
+    uses: Int[ArrayLike, "shard size"]  # how many sequences share each
     # The tokens that are scored, from the start of the row.
     targets: Int[ArrayLike, "shard size"]
     sources: Int[ArrayLike, "shard size"]  # the token whose output predicts the target
@@ -82,6 +83,9 @@ class PrefixTree:
             tokens[slots], positions[slots] = sequence, np.arange(len(slots))
             span_end[slots] = np.maximum(span_end[slots], slots[-1] + 1)
         return arrays
+
+    def uses(self, size: int) -> Int[np.ndarray, " size"]:
+        return np.bincount(np.concatenate([np.zeros(0, int), *self._slots]), minlength=size).astype(np.int32)
 
 
 def sort_key(tokens: Ids) -> bytes:
@@ -202,6 +206,7 @@ def _assemble(examples: Sequence[Example], rows: list[_Row], size: int) -> Micro
             for name, array in values.items():
                 array[place] = example.values[name]
     tokens, positions, span_end = np.stack([row.tree.arrays(size) for row in rows], axis=1)
+    uses = np.stack([row.tree.uses(size) for row in rows])
     return MicroBatch(
-        Batch(tokens, positions, span_end, targets, sources, mask, sequence_ids, group_ids, values), places
+        Batch(tokens, positions, span_end, uses, targets, sources, mask, sequence_ids, group_ids, values), places
     )

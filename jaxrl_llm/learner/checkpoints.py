@@ -1,4 +1,4 @@
-"""Orbax checkpoints: the arrays of a TrainState by path, and one JSON record of everything else."""
+"""Orbax checkpoints: the arrays of each TrainState by path, and one JSON record of everything else."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ class Position:
     dropped_rows: int = 0
     best_step: int | None = None  # by eval/reward, or by minus eval/loss
     best_reward: float | None = None
+    carry: dict[str, float] = dataclasses.field(default_factory=dict)  # the algorithm's
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)  # this step's line of metrics.jsonl
 
 
@@ -59,19 +60,24 @@ class Checkpoint:
         return cls(path, Position(**record["position"]), Identity(**identity))
 
     def restore(self, abstract: TrainState) -> TrainState:
-        """Into `abstract`'s shardings, whatever they were when it was saved."""
+        """One network's, into `abstract`'s shardings, whatever they were when it was saved."""
         wanted = _by_path(abstract)
-        arrays = _load(self.path, "state", wanted)
+        arrays = self._arrays(wanted)
         return jax.tree.unflatten(jax.tree.structure(abstract), [arrays[path] for path in wanted])
 
-    def restore_policy(self, abstract: Mapping[str, jax.ShapeDtypeStruct], dtype: jnp.dtype | type) -> dict[str, Any]:
-        """Its trained weights alone, as `dtype`."""
-        wanted = {f"params.policy.{name}": leaf.update(dtype=dtype) for name, leaf in abstract.items()}
+    def restore_weights(
+        self, network: str, abstract: Mapping[str, jax.ShapeDtypeStruct], dtype: jnp.dtype | type
+    ) -> dict[str, Any]:
+        """A network's trained weights alone, as `dtype`."""
+        wanted = {f"params.{network}.{name}": leaf.update(dtype=dtype) for name, leaf in abstract.items()}
+        arrays = self._arrays(wanted)
+        return {name: arrays[path] for name, path in zip(abstract, wanted, strict=True)}
+
+    def _arrays(self, wanted: dict[str, Any]) -> dict[str, Any]:
         context = ocp.Context()
         context.pytree.loading.partial_load = True
         with context:
-            arrays = _load(self.path, "state", wanted)
-        return {name: arrays[path] for name, path in zip(abstract, wanted, strict=True)}
+            return _load(self.path, "state", wanted)
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -130,12 +136,13 @@ class Saver:
             or (options.keep_best and step == position.best_step)
         )
 
-    def save(self, state: TrainState, position: Position) -> None:
-        """Returns once `state` has been copied off the devices. A step is saved only once."""
+    def save(self, states: Iterable[TrainState], position: Position) -> None:
+        """Returns once `states` have been copied off the devices. A step is saved only once."""
         self.wait()
         if position.step == self._step:
             return
         self._step, self._time = position.step, time.monotonic()
+        arrays = {path: array for state in states for path, array in _by_path(state).items()}
         record = {"format_version": FORMAT_VERSION, "position": vars(position), "identity": vars(self._identity)}
         context = ocp.Context()
         context.array.saving.use_compression = False  # float32 weights hardly compress, and trying takes a core
@@ -143,11 +150,9 @@ class Saver:
         with self._writing():
             scratch = None if _is_direct(self._folder) else tempfile.TemporaryDirectory(prefix="jaxrl_llm-")
             written = (Path(scratch.name) if scratch else self._folder) / str(position.step)
-        hosts.lead(lambda: self._make_room(written.parent, sum(array.nbytes for array in jax.tree.leaves(state))))
+        hosts.lead(lambda: self._make_room(written.parent, sum(array.nbytes for array in arrays.values())))
         with self._writing(), context:
-            saving = ocp.save_checkpointables_async(
-                str(written), {"state": _by_path(state), "run": finite_or_null(record)}
-            )
+            saving = ocp.save_checkpointables_async(str(written), {"state": arrays, "run": finite_or_null(record)})
         is_leader, best = hosts.is_leader(), position.best_step
 
         def finish() -> None:
@@ -251,6 +256,9 @@ def _without_tracebacks(record: logging.LogRecord) -> bool:
 
 def _by_path(state: TrainState) -> dict[str, Any]:
     """Flat, so that the format holds no trace of optax's classes or of its stateless parts."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in jax.tree.leaves_with_path(state)
-    }
+    [network] = state.params
+    renamed = {} if network == "policy" else {"updates": f"{network}_updates"}
+    named = (
+        (jax.tree_util.keystr(path, simple=True, separator="."), x) for path, x in jax.tree.leaves_with_path(state)
+    )
+    return {renamed.get(path, path): leaf for path, leaf in named}

@@ -124,9 +124,12 @@ def _train(
     config, data, first_step = plan.config, plan.data, start.position.step
     learner = Learner(plan.model, plan.algorithm, plan.optimizer, config.batch.micro_tokens)
     load_frozen(plan, learner, start.position)
-    state = start.load_state(plan)
+    learners = {"policy": learner}
+    if plan.critic:
+        learners["critic"] = plan.critic.learner(config.batch.micro_tokens, learner.frozen["policy"].params)
+    states = start.load_states(plan)
     if isinstance(data, Prompts) and sampler:
-        verify(sampler, config, data, learner, learner.policy(state), first_step)
+        verify(sampler, config, data, learner, learner.trained(states["policy"]), first_step)
 
     with interrupt.deferred(), contextlib.ExitStack() as stack:
         # First, since it frees the space of any unfinished checkpoint.
@@ -148,7 +151,7 @@ def _train(
 
         loop = Loop(
             plan=plan,
-            learner=learner,
+            learners=learners,
             open_feed=open_feed,
             folder=folder,
             saver=saver,
@@ -156,13 +159,16 @@ def _train(
             progress=progress,
             profiler=Profiler(folder.path / "profile", profiled_steps(config) if hosts.is_leader() else ()),
             poll=interrupt.poll,
-            state=state,
+            states=states,
             position=start.position,
         )
         progress.note(_banner(plan, folder, start))
         loop.run(start.resumed)
 
-        export(plan.source, learner.policy(loop.state), folder.export, config.export.dtype)
+        export(plan.source, learner.trained(states["policy"]), folder.export, config.export.dtype)
+        if plan.critic:
+            critic = learners["critic"].trained(states["critic"])
+            export(plan.critic.origin.source, critic, folder.path / "critic", config.export.dtype)
         progress.note(f"Exported step {config.steps} to {folder.export}")
     interrupt.poll()
 

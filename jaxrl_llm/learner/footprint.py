@@ -13,6 +13,7 @@ from ml_collections import FrozenConfigDict
 from jaxrl_llm.algorithms.algorithm import Algorithm, Totals
 from jaxrl_llm.data.packing import Batch, Example, pack
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.learner.critic import Critic
 from jaxrl_llm.learner.optimizer import Optimizer
 from jaxrl_llm.learner.plan import Plan
 from jaxrl_llm.learner.saved import Saved, is_offloaded
@@ -24,7 +25,7 @@ from jaxrl_llm.parallel.mesh import data_shards, sharding
 
 GIB = 2**30
 # All that any method's examples carry, but the reference's. jit drops the arguments that a loss doesn't read.
-_VALUES = ("advantages", "baseline", "label", "margin", "policy", "reply", "sampler")
+_VALUES = ("advantages", "baseline", "critic", "label", "margin", "policy", "reply", "returns", "sampler")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,21 +37,43 @@ class Outline:
     algorithm: Algorithm
     optimizer: Optimizer
     others: Mapping[str, Saved]  # "reference" and "teacher", where the config names them, and "reward ..."
+    critic: Critic | None = None
 
     @classmethod
     def of(cls, plan: Plan) -> "Outline":
         rewards = {
             key.removeprefix("the "): x for key, x in plan.other_models().items() if key.startswith("the reward")
         }
-        return cls(plan.config, Saved(plan.source, plan.model), plan.algorithm, plan.optimizer, plan.others | rewards)
+        return cls(
+            plan.config,
+            Saved(plan.source, plan.model),
+            plan.algorithm,
+            plan.optimizer,
+            plan.others | rewards,
+            plan.critic,
+        )
 
     def with_remat(self, remat: str) -> "Outline":
-        return dataclasses.replace(self, policy=Saved(self.policy.source, self.policy.model.replace(remat=remat)))
+        policy = Saved(self.policy.source, self.policy.model.replace(remat=remat))
+        return dataclasses.replace(self, policy=policy, critic=self.critic and self.critic.with_remat(remat))
+
+    def of_critic(self) -> "Outline | None":
+        """As if it were trained alone, with its weights on the devices."""
+        if not (critic := self.critic):
+            return None
+        return Outline(self.config, Saved(critic.origin.source, critic.model), critic.algorithm, critic.optimizer, {})
+
+    def critic_working(self) -> int:
+        """What the critic's turn adds to `held`, beside its programs' own. Its gradients replace the policy's."""
+        own = self.of_critic()
+        assert own and self.critic
+        fetched = shard_bytes(self.critic.abstract_state().params, "pinned_host")
+        return fetched + own.held()["gradients"] - self.held()["gradients"]
 
     def frozen(self) -> dict[str, Network]:
         """As `load_frozen` leaves them, and the reward models. Networks that share an array share its outline."""
         model, base = self.policy.model, _base(self.policy)
-        networks = {"policy": Network(model, base)}
+        networks = {self.optimizer.network: Network(model, base)}
         for name in dict.fromkeys((*self.algorithm.needs, *self.others)):
             if name == "reference" and self.config.reference.cache:
                 continue
@@ -68,25 +91,34 @@ class Outline:
         """Bytes that outlive a program, in each device's memory or in its share of `pinned_host`."""
         state, frozen = self.optimizer.abstract_state(self.policy.model), self.frozen()
         grads = jax.tree.map(lambda leaf: leaf.update(dtype=self.optimizer.accumulate_dtype), state.params)
-        base = frozen.pop("policy").params
+        base = frozen.pop(self.optimizer.network).params
         others = [leaf for x in frozen.values() for name, leaf in x.params.items() if leaf is not base.get(name)]
-        parts = {"weights": (state.params, base), "gradients": grads, "optimizer": state.optimizers}
-        return {name: shard_bytes(tree, memory) for name, tree in (parts | {"other models": others}).items()}
+        parts: dict[str, Any] = {"weights": (state.params, base), "gradients": grads, "optimizer": state.optimizers}
+        parts["other models"] = others
+        if critic := self.critic:
+            own_base = {} if critic.shares_base else _base(Saved(critic.origin.source, critic.model))
+            parts["critic"] = critic.abstract_state(), own_base
+        return {name: shard_bytes(tree, memory) for name, tree in parts.items()}
 
     def compiled(self, *names: str) -> dict[str, float]:
         """Bytes on each device while each of these programs runs. Infinite if the compiler runs out of memory."""
         held, programs = self.held(), self.programs()
         with jax.set_mesh(self.policy.model.mesh):
-            return {
+            sizes = {
                 name: sum(held.values()) - held["gradients"] * (name == "scoring") + _working(programs[name]())
                 for name in names
             }
+            if "gradient" in names and (critic := self.of_critic()):
+                sizes["critic"] = sum(held.values()) + self.critic_working() + _working(critic.programs()["gradient"]())
+        return sizes
 
     def programs(self) -> dict[str, Callable[[], jax.stages.Lowered]]:
         """`Learner.lower`, for a full micro-batch."""
         model = self.policy.model
         learner = Learner(model, self.algorithm, self.optimizer, self.config.batch.micro_tokens)
-        learner.frozen = {name: x for name, x in self.frozen().items() if name in ("policy", *self.algorithm.needs)}
+        learner.frozen = {
+            name: x for name, x in self.frozen().items() if name in (self.optimizer.network, *self.algorithm.needs)
+        }
         return learner.lower(self.optimizer.abstract_state(model), *self._full_batch())
 
     def _full_batch(self) -> tuple[Batch, Totals]:
@@ -110,13 +142,14 @@ def with_fitting_remat(plan: Plan) -> Plan:
             f"model.remat=auto: no policy fits in {budget / GIB:.3g} GiB (memory.budget_gb, or the device's limit). "
             f"Even {remat} needs {needed}. Lower batch.micro_tokens; `jaxrl-llm plan` lists other changes that fit."
         )
-    return dataclasses.replace(plan, model=plan.model.replace(remat=remat))
+    critic = plan.critic and plan.critic.with_remat(remat)
+    return dataclasses.replace(plan, model=plan.model.replace(remat=remat), critic=critic)
 
 
 def lightest_remat(outline: Outline, budget: float) -> tuple[str, float]:
     """The first policy that fits, or else the last, and its bytes. Only the gradient's program depends on it."""
     for remat in REMAT_POLICIES:
-        own = outline.with_remat(remat).compiled("gradient")["gradient"]
+        own = max(outline.with_remat(remat).compiled("gradient").values())
         if (need := max(hosts.gather(own))) <= budget:  # GPUs tune their programs, so hosts may differ
             break
     return remat, need

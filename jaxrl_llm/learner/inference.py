@@ -31,7 +31,7 @@ class Inference:
         enable_compilation_cache()
         self._samplers = SamplerSource(config)
         dataset = open_held_out(config)
-        mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor, config.mesh.context)
+        mesh = make_mesh(**config.mesh.to_dict())
         dtype = compute_dtype(config.model.dtype)
         self._saved = open_saved(config.model.name, "model.name", mesh, dtype, config.model.adapter).configured(
             config, "policy"

@@ -1,7 +1,6 @@
 """The one loop: draw data, score, learn; then evaluate, log and save."""
 
 import dataclasses
-import functools
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -39,7 +38,7 @@ class _Closing:
 @dataclasses.dataclass(kw_only=True)
 class Loop:
     plan: Plan
-    learner: Learner
+    learners: dict[str, Learner]  # by the network that each trains
     open_feed: Callable[[Poll], Feed]  # given what to call while it waits
     folder: RunFolder
     saver: Saver
@@ -47,7 +46,7 @@ class Loop:
     loggers: Sequence[Logger]
     profiler: Profiler
     poll: Poll  # raises once the run has been told to stop
-    state: TrainState
+    states: dict[str, TrainState]  # updated in place
     position: Position
 
     def __post_init__(self) -> None:
@@ -78,23 +77,26 @@ class Loop:
         self.saver.wait()
 
     def _step(self) -> None:
-        plan, before, step, passes = self.plan, self.position, self.position.step + 1, self.learner.passes
-        start, flops = time.perf_counter(), passes.flops
-        drawn = self._feed.draw(self.state, before)
+        plan, before, step = self.plan, self.position, self.position.step + 1
+        start, flops = time.perf_counter(), self._flops()
+        drawn = self._feed.draw(self.states["policy"], before)
         training = time.perf_counter()
-        examples = plan.algorithm.prepare(drawn.items, functools.partial(self.learner.score, self.state, self.poll))
+        carry = {name: before.carry.get(name, first) for name, first in plan.algorithm.carry.items()}
+        examples = plan.algorithm.prepare(drawn.items, self._score, **carry)
+        reviewed, carry = plan.algorithm.review(examples, **carry)
         updates = self._learn(examples, step)
         line: dict[str, Any] = {"step": step, **drawn.seconds, "time/train": time.perf_counter() - training}
 
         skipped = max(update.pop("skipped") for update in updates) > 0
         if skipped:
             _log.warning("Step %d: an update had no scored tokens or was not finite, and changed nothing.", step)
-        line |= {"loss": 0.0, "grad_norm": 0.0} | combine(updates, "mean") | self._feed.finish(step)
+        line |= {"loss": 0.0, "grad_norm": 0.0} | combine(updates, "mean") | reviewed | self._feed.finish(step)
         position = dataclasses.replace(
             before,
             step=step,
             cursor=drawn.cursor,
             pending=[],
+            carry=carry,
             tokens=before.tokens + drawn.tokens,
             skipped_steps=before.skipped_steps + skipped,
             dropped_rows=before.dropped_rows + drawn.dropped_rows,
@@ -107,18 +109,34 @@ class Loop:
             "data/dropped_rows": position.dropped_rows,
             "time/step": seconds,
             "perf/tokens_per_second_per_device": drawn.tokens / seconds / devices,
-            "perf/mfu": (passes.flops - flops) / line["time/train"] / devices / peak_flops(plan.model.dtype),
+            "perf/mfu": (self._flops() - flops) / line["time/train"] / devices / peak_flops(plan.model.dtype),
         }
         self.position, self._mid_update = position, False
 
     def _learn(self, examples: Sequence[Example], step: int) -> list[dict[str, float]]:
-        updates = []
-        for minibatch in self._minibatches(examples, step):
-            poll = (lambda: None) if self._mid_update else self.poll  # after one update, the step has to be finished
-            state, metrics = self.learner.update(self.state, minibatch, poll, self._before_update)
-            self._mid_update, self.state = True, state
-            updates.append(metrics)
+        """Each update's metrics. The networks take turns, so only one's gradients exist at a time."""
+        config, learners = self.plan.config, dict(self.learners)
+        updates: list[dict[str, float]] = []
+        warmup = config.critic.warmup_steps * config.batch.minibatches * config.batch.epochs
+        if "critic" in learners and int(self.states["critic"].updates) < warmup:
+            updates.append(
+                learners.pop("policy").measure(self.states["policy"], examples, self.poll) | {"skipped": 0.0}
+            )
+        for name, learner in learners.items():
+            for minibatch in self._minibatches(examples, step):
+                poll = (lambda: None) if self._mid_update else self.poll  # after an update, the step has to end
+                state, metrics = learner.update(self.states[name], minibatch, poll, self._before_update)
+                self._mid_update, self.states[name] = True, state
+                prefix = "" if name == "policy" else f"{name}/"
+                updates.append({"skipped": metrics.pop("skipped")} | {prefix + key: x for key, x in metrics.items()})
         return updates
+
+    def _score(self, name: str, examples: Sequence[Example]) -> list[np.ndarray]:
+        owner = name if name in self.learners else "policy"
+        return self.learners[owner].score(self.states[owner], self.poll, name, examples)
+
+    def _flops(self) -> int:
+        return sum(learner.passes.flops for learner in self.learners.values())
 
     def _minibatches(self, examples: Sequence[Example], step: int) -> Iterator[list[Example]]:
         """Whole groups, dealt anew for each epoch."""
@@ -138,7 +156,7 @@ class Loop:
         due = is_start or step == config.steps or (config.eval.every and step % config.eval.every == 0)
         self._closing = closing = _Closing(is_start)
         if due and "time/eval" not in self.position.metrics:
-            closing.evaluation = self._feed.evaluate(self.state, step)
+            closing.evaluation = self._feed.evaluate(self.states["policy"], step)
         if not (closing.evaluation and closing.evaluation.overlaps and step < config.steps):
             self._log_and_save()
 
@@ -177,7 +195,7 @@ class Loop:
         """Returns how many pending groups it left out. Their weights will be gone, so only waiting keeps it exact."""
         pending, left_out = self._feed.pending(wait)
         hosts.lead(self.folder.flush)
-        self.saver.save(self.state, dataclasses.replace(self.position, pending=pending))
+        self.saver.save(self.states.values(), dataclasses.replace(self.position, pending=pending))
         return left_out
 
     def _while_waiting(self) -> None:
@@ -186,7 +204,7 @@ class Loop:
             self._rescue()
 
     def _rescue(self) -> None:
-        is_whole = not self._mid_update and not any(array.is_deleted() for array in jax.tree.leaves(self.state))
+        is_whole = not self._mid_update and not any(array.is_deleted() for array in jax.tree.leaves(self.states))
         if is_whole and self.position.step > self._rescued and hosts.all_arrive():
             left_out = self._save(wait=False)
             self.saver.wait()

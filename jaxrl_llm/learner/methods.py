@@ -12,12 +12,15 @@ from jaxrl_llm.algorithms.algorithm import Algorithm, Reduction
 from jaxrl_llm.algorithms.distill import Distill
 from jaxrl_llm.algorithms.dpo import Dpo
 from jaxrl_llm.algorithms.kto import Kto
+from jaxrl_llm.algorithms.online_dpo import OnlineDpo
 from jaxrl_llm.algorithms.policy_gradient import AdvantageFunction, PolicyGradient
+from jaxrl_llm.algorithms.ppo import Ppo
 from jaxrl_llm.algorithms.reward_model import RewardModel
 from jaxrl_llm.algorithms.sft import Sft
 from jaxrl_llm.algorithms.user_loss import LossFunction, with_user_loss
+from jaxrl_llm.config.methods import ONLINE_PAIRS
 from jaxrl_llm.config.schema import SCHEMA
-from jaxrl_llm.config.validation import split_list
+from jaxrl_llm.config.validation import has_critic, split_list
 from jaxrl_llm.data import formats
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.architecture import Architecture, Scorer
@@ -31,21 +34,46 @@ def make_algorithm(
     loss: LossFunction | None = None,
     advantage: AdvantageFunction | None = None,
 ) -> Algorithm:
-    options = config.loss
-    loss = loss or _named_function(options, "type")
-    if config.method == "online":
-        return PolicyGradient(
-            objective=_from_options(losses.Objective, options),
-            group_size=config.rollout.group_size,
-            temperature=config.rollout.temperature,
-            constant_length=options.constant_length or config.rollout.max_new_tokens,
-            mask_truncated=options.mask_truncated,
-            keep_reference=options.keep_reference,
-            several_updates=config.batch.minibatches * config.batch.epochs > 1,
-            custom_loss=loss,
-            custom_advantage=advantage or _named_function(options, "advantage"),
-        ).algorithm()
+    loss = loss or _named_function(config.loss, "type")
+    if config.method != "online":
+        algorithm = _offline(config, scorer, loss)
+    elif config.loss.type in ONLINE_PAIRS:
+        algorithm = _online_dpo(config, loss)
+    else:
+        algorithm = _policy_gradient(config, loss, advantage or _named_function(config.loss, "advantage"))
+    return dataclasses.replace(algorithm, balance_weight=config.loss.balance_weight)
 
+
+def _policy_gradient(
+    config: FrozenConfigDict, loss: LossFunction | None, advantage: AdvantageFunction | None
+) -> Algorithm:
+    options = config.loss
+    return _from_options(
+        Ppo if has_critic(config) and not advantage else PolicyGradient,
+        options,
+        objective=_from_options(losses.Objective, options),
+        group_size=config.rollout.group_size,
+        temperature=config.rollout.temperature,
+        constant_length=options.constant_length or config.rollout.max_new_tokens,
+        several_updates=config.batch.minibatches * config.batch.epochs > 1,
+        custom_loss=loss,
+        custom_advantage=advantage,
+        **config.critic.to_dict(),
+    ).algorithm()
+
+
+def _online_dpo(config: FrozenConfigDict, loss: LossFunction | None) -> Algorithm:
+    options, rollout = config.loss, config.rollout
+    pairs = _from_options(Dpo, options, loss_type=ONLINE_PAIRS[options.type])
+    algorithm = _from_options(OnlineDpo, options, pairs=pairs, temperature=rollout.temperature).algorithm()
+    if not loss:
+        return algorithm
+    reduce = Reduction(options.reduction, options.constant_length or rollout.max_new_tokens)
+    return dataclasses.replace(with_user_loss(algorithm, loss, reduce, True), prepare=algorithm.prepare)
+
+
+def _offline(config: FrozenConfigDict, scorer: Scorer | None, loss: LossFunction | None) -> Algorithm:
+    options = config.loss
     reduce = Reduction(options.reduction, options.constant_length)
     method = {"sft": Sft, "dpo": Dpo, "kto": Kto, "distill": Distill, "reward_model": RewardModel}[config.method]
     algorithm = _from_options(method, options, loss_type=options.type, reduce=reduce, scorer=scorer).algorithm()

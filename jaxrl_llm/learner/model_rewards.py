@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from ml_collections import FrozenConfigDict
 
 from jaxrl_llm import sandbox, storage
-from jaxrl_llm.algorithms import outputs
+from jaxrl_llm.algorithms.outputs import Forward
 from jaxrl_llm.algorithms.reward_model import read_at, read_at_end
 from jaxrl_llm.config.schema import SCHEMA
 from jaxrl_llm.config.validation import reward_weights, split_list
@@ -52,7 +52,7 @@ class ModelReward:
         self._encoder = ReplyEncoder(PromptEncoder(source.tokenizer, source.arch.vocab_size), source.stop_ids)
         self._passes, self._rewards = (
             Passes(saved.model.mesh, micro_tokens),
-            jax.jit(functools.partial(outputs.rewards)),
+            jax.jit(lambda network, batch: Forward(network, batch).scores()),
         )
 
     @functools.cached_property

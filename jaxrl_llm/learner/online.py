@@ -128,7 +128,7 @@ class OnlineFeed:
 
     def draw(self, state: TrainState, position: Position) -> Drawn:
         start = time.perf_counter()
-        self.sampler.sync(self.learner.policy(state).params, position.step)
+        self.sampler.sync(self.learner.trained(state).params, position.step)
         synced = time.perf_counter() - start
         self._draw = draw = self._pipeline.draw(position.cursor, self._pending)
         groups = len(draw.episodes + draw.discarded) // self.config.rollout.group_size
@@ -157,7 +157,7 @@ class OnlineFeed:
         if not (held_out := self.prompts.held_out):
             return None
         start = time.perf_counter()
-        self.sampler.sync(self.learner.policy(state).params, step)
+        self.sampler.sync(self.learner.trained(state).params, step)
         job = self._pipeline.start(held_out.collector, held_out.prompts)
 
         def metrics() -> dict[str, float]:

@@ -39,6 +39,7 @@ class Optimizer:
     clip_norm: float = 0.0
     offload: bool = False  # the moments live in the hosts' memory
     accumulate_dtype: str = "float32"  # of the gradients that `update` is given
+    network: str = "policy"  # the one that it trains
 
     def abstract_state(self, model: Model) -> TrainState:
         """Shapes and shardings. A moment is laid out like the weight it is named after."""
@@ -49,12 +50,12 @@ class Optimizer:
                 layout = layout.with_memory_kind("pinned_host")
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=layout)
 
-        return jax.tree.map_with_path(lay_out, jax.eval_shape(self._init, {"policy": model.trainable}))
+        return jax.tree.map_with_path(lay_out, jax.eval_shape(self._init, {self.network: model.trainable}))
 
-    def init(self, model: Model, policy: Params) -> TrainState:
-        """Takes over `policy`'s memory."""
+    def init(self, model: Model, weights: Params) -> TrainState:
+        """Takes over the memory of `weights`."""
         layout = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state(model))
-        return jax.jit(self._init, out_shardings=layout, donate_argnums=0)({"policy": policy})
+        return jax.jit(self._init, out_shardings=layout, donate_argnums=0)({self.network: weights})
 
     def update(self, state: TrainState, grads: Trained, loss: Float[Array, ""]) -> tuple[TrainState, UpdateInfo]:
         """One update, or none at all if the loss or the gradient isn't finite."""
@@ -90,10 +91,11 @@ class OffloadedUpdate:
     """`Optimizer.update` as a program for each weight. In one program, XLA fetches many weights' moments at once."""
 
     def __init__(self, optimizer: Optimizer, layout: TrainState) -> None:
+        self._network = optimizer.network
         self._assess = jax.jit(optimizer.assess, out_shardings=layout.updates)
         self._advance = {
             name: jax.jit(optimizer.advance, donate_argnums=0, out_shardings=_only(name, layout[:2]))
-            for name in layout.params["policy"]
+            for name in layout.params[optimizer.network]
         }
 
     def __call__(self, state: TrainState, grads: Trained, loss: Float[Array, ""]) -> tuple[TrainState, UpdateInfo]:
@@ -110,7 +112,7 @@ class OffloadedUpdate:
 
     def lower(self, state: TrainState, grads: Trained, loss: Float[Array, ""]) -> jax.stages.Lowered:
         """The program of the largest weight."""
-        name = max(self._advance, key=lambda name: grads["policy"][name].size)
+        name = max(self._advance, key=lambda name: grads[self._network][name].size)
         info = self._assess.eval_shape(state.updates, grads, loss)[1]
         return self._advance[name].lower(*_only(name, (state.params, state.optimizers, grads)), info)
 

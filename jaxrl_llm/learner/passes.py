@@ -70,6 +70,8 @@ class Passes:
                 all_places.append(places)
                 depths = np.asarray(batch.positions, np.int64)[np.asarray(batch.span_end) > 0] + 1
                 counts = len(depths), int(depths.sum()), int(np.sum(batch.mask))
-                self.flops += sum(arch.forward_flops(*counts) for arch in costs)
+                self.flops += sum(
+                    arch.forward_flops(*counts, int(depths.clip(max=arch.window).sum())) for arch in costs
+                )
                 jax.block_until_ready(results[-2:-1])
         return list(zip(all_places, to_host(results), strict=True))

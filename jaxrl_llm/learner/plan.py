@@ -17,6 +17,7 @@ from jaxrl_llm.data.sources import Dataset
 from jaxrl_llm.envs import catalog
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.learner import methods
+from jaxrl_llm.learner.critic import Critic
 from jaxrl_llm.learner.datasets import Sources, open_datasets, set_chat_template
 from jaxrl_llm.learner.environments import code_of, open_rules
 from jaxrl_llm.learner.model_rewards import ModelReward, open_rewards
@@ -55,6 +56,7 @@ class Plan:
     optimizer: Optimizer
     data: Prompts | Rows
     others: dict[str, Saved]  # the reference and the teacher, where the config names them
+    critic: Critic | None
     fingerprints: dict[str, str]
     datasets: dict[str, Dataset]  # by their fingerprints' names
 
@@ -77,7 +79,7 @@ def make_plan(config: FrozenConfigDict, given: Given) -> Plan:
         raise UserError(
             f"method={config.method} learns from its rows' replies, and takes no rewards, advantage, env or tools."
         )
-    mesh = make_mesh(config.mesh.data, config.mesh.fsdp, config.mesh.tensor, config.mesh.context)
+    mesh = make_mesh(**config.mesh.to_dict())
     source = open_pretrained(config.model.name, adapter=config.model.adapter)
     set_chat_template(config, source)
     arch, lora = methods.policy_architecture(config, source), methods.policy_lora(config, source)
@@ -111,10 +113,10 @@ def make_plan(config: FrozenConfigDict, given: Given) -> Plan:
     }.items():
         if value:
             fingerprints[f"fit's {name}"] = user_code.fingerprint(value)
-    optimizer = make_optimizer(
-        config.optimizer, config.steps, config.batch.minibatches * config.batch.epochs, config.memory
-    )
-    plan = Plan(config, source, model, algorithm, optimizer, data, others, fingerprints, datasets)
+    critic = _plan_critic(config, source, model, algorithm.critic) if algorithm.critic else None
+    steps = config.steps - (config.critic.warmup_steps if critic else 0)
+    optimizer = make_optimizer(config.optimizer, steps, config.batch.minibatches * config.batch.epochs, config.memory)
+    plan = Plan(config, source, model, algorithm, optimizer, data, others, critic, fingerprints, datasets)
     for doubt in (
         *doubts(config),
         *_doubts(config, source, algorithm, data),
@@ -129,18 +131,30 @@ def _open_other(config: FrozenConfigDict, name: str, policy: Pretrained, model: 
     key = f"{name}.name"
     saved = open_saved(config[name].name, key, model.mesh, model.dtype).configured(config, name)
     saved.check_writes_text()
+    _check_reads(saved, key, policy, model)
+    return saved
+
+
+def _plan_critic(config: FrozenConfigDict, policy: Pretrained, model: Model, algorithm: Algorithm) -> Critic:
+    critic = Critic.plan(config, model, algorithm)
+    _check_reads(critic.origin, "critic.name", policy, model)
+    return dataclasses.replace(critic, model=checked(critic.model, config.model.attention))
+
+
+def _check_reads(saved: Saved, key: str, policy: Pretrained, model: Model) -> None:
     saved.source.check_same_tokens(policy)
     if saved.model.arch.vocab_size < min(len(policy.tokenizer), model.arch.vocab_size):
         raise UserError(
             f"{key}: its vocab_size, {saved.model.arch.vocab_size}, leaves out some of the policy's tokens."
         )
-    return saved
 
 
 def _doubts(config: FrozenConfigDict, source: Pretrained, algorithm: Algorithm, data: Prompts | Rows) -> Iterator[str]:
     """What is allowed, but is seldom what was meant."""
     if (config.reference.name or config.reference.cache) and "reference" not in algorithm.needs:
         yield f"loss.type={config.loss.type} uses no reference here, so reference.name and .cache are ignored."
+    if config.loss.balance_weight and not source.arch.experts:
+        yield "loss.balance_weight is ignored: the model has no experts."
     if isinstance(data, Rows):
         dropped = data.held_out_dropped if data.held_out else 0
     else:
@@ -160,7 +174,8 @@ def _idle_prompts(config: FrozenConfigDict, given: Given) -> Iterator[str]:
 
 def _idle_offloads(plan: Plan) -> Iterator[str]:
     used = {*plan.algorithm.needs, *["reward"] * (len(plan.other_models()) > len(plan.others))}
-    for role in ("reference", "teacher", "reward"):
+    used |= {"critic"} if plan.critic else set()
+    for role in ("reference", "teacher", "reward", "critic"):
         if is_offloaded(plan.config, role) and role not in used:
             yield f"memory.offload={role} is ignored: this run has no {role} model."
         elif is_offloaded(plan.config, role) and role == "reference" and plan.model.lora and role not in plan.others:

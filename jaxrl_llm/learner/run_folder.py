@@ -21,6 +21,7 @@ from jaxrl_llm.parallel import hosts
 
 FORMAT_VERSION = 1
 START_WEIGHTS = "the weights of model.name"  # one of an Identity's fingerprints
+CRITIC_WEIGHTS, CRITIC_BASE = "the critic's start weights", "the model that the critic is built on"
 _UPLOAD_SECONDS = 10
 _PACKAGES = ("jaxrl-llm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "numpy")
 

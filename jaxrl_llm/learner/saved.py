@@ -1,6 +1,7 @@
 """A model that is only read: a Hugging Face model, a PEFT adapter, or the policy in one of our checkpoints."""
 
 import dataclasses
+import functools
 import hashlib
 from pathlib import Path
 
@@ -13,10 +14,10 @@ from jaxrl_llm.config.validation import resolve, split_list
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.learner.checkpoints import Checkpoint, find_checkpoint, names_a_checkpoint
 from jaxrl_llm.learner.methods import check_writes_text, policy_architecture, policy_lora
-from jaxrl_llm.learner.run_folder import START_WEIGHTS
+from jaxrl_llm.learner.run_folder import CRITIC_BASE, START_WEIGHTS
 from jaxrl_llm.models import weights
 from jaxrl_llm.models.kernel_check import checked
-from jaxrl_llm.models.model import Model, Network, build_model
+from jaxrl_llm.models.model import Model, Network, Params, build_model
 from jaxrl_llm.models.pretrained import Pretrained, open_pretrained
 
 
@@ -25,23 +26,28 @@ class Saved:
     source: Pretrained  # for a checkpoint, what its run began from
     model: Model
     checkpoint: Checkpoint | None = None
+    network: str = "policy"  # of the checkpoint
 
     def load(self, exact: bool = False) -> Network:
         """In as little memory as computing with it allows. With `exact`, a checkpoint's weights stay float32."""
         source, model = self.source, self.model
+        if model.lora or (exact and self.checkpoint):
+            dtype = jnp.dtype("float32")
+        else:
+            dtype = model.dtype if self.checkpoint else weights.frozen_dtype(source, model)
+        trained = self.load_trained(dtype)
+        return Network(model, weights.load_base(source, model) | trained)
+
+    def load_trained(self, dtype: jnp.dtype | type) -> Params:
+        source, model = self.source, self.model
         if not self.checkpoint:
-            trained = weights.load_weights(
-                source, model, jnp.float32 if model.lora else weights.frozen_dtype(source, model)
-            )
-        elif model.lora and weights.fingerprint(source) != self.checkpoint.identity.fingerprints[START_WEIGHTS]:
+            return weights.load_weights(source, model, dtype)
+        began_from = self.checkpoint.identity.fingerprints[START_WEIGHTS if self.network == "policy" else CRITIC_BASE]
+        if model.lora and weights.fingerprint(source) != began_from:
             raise UserError(
                 f"{source.key}: {self.checkpoint.path} began from other weights than {source.name} has now."
             )
-        else:
-            trained = self.checkpoint.restore_policy(
-                model.trainable, jnp.float32 if exact or model.lora else model.dtype
-            )
-        return Network(model, weights.load_base(source, model) | trained)
+        return self.checkpoint.restore_weights(self.network, model.trainable, dtype)
 
     def configured(self, config: FrozenConfigDict, role: str) -> "Saved":
         """With the config's attention kernel, and in the hosts' memory if memory.offload names its role."""
@@ -88,16 +94,17 @@ def open_saved(name: str, key: str, mesh: Mesh, dtype: jnp.dtype, adapter: str =
 
 def from_checkpoint(checkpoint: Checkpoint, key: str, mesh: Mesh, dtype: jnp.dtype, base: str = "") -> Saved:
     """`base` is where the run's model.name is now, if it has moved."""
-    config = config_of(checkpoint)
-
-    def located(name: str) -> str:
-        path = Path(checkpoint.identity.directory, name)
-        return str(path) if name and path.exists() else name
-
+    config, find = config_of(checkpoint), functools.partial(located, checkpoint.identity.directory)
     blame = f"{key}, the model.name of its run"
-    source = open_pretrained(base or located(config.model.name), blame, located(config.model.adapter))
+    source = open_pretrained(base or find(config.model.name), blame, find(config.model.adapter))
     model = build_model(policy_architecture(config, source), mesh, dtype, lora=policy_lora(config, source))
     return Saved(source, model, checkpoint)
+
+
+def located(directory: str, name: str) -> str:
+    """`name`, as a run that was started in `directory` meant it."""
+    path = Path(directory, name)
+    return str(path) if name and (path.exists() or names_a_checkpoint(str(path))) else name
 
 
 def config_of(checkpoint: Checkpoint) -> FrozenConfigDict:

@@ -12,7 +12,7 @@ from jaxrl_llm.errors import UserError
 from jaxrl_llm.learner.checkpoints import Checkpoint, Position, check_can_save, find_checkpoint, saved_steps
 from jaxrl_llm.learner.optimizer import TrainState
 from jaxrl_llm.learner.plan import Plan
-from jaxrl_llm.learner.run_folder import START_WEIGHTS, Identity, RunFolder, versions
+from jaxrl_llm.learner.run_folder import CRITIC_BASE, CRITIC_WEIGHTS, START_WEIGHTS, Identity, RunFolder, versions
 from jaxrl_llm.models import weights
 from jaxrl_llm.parallel import hosts
 
@@ -27,10 +27,21 @@ class Start:
     checkpoint: Checkpoint | None = None
     resumed: bool = False  # the checkpoint is this run's own
 
-    def load_state(self, plan: Plan) -> TrainState:
-        if self.checkpoint is None:
-            return plan.optimizer.init(plan.model, weights.load_weights(plan.source, plan.model, seed=plan.config.seed))
-        state = self.checkpoint.restore(plan.optimizer.abstract_state(plan.model))
+    def load_states(self, plan: Plan) -> dict[str, TrainState]:
+        """By network. A fork keeps its parent's critic only if it names the same one."""
+        model, critic, states = plan.model, plan.critic, {}
+        if critic:  # first, since it may be moved off the devices
+            before = self.checkpoint.identity.fingerprints if self.checkpoint else {}
+            is_kept = before.get(CRITIC_WEIGHTS) == self.identity.fingerprints[CRITIC_WEIGHTS]
+            states["critic"] = self._restored(critic.abstract_state()) if is_kept else critic.initial_state()
+        if self.checkpoint:
+            return states | {"policy": self._restored(plan.optimizer.abstract_state(model))}
+        params = weights.load_weights(plan.source, model, seed=plan.config.seed)
+        return states | {"policy": plan.optimizer.init(model, params)}
+
+    def _restored(self, abstract: TrainState) -> TrainState:
+        assert self.checkpoint
+        state = self.checkpoint.restore(abstract)
         # The schedule counts updates, and a fork may make another number of them in a step.
         now, before = (
             x.config["batch.minibatches"] * x.config["batch.epochs"] for x in (self.identity, self.checkpoint.identity)
@@ -42,6 +53,9 @@ def find_start(plan: Plan, folder: RunFolder) -> Start:
     config = plan.config
     others = {f"the weights of {key}": saved.fingerprint() for key, saved in plan.other_models().items()}
     fingerprints = plan.fingerprints | others | {START_WEIGHTS: weights.fingerprint(plan.source)}
+    if plan.critic:
+        origin = plan.critic.origin
+        fingerprints |= {CRITIC_WEIGHTS: origin.fingerprint(), CRITIC_BASE: weights.fingerprint(origin.source)}
     identity = Identity(flatten(config), fingerprints, os.getcwd())
     hosts.agree(identity.config | fingerprints | {f"the version of {k}": v for k, v in versions().items()})
     check_can_save(folder.checkpoints)

@@ -1,7 +1,7 @@
 """The one step: pack, score, accumulate gradients over micro-batches, update."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,51 +10,65 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from jaxrl_llm.algorithms import outputs
-from jaxrl_llm.algorithms.algorithm import Algorithm, Networks, Shares, Totals
+from jaxrl_llm.algorithms.algorithm import Algorithm, Shares, Totals
+from jaxrl_llm.algorithms.outputs import Forward
 from jaxrl_llm.data.packing import Batch, Example
 from jaxrl_llm.learner.logprob_cache import LogprobCache
 from jaxrl_llm.learner.optimizer import OffloadedUpdate, Optimizer, Trained, TrainState
 from jaxrl_llm.learner.passes import Passes, Poll
+from jaxrl_llm.models.experts import Load, balance_weights, load_metrics
 from jaxrl_llm.models.model import Model, Network
 from jaxrl_llm.parallel.mesh import sharding
 
+Networks = Mapping[str, Network]
+Measured = tuple[Shares, Load | None]  # of a micro-batch
+
 
 class Learner:
-    """The weights that never change, and the compiled functions. Each compiles once for each bucket of row sizes."""
+    """Trains one network. It has the weights that never change, and functions that compile once for each row size."""
 
     def __init__(self, model: Model, algorithm: Algorithm, optimizer: Optimizer, micro_tokens: int) -> None:
-        self.frozen: dict[str, Network] = {"policy": Network(model, {})}  # the policy's are LoRA's base
+        self._name, self._model = optimizer.network, model
+        self.frozen: dict[str, Network] = {self._name: Network(model, {})}  # the trained network's are LoRA's base
         self.cached: dict[str, LogprobCache] = {}  # in place of a frozen network
         self.passes, self._algorithm = Passes(model.mesh, micro_tokens), algorithm
         layout = jax.tree.map(lambda leaf: leaf.sharding, optimizer.abstract_state(model))
         replicated = sharding(model.mesh)
 
         def score(network: Network, batch: Batch) -> Float[Array, "shard size"]:
-            return outputs.logprobs(network, batch, algorithm.temperature).logprobs
+            forward = Forward(network, batch)
+            return forward.scores() if network.model.arch.scorer else forward.logprobs(algorithm.temperature).logprobs
 
-        def measure(params: Trained, frozen: Networks, batch: Batch, totals: Totals) -> tuple[Float[Array, ""], Shares]:
-            values = algorithm.outputs(_join(frozen, params), batch)
-            loss, shares = jax.vmap(algorithm.loss, (0, 0, None))(values, batch, totals)
-            return loss.sum(), {name: _merger(name, jnp)(x) for name, x in (shares | {"loss": loss}).items()}
+        def load(network: Network, batch: Batch) -> Load | None:
+            return Forward(network, batch).decoded.load
+
+        def measure(
+            params: Trained, frozen: Networks, batch: Batch, totals: Totals
+        ) -> tuple[Float[Array, ""], Measured]:
+            forward = {name: Forward(network, batch) for name, network in _join(frozen, params).items()}
+            by_row, shares = jax.vmap(algorithm.loss, (0, 0, None))(algorithm.outputs(forward), batch, totals)
+            loss, load = by_row.sum(), forward[optimizer.network].decoded.load
+            if load and totals.balance is not None:
+                loss += jnp.sum(totals.balance * load.probabilities)
+            return loss, ({name: _merger(name, jnp)(x) for name, x in shares.items()} | {"loss": loss}, load)
 
         def accumulate(
             grads: Trained, params: Trained, frozen: Networks, batch: Batch, totals: Totals
-        ) -> tuple[Trained, Shares]:
+        ) -> tuple[Trained, Measured]:
             if optimizer.accumulate_dtype == "float32":
                 at, weights = params, lambda at: at
             else:
                 at, weights = grads, lambda at: jax.tree.map(_Narrowed, params, at)
-            loss, backward, shares = jax.vjp(lambda at: measure(weights(at), frozen, batch, totals), at, has_aux=True)
+            loss, backward, found = jax.vjp(lambda at: measure(weights(at), frozen, batch, totals), at, has_aux=True)
             # Each layer's gradient is added where it belongs, so a second copy of the gradients never exists.
             sums = jax.tree.map(jax.new_ref, grads)
             backward.with_refs(sums)(jnp.ones_like(loss))  # type: ignore[attr-defined]
-            return jax.tree.map(jax.freeze, sums), shares
+            return jax.tree.map(jax.freeze, sums), found
 
         def zero_grads(params: Trained) -> Trained:
             return optax.tree.zeros_like(params, optimizer.accumulate_dtype)
 
-        self._score = jax.jit(score)
+        self._score, self._load = jax.jit(score), jax.jit(load)
         self._measure = jax.jit(measure)
         self._zero_grads = jax.jit(zero_grads, out_shardings=layout.params)
         self._apply: Any = (
@@ -64,8 +78,8 @@ class Learner:
         )
         self.accumulate = jax.jit(accumulate, donate_argnums=0, out_shardings=(layout.params, replicated))
 
-    def policy(self, state: TrainState) -> Network:
-        return _join(self.frozen, state.params)["policy"]
+    def trained(self, state: TrainState) -> Network:
+        return _join(self.frozen, state.params)[self._name]
 
     def logprobs(
         self, network: Network, examples: Sequence[Example], poll: Poll = lambda: None
@@ -82,8 +96,8 @@ class Learner:
         return self.logprobs(_join(self.frozen, state.params)[name], examples, poll)
 
     def measure(self, state: TrainState, examples: Sequence[Example], poll: Poll = lambda: None) -> dict[str, float]:
-        """The loss and metrics that an update would report."""
-        return combine(self._forward(state, examples, Totals.of(examples), poll))
+        """The loss and metrics that an update would report, but for any balance loss."""
+        return self._metrics(self._forward(state, examples, Totals.of(examples), poll)) if examples else {}
 
     def update(
         self,
@@ -96,17 +110,19 @@ class Learner:
         if not examples:
             last_use()
             return state, {"skipped": 1.0}
-        totals, grads = Totals.of(examples), self._zero_grads(state.params)
+        totals = Totals.of(examples)._replace(balance=self._balance(state, examples, poll))
+        grads = self._zero_grads(state.params)
 
-        def accumulate(batch: Batch) -> Shares:
+        def accumulate(batch: Batch) -> Measured:
             nonlocal grads
-            grads, shares = self.accumulate(grads, state.params, self.frozen, batch, totals)
-            return shares
+            grads, found = self.accumulate(grads, state.params, self.frozen, batch, totals)
+            return found
 
-        results = self._forward(state, [e for e in examples if not e.needs_gradient], totals, poll)
-        backward = 1 if self.frozen["policy"].model.lora else 2  # frozen weights need no gradient
-        results += self._run(accumulate, [e for e in examples if e.needs_gradient], 1 + backward, poll)
-        metrics = combine(results)
+        all_learn = totals.balance is not None or self._name != "policy"
+        results = self._forward(state, [e for e in examples if not (e.needs_gradient or all_learn)], totals, poll)
+        backward = 1 if self._model.lora else 2  # frozen weights need no gradient
+        results += self._run(accumulate, [e for e in examples if e.needs_gradient or all_learn], 1 + backward, poll)
+        metrics = self._metrics(results)
         last_use()
         state, info = self._apply(state, grads, np.float32(metrics["loss"]))
         norm, rate, applied = map(float, jax.device_get(info))
@@ -126,13 +142,23 @@ class Learner:
             "update": lambda: self._apply.lower(state, grads, np.float32(0)),
         }
 
-    def _forward(self, state: TrainState, examples: Sequence[Example], totals: Totals, poll: Poll) -> list[Shares]:
+    def _forward(self, state: TrainState, examples: Sequence[Example], totals: Totals, poll: Poll) -> list[Measured]:
         return self._run(lambda batch: self._measure(state.params, self.frozen, batch, totals)[1], examples, 1, poll)
 
-    def _run(
-        self, function: Callable[[Batch], Shares], examples: Sequence[Example], policy_passes: int, poll: Poll
-    ) -> list[Shares]:
-        names = ["policy"] * policy_passes + ["teacher"] * ("teacher" in self.frozen)
+    def _balance(self, state: TrainState, examples: Sequence[Example], poll: Poll) -> np.ndarray | None:
+        """It takes a pass of its own, so that the loss is that of the whole update, however that is split."""
+        if not (self._algorithm.balance_weight and (experts := self._model.arch.experts)):
+            return None
+        loads = self._run(lambda batch: self._load(self.trained(state), batch), examples, 1, poll)
+        return self._algorithm.balance_weight * balance_weights(sum(load.counts for load in loads), experts.active)
+
+    def _metrics(self, results: Sequence[Measured]) -> dict[str, float]:
+        shares, loads = zip(*results, strict=True)
+        experts = self._model.arch.experts
+        return combine(shares) | (load_metrics(Load(*np.sum(loads, axis=0)), experts.active) if experts else {})
+
+    def _run(self, function: Callable[[Batch], Any], examples: Sequence[Example], passes: int, poll: Poll) -> list[Any]:
+        names = [self._name] * passes + ["teacher"] * ("teacher" in self.frozen)
         costs = [self.frozen[name].model.arch for name in names]
         return self.passes.run(function, examples, costs, poll, self._algorithm.whole_groups)
 

@@ -1,6 +1,6 @@
 """Pure-function losses and their parts: arrays in, arrays out, under `jit`, `grad` and `vmap`."""
 
-from jaxrl_llm.losses.advantages import group_advantages, leave_one_out_advantages, whitened_returns
+from jaxrl_llm.losses.advantages import gae, group_advantages, leave_one_out_advantages, whiten, whitened_returns
 from jaxrl_llm.losses.correction import sampler_correction
 from jaxrl_llm.losses.distillation import distillation_loss
 from jaxrl_llm.losses.inputs import LossInputs
@@ -10,6 +10,7 @@ from jaxrl_llm.losses.preference import bradley_terry_loss, dpo_loss
 from jaxrl_llm.losses.reduction import reduce_loss, sequence_mean, sequence_sum
 from jaxrl_llm.losses.surrogates import cispo_surrogate, clipped_surrogate
 from jaxrl_llm.losses.unpaired import kto_loss
+from jaxrl_llm.losses.value import value_loss
 
 __all__ = [
     "PRESETS",
@@ -20,6 +21,7 @@ __all__ = [
     "clipped_surrogate",
     "distillation_loss",
     "dpo_loss",
+    "gae",
     "group_advantages",
     "grpo_loss",
     "kl_estimate",
@@ -31,5 +33,7 @@ __all__ = [
     "sampler_correction",
     "sequence_mean",
     "sequence_sum",
+    "value_loss",
+    "whiten",
     "whitened_returns",
 ]

@@ -1,9 +1,10 @@
 """Advantage estimators. A NaN reward is a missing one: it stays out of every baseline and gets advantage 0."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxrl_llm.losses.inputs import check_same_shape
+from jaxrl_llm.losses.inputs import PerToken, check_same_shape
 
 Grouped = Float[Array, "*groups group_size"]
 
@@ -36,9 +37,41 @@ def whitened_returns(
     mask = jnp.asarray(mask, bool)
     rewards = jnp.where(mask, jnp.asarray(token_rewards, float), 0.0)
     returns = jnp.cumsum(rewards[..., ::-1], axis=-1)[..., ::-1]
-    scored = mask & ~jnp.isnan(rewards).any(axis=-1, keepdims=True)
-    centred, count = _centre(returns, scored, axis=None)
+    return whiten(returns, mask & ~jnp.isnan(rewards).any(axis=-1, keepdims=True), epsilon=epsilon)
+
+
+def whiten(values: Float[ArrayLike, "*tokens"], mask: Bool[ArrayLike, "*tokens"], *, epsilon: float = 1e-4) -> PerToken:
+    """`(x - mean) / (std + epsilon)` over all the scored tokens, with the unbiased std."""
+    check_same_shape(values=values, mask=mask)
+    centred, count = _centre(jnp.asarray(values, float), jnp.asarray(mask, bool), axis=None)
     return centred / (_std(centred, count, axis=None) + epsilon)
+
+
+def gae(
+    token_rewards: Float[ArrayLike, "sequences length"],
+    values: Float[ArrayLike, "sequences length"],
+    mask: Bool[ArrayLike, "sequences length"],
+    *,
+    gamma: float = 1.0,
+    gae_lambda: float = 0.95,
+) -> tuple[Float[Array, "sequences length"], Float[Array, "sequences length"]]:
+    """Generalised advantage estimation (arXiv:1506.02438): advantages `A`, and the critic's targets `A + V`.
+
+    `A[t] = r[t] + gamma V[t+1] - V[t] + gamma lambda A[t+1]`, where `V[t]` is the value before token t is chosen and
+    t+1 is the next scored token. So an observation is stepped over, and after the last token the value is 0.
+    """
+    check_same_shape(token_rewards=token_rewards, values=values, mask=mask)
+    mask = jnp.asarray(mask, bool)
+    mask &= ~(mask & jnp.isnan(jnp.asarray(token_rewards))).any(axis=-1, keepdims=True)
+    rewards, values = (jnp.where(mask, jnp.asarray(x, float), 0.0) for x in (token_rewards, values))
+
+    def step(future: Array, token: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        reward, value, is_scored = token
+        advantage = jnp.where(is_scored, reward + gamma * future - value, 0.0)
+        return jnp.where(is_scored, value + gae_lambda * advantage, future), advantage
+
+    advantages = jax.lax.scan(step, jnp.zeros(len(mask)), (rewards.T, values.T, mask.T), reverse=True)[1].T
+    return advantages, advantages + values
 
 
 def _centre_groups(rewards: ArrayLike) -> tuple[Grouped, Int[Array, "*groups 1"]]:

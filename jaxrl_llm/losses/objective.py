@@ -60,6 +60,7 @@ PRESETS = types.MappingProxyType(
         "gspo": Objective(ratio="sequence_mean", clip_low=3e-4, clip_high=4e-4, reduction="sequence"),
         "cispo": Objective(surrogate="cispo", clip_low=1.0, clip_high=4.0),
         "reinforce_pp": Objective(advantage="whitened_returns", kl_estimator="k1", kl_in="reward"),
+        "ppo": Objective(advantage="gae", kl_estimator="k1", kl_in="reward"),
     }
 )
 

@@ -1,20 +1,9 @@
-"""What a Hugging Face `config.json` says about a model, with a short entry for each family."""
+"""All that the decoder needs to know of a model, whatever its family."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Literal
 
-from jaxrl_llm.errors import UserError
-
-HfConfig = Mapping[str, Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Llama3Scaling:
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: int
+from jaxrl_llm.models.rope import Rope
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +25,15 @@ class Scorer:
         return {"sequence": 1, "steps": 2, "token": 0}[self.kind]
 
 
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    """Each is an MLP of the architecture's `intermediate_size`."""
+
+    count: int
+    active: int  # for each token
+    normalize: bool  # a token's weights are scaled to sum to 1
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
     vocab_size: int
@@ -47,150 +45,38 @@ class Architecture:
     head_dim: int
     max_positions: int
     norm_epsilon: float
-    rope_theta: float
-    rope_scaling: Llama3Scaling | None
+    activation: str
     tied_head: bool
+    rope: Rope | None  # of the layers that see everything, if there are any
+    sliding_rope: Rope | None = None
+    sliding_layers: tuple[int, ...] = ()
+    window: int = 0  # the tokens that a query sees in those, itself included
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
-    qk_norm: bool = False
+    qk_norm: Literal["", "head", "whole"] = ""  # over each head, or over all of them together
+    norms: Literal["before", "after", "both"] = "before"  # attention and the MLP
+    norm_offset: float = 0.0  # added to a norm's weight
+    embedding_scale: float = 1.0
+    query_scale: float = 1.0  # beside the usual 1 / sqrt(head_dim)
+    experts: Experts | None = None
     scorer: Scorer | None = None
 
-    def forward_flops(self, tokens: int, attended_pairs: int, scored_tokens: int) -> int:
+    @property
+    def layer_kinds(self) -> list[tuple[int, Rope]]:
+        """Each layer's window, which is 0 if it has none, and its rotation."""
+        kinds = (
+            (self.window, self.sliding_rope) if n in self.sliding_layers else (0, self.rope)
+            for n in range(self.num_layers)
+        )
+        return [(window, rope) for window, rope in kinds if rope]
+
+    def forward_flops(self, tokens: int, attended_pairs: int, scored_tokens: int, pairs_in_window: int = 0) -> int:
         """Matrix FLOPs of one forward pass, the LM head included. A backward pass costs twice as much."""
-        projections = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim + 3 * self.intermediate_size
-        layer = tokens * self.hidden_size * projections + attended_pairs * 2 * self.num_heads * self.head_dim
-        head = self.hidden_size * (1 if self.scorer else self.vocab_size)
-        return 2 * (self.num_layers * layer + scored_tokens * head)
-
-
-@dataclasses.dataclass(frozen=True)
-class Family:
-    hf_name: str  # how its classes in transformers begin
-    defaults: HfConfig  # what transformers assumes for fields that a config.json leaves out
-    features: Callable[[HfConfig], dict[str, Any]]
-
-
-def _attention_biases(config: HfConfig) -> dict[str, bool]:
-    return dict.fromkeys(("qkv_bias", "output_bias"), bool(config.get("attention_bias")))
-
-
-FAMILIES = {
-    "llama": Family(
-        "Llama",
-        {"max_position_embeddings": 2048},
-        lambda config: {**_attention_biases(config), "mlp_bias": bool(config.get("mlp_bias"))},
-    ),
-    "qwen2": Family(
-        "Qwen2",
-        {"max_position_embeddings": 32768, "num_key_value_heads": 32},
-        lambda config: {"qkv_bias": True},
-    ),
-    "qwen3": Family(
-        "Qwen3",
-        {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
-        lambda config: {**_attention_biases(config), "qk_norm": True},
-    ),
-}
-
-_CLASSES = {"token": "ForCausalLM", "sequence": "ForSequenceClassification", "steps": "ForTokenClassification"}
-
-# Fields that change what a model computes, and the one value of each that the decoder implements.
-_IMPLEMENTED = {
-    "hidden_act": "silu",
-    "use_sliding_window": False,
-    "partial_rotary_factor": 1.0,
-    "rope_interleaved": False,
-    "is_causal": True,
-    "quantization_config": None,
-}
-
-
-def read_architecture(config: HfConfig) -> Architecture:
-    """Refuses, by name, anything that the decoder would compute differently from transformers."""
-    family = FAMILIES.get(str(config.get("model_type")))
-    if family is None:
-        raise _unsupported("model_type", config.get("model_type"), list(FAMILIES))
-    config = {**family.defaults, **config}
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    for field, implemented in _IMPLEMENTED.items():
-        if (value := rope.get(field, config.get(field))) not in (None, implemented):
-            raise _unsupported(field, value, [implemented])
-    if set(config.get("layer_types") or ()) - {"full_attention"}:
-        raise _unsupported("layer_types", sorted(set(config["layer_types"])), ["full_attention"])
-
-    def size(field: str, default: int | None = None) -> int:
-        value = default if config.get(field) is None else config[field]
-        if not isinstance(value, int) or value < 1:
-            raise UserError(f"config.json: {field} should be a positive integer, not {value!r}.")
-        return value
-
-    heads = size("num_attention_heads")
-    if heads % size("num_key_value_heads", heads):
-        raise UserError("config.json: num_attention_heads should be a multiple of num_key_value_heads.")
-    return Architecture(
-        vocab_size=size("vocab_size"),
-        hidden_size=size("hidden_size"),
-        intermediate_size=size("intermediate_size"),
-        num_layers=size("num_hidden_layers"),
-        num_heads=heads,
-        num_kv_heads=size("num_key_value_heads", heads),
-        head_dim=size("head_dim", size("hidden_size") // heads),
-        max_positions=size("max_position_embeddings"),
-        norm_epsilon=float(config.get("rms_norm_eps", 1e-6)),
-        rope_theta=float(rope.get("rope_theta") or config.get("rope_theta") or 10000.0),
-        rope_scaling=_rope_scaling({"original_max_position_embeddings": config["max_position_embeddings"], **rope}),
-        tied_head=bool(config.get("tie_word_embeddings")),
-        scorer=_scorer(config, family),
-        **family.features(config),
-    )
-
-
-def with_scorer(config: HfConfig, scorer: Scorer | None) -> dict[str, Any]:
-    """`config`, changed so that `read_architecture` finds `scorer` in it, and transformers the same head."""
-    stale = ("num_labels", "id2label", "label2id", "problem_type", "reward_token_id", "step_separator")
-    fields = {name: value for name, value in config.items() if name not in stale}
-    fields["architectures"] = [FAMILIES[config["model_type"]].hf_name + _CLASSES[scorer.kind if scorer else "token"]]
-    match scorer:
-        case Scorer("sequence"):
-            fields |= {"pad_token_id": scorer.token_id, "id2label": {"0": "reward"}, "label2id": {"reward": 0}}
-        case Scorer("steps"):
-            fields |= {"id2label": {"0": "wrong", "1": "right"}, "label2id": {"wrong": 0, "right": 1}}
-            fields["step_separator"] = scorer.separator
-        case Scorer("token"):
-            fields["reward_token_id"] = scorer.token_id
-    return fields
-
-
-def _scorer(config: HfConfig, family: Family) -> Scorer | None:
-    classes = {kind: [family.hf_name + ending] for kind, ending in _CLASSES.items()}
-    named = config.get("architectures") or classes["token"]
-    labels = config.get("num_labels") or len(config.get("id2label") or ())
-    for kind, supported in (("sequence", 1), ("steps", 2)):
-        if named == classes[kind] and labels not in (0, supported):
-            raise _unsupported("the number of labels", labels, [supported])
-    if named == classes["sequence"]:
-        return Scorer("sequence", config.get("pad_token_id"))
-    if named == classes["steps"]:
-        return Scorer("steps", separator=str(config.get("step_separator", "\n")))
-    if named != classes["token"]:
-        raise _unsupported("architectures", named, [name for (name,) in classes.values()])
-    if (token := config.get("reward_token_id")) is not None and token not in range(config["vocab_size"]):
-        raise UserError(f"config.json: reward_token_id should be a token's number, not {token!r}.")
-    return None if token is None else Scorer("token", token)
-
-
-def _rope_scaling(rope: HfConfig) -> Llama3Scaling | None:
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
-        return None
-    if kind != "llama3":
-        raise _unsupported("rope_scaling's rope_type", kind, ["default", "llama3"])
-    try:
-        return Llama3Scaling(*(rope[field.name] for field in dataclasses.fields(Llama3Scaling)))
-    except KeyError as missing:
-        raise UserError(f"config.json: llama3 rope_scaling lacks {missing}.") from None
-
-
-def _unsupported(field: str, value: object, supported: list[Any]) -> UserError:
-    return UserError(f"config.json: {field} {value!r} is not supported. Supported: {', '.join(map(str, supported))}.")
+        mlp = 3 * self.intermediate_size
+        if self.experts:
+            mlp = mlp * self.experts.active + self.experts.count
+        projections = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim + mlp
+        pairs = self.num_layers * attended_pairs - len(self.sliding_layers) * (attended_pairs - pairs_in_window)
+        layers = self.num_layers * tokens * self.hidden_size * projections + pairs * 2 * self.num_heads * self.head_dim
+        return 2 * (layers + scored_tokens * self.hidden_size * (1 if self.scorer else self.vocab_size))

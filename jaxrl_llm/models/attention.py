@@ -2,6 +2,7 @@
 
 A row is a forest in depth-first order, and `span_end[k]` is where the tokens that descend from token k end. So query
 q sees key k exactly when `k <= q < span_end[k]`. Padding has a `span_end` of 0, and an output that is merely finite.
+In a layer with a sliding window, the key's position must also be near enough to the query's.
 
 Under context parallelism the devices trade their part of the tokens for a part of the heads, and back again, as in
 DeepSpeed-Ulysses (arXiv:2309.14509). So a kernel always sees whole rows, and every device has the same work.
@@ -35,19 +36,26 @@ def packed_attention(
     v: Float[Array, "row token kv_heads head"],
     span_end: Int[Array, "row token"],
     kernel: str = "xla",
+    window: int = 0,
+    positions: Int[Array, "row token"] | None = None,
 ) -> Float[Array, "row token heads head"]:
     attend = importlib.import_module(f"jaxrl_llm.models.kernels.{kernel}").attend  # Pallas is slow to import
+    layout = [span_end]
+    if 0 < window < q.shape[1]:
+        assert positions is not None
+        attend, layout = functools.partial(attend, window=window), [span_end, positions]
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
-        return attend(q, k, v, span_end)
+        return attend(q, k, v, *layout)
     if (parts := mesh.shape["context"]) > 1:
         attend = functools.partial(_by_heads, attend, parts)
     heads = spec("batch", "tokens", "heads")
-    local = jax.shard_map(attend, in_specs=(heads, heads, heads, spec("batch")), out_specs=heads, check_vma=False)
-    return local(*(pad_to_multiple(x, parts, axis=1) for x in (q, k, v, span_end)))[:, : q.shape[1]]
+    specs = heads, heads, heads, *[spec("batch")] * len(layout)
+    local = jax.shard_map(attend, in_specs=specs, out_specs=heads, check_vma=False)
+    return local(*(pad_to_multiple(x, parts, axis=1) for x in (q, k, v, *layout)))[:, : q.shape[1]]
 
 
-def _by_heads(attend: Callable[..., Array], parts: int, q: Array, k: Array, v: Array, span_end: Array) -> Array:
+def _by_heads(attend: Callable[..., Array], parts: int, q: Array, k: Array, v: Array, *layout: Array) -> Array:
     """Key heads are repeated until they divide. The copies share out their query heads, which are padded to divide."""
     rows, tokens, kv_heads, head = k.shape
     copies, group = parts // math.gcd(parts, kv_heads), q.shape[2] // kv_heads
@@ -55,5 +63,5 @@ def _by_heads(attend: Callable[..., Array], parts: int, q: Array, k: Array, v: A
     padded = pad_to_multiple(q.reshape(by_key_head), copies, axis=3).reshape(rows, tokens, -1, head)
     trade = functools.partial(jax.lax.all_to_all, axis_name=MESH_AXES["tokens"], tiled=True)
     whole = (trade(x, split_axis=2, concat_axis=1) for x in (padded, k.repeat(copies, 2), v.repeat(copies, 2)))
-    out = trade(attend(*whole, span_end), split_axis=1, concat_axis=2)
+    out = trade(attend(*whole, *layout), split_axis=1, concat_axis=2)
     return out.reshape(by_key_head)[:, :, :, :group].reshape(q.shape)

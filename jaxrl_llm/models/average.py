@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.models.export import by_layer, export_dtype, whole_or_nothing, write_model
+from jaxrl_llm.models.export import export_dtype, whole_or_nothing, write_model
 from jaxrl_llm.models.model import weight_shapes
+from jaxrl_llm.models.names import unstacked
 from jaxrl_llm.models.pretrained import Pretrained
 from jaxrl_llm.models.weights import reading
 
@@ -37,7 +38,7 @@ def write_average(sources: Sequence[Pretrained], shares: Sequence[float], folder
                     raise UserError(f"{source.key}: {name} of {(source.adapter or source).name} holds NaN or infinity.")
             return total
 
-        tensors = (tensor for name in shapes for tensor in by_layer(name, average(name)))
+        tensors = (tensor for name in shapes for tensor in unstacked(name, first.arch, average(name)))
         write_model(
             first, first.arch, tensors, stack.enter_context(whole_or_nothing(folder)), export_dtype(first, dtype)
         )

@@ -18,11 +18,13 @@ import safetensors.numpy
 from jaxrl_llm import storage
 from jaxrl_llm.errors import writing
 from jaxrl_llm.models import peft
-from jaxrl_llm.models.architecture import Architecture, with_scorer
+from jaxrl_llm.models.architecture import Architecture
 from jaxrl_llm.models.gather import cut, gather
+from jaxrl_llm.models.hf_config import with_scorer
 from jaxrl_llm.models.model import Network
+from jaxrl_llm.models.names import unstacked
 from jaxrl_llm.models.pretrained import WEIGHTS, WEIGHTS_INDEX, Pretrained
-from jaxrl_llm.models.weights import base_fingerprint, hf_names, hf_shapes, stored_dtype
+from jaxrl_llm.models.weights import base_fingerprint, hf_shapes, stored_dtype
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parallel.arrays import to_host
 
@@ -42,23 +44,29 @@ def export(
 
     def tensors() -> Tensors:
         for piece, values in zip(pieces, gather(network, pieces, chosen), strict=True):
-            names = hf_names(piece.name, (model.arch.num_layers,))
             if piece.name.startswith("layers."):
-                yield from zip(names[piece.first : piece.first + piece.length], values, strict=True)
+                yield from unstacked(piece.name, model.arch, values, piece.first)
                 continue
             if not piece.first:
                 whole = np.empty((model.plain.abstract[piece.name].shape[0], *values.shape[1:]), chosen)
             whole[piece.first : piece.first + piece.length] = values
             if piece.first + piece.length == len(whole):
-                yield names[0], whole
+                yield from unstacked(piece.name, model.arch, whole)
 
     with whole_or_nothing(folder) as output:
         if lora := model.lora:
-            adapter = {key: x for name in model.trainable for key, x in by_layer(name, to_host(network.params[name]))}
+            trained = (unstacked(name, model.arch, to_host(network.params[name])) for name in model.trainable)
+            adapter = dict(itertools.chain.from_iterable(trained))
             base = str(source.folder.resolve()) if Path(source.name).expanduser().exists() else source.name
             output.write(
                 lambda local: peft.write_adapter(
-                    local / "adapter", base, base_fingerprint(source), lora, model.arch.scorer, adapter
+                    local / "adapter",
+                    base,
+                    base_fingerprint(source),
+                    lora,
+                    model.arch.scorer,
+                    adapter,
+                    source.is_multimodal,
                 )
             )
         write_model(source, model.arch, tensors(), output, chosen, max_file_bytes)
@@ -137,11 +145,6 @@ def write_model(
         source.tokenizer.save_pretrained(folder)
 
     output.write(write_the_rest)
-
-
-def by_layer(name: str, weight: np.ndarray) -> Tensors:
-    value = np.ascontiguousarray(weight)
-    return zip(hf_names(name, value.shape), value if name.startswith("layers.") else [value], strict=True)
 
 
 def _write_tensors(arch: Architecture, tensors: Tensors, output: Output, dtype: jnp.dtype, max_file_bytes: int) -> None:

@@ -23,7 +23,8 @@ def checked(model: Model, asked: str) -> Model:
         return model
     arch, mesh = model.arch, model.mesh
     heads = (count // mesh.shape["tensor"] for count in (arch.num_heads, arch.num_kv_heads))
-    fault = _fault(model.attention, mesh.local_devices[0], model.dtype, *heads, arch.head_dim)
+    trial = model.attention, mesh.local_devices[0], model.dtype, *heads, arch.head_dim
+    fault = _fault(*trial, slides=False) or (_fault(*trial, slides=True) if arch.window else "")
     if not (faults := list(filter(None, hosts.gather(fault)))):
         return model
     problem = f"{model.attention} attention {faults[0]}"
@@ -34,13 +35,17 @@ def checked(model: Model, asked: str) -> Model:
 
 
 @functools.cache
-def _fault(kernel: str, device: jax.Device, dtype: jnp.dtype, heads: int, kv_heads: int, head: int) -> str:
+def _fault(
+    kernel: str, device: jax.Device, dtype: jnp.dtype, heads: int, kv_heads: int, head: int, slides: bool
+) -> str:
     """On one device, so that a host that fails leaves no other waiting."""
     if kernel == "cudnn" and not runs_cudnn(device, dtype):
         return f"needs bfloat16 on an NVIDIA GPU from Hopper on, not {dtype} on {device.device_kind}"
     if kernel == "splash" and device.platform not in ("tpu", "cpu"):
         return f"needs a TPU, not {device.device_kind}"
-    span_end = _trial_row(unit=3 if device.platform == "cpu" else 12)
+    span_end = _trial_row(unit := 3 if device.platform == "cpu" else 12)
+    index = np.arange(span_end.size)
+    positions = ((index < index[:, None]) & (index[:, None] < span_end)).sum(1)[None]  # a token's ancestors
 
     @jax.jit
     def largest_error() -> Float[Array, ""]:
@@ -51,7 +56,8 @@ def _fault(kernel: str, device: jax.Device, dtype: jnp.dtype, heads: int, kv_hea
         )
 
         def results(kernel: str) -> list[Array]:
-            out, backward = jax.vjp(lambda q, k, v: packed_attention(q, k, v, jnp.asarray(span_end), kernel), *inputs)
+            layout = jnp.asarray(span_end), kernel, 8 * unit * slides, jnp.asarray(positions)
+            out, backward = jax.vjp(lambda q, k, v: packed_attention(q, k, v, *layout), *inputs)
             return [x.astype(jnp.float32).reshape(span_end.size, -1) for x in (out, *backward(d_out))]
 
         errors = []

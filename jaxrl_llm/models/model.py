@@ -133,7 +133,8 @@ def _outline(*arguments: Any) -> tuple[nnx.GraphDef, dict]:
 def _check_divisible(arch: Architecture, mesh: Mesh) -> None:
     split = {
         ("tensor",): {"num_key_value_heads": arch.num_kv_heads, "intermediate_size": arch.intermediate_size},
-        ("fsdp", "context"): {"hidden_size": arch.hidden_size},
+        ("fsdp", "context", "expert"): {"hidden_size": arch.hidden_size},
+        ("expert",): {"num_experts": arch.experts.count} if arch.experts else {},
     }
     for axes, sizes in split.items():
         if (common := math.gcd(*sizes.values())) % math.prod(mesh.shape[axis] for axis in axes):

@@ -15,6 +15,7 @@ from jaxrl_llm.errors import UserError
 from jaxrl_llm.models import hub
 from jaxrl_llm.models.architecture import Scorer
 from jaxrl_llm.models.lora import PROJECTIONS, Lora
+from jaxrl_llm.models.names import as_text_only
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -51,7 +52,8 @@ def read_adapter(name: str, folder: Path) -> Adapter:
     (file,) = hub.weight_files(name, folder, [WEIGHTS])
     try:
         with safetensors.safe_open(file, framework="numpy") as opened:
-            tensors = {_from_peft(key): opened.get_tensor(key).astype(np.float32) for key in opened.keys()}  # noqa: SIM118
+            renamed = ((_from_peft(key), key) for key in opened.keys())  # noqa: SIM118
+            tensors = {new: opened.get_tensor(key).astype(np.float32) for new, key in renamed if new}
             ours = opened.metadata() or {}
             scorer = Scorer(**json.loads(ours["scorer"])) if "scorer" in ours else None
     except (safetensors.SafetensorError, OSError, ValueError, TypeError) as error:
@@ -64,8 +66,17 @@ def read_adapter(name: str, folder: Path) -> Adapter:
 
 
 def write_adapter(
-    folder: Path, base: str, fingerprint: str, lora: Lora, scorer: Scorer | None, tensors: Mapping[str, np.ndarray]
+    folder: Path,
+    base: str,
+    fingerprint: str,
+    lora: Lora,
+    scorer: Scorer | None,
+    tensors: Mapping[str, np.ndarray],
+    multimodal: bool = False,
 ) -> None:
+    """With a `multimodal` base, PEFT has to find the language model inside it."""
+    if multimodal:
+        tensors = {name.replace("model.", "model.language_model.", 1): x for name, x in tensors.items()}
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": _TASKS.get(scorer.kind if scorer else "", "CAUSAL_LM"),
@@ -74,7 +85,7 @@ def write_adapter(
         "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": list(lora.targets),
+        "target_modules": rf".*language_model\..*\.({'|'.join(lora.targets)})" if multimodal else list(lora.targets),
         "modules_to_save": ["score"] if "score.weight" in tensors else None,
         "inference_mode": True,
     }
@@ -88,5 +99,5 @@ def _to_peft(name: str) -> str:
     return _PREFIX + name + ".weight" * (".lora_" in name)
 
 
-def _from_peft(name: str) -> str:
-    return name.removeprefix(_PREFIX).removesuffix(".weight" * (".lora_" in name))
+def _from_peft(name: str) -> str | None:
+    return as_text_only(name.removeprefix(_PREFIX).removesuffix(".weight" * (".lora_" in name)))

@@ -7,7 +7,9 @@ from typing import Any
 
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models import hub, peft
-from jaxrl_llm.models.architecture import Architecture, read_architecture
+from jaxrl_llm.models.architecture import Architecture
+from jaxrl_llm.models.families import MULTIMODAL
+from jaxrl_llm.models.hf_config import read_architecture, text_config
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -21,9 +23,10 @@ class Pretrained:
     name: str
     key: str  # what named it, for errors
     folder: Path
-    config: dict[str, Any]
+    config: dict[str, Any]  # of its language model
     stored: Architecture  # of the weight files, without the adapter
     adapter: peft.Adapter | None = None
+    is_multimodal: bool = False
 
     @functools.cached_property
     def arch(self) -> Architecture:
@@ -100,7 +103,7 @@ def open_pretrained(name: str, key: str = "model.name", adapter: str = "") -> Pr
         with hub.blaming(name):
             arch = read_architecture(config)
         added = peft.read_adapter(adapter, hub.locate(adapter)) if adapter else None
-        return Pretrained(name, key, folder, config, arch, added)
+        return Pretrained(name, key, folder, text_config(config), arch, added, config["model_type"] in MULTIMODAL)
 
 
 def _read_config(name: str, folder: Path) -> dict[str, Any]:

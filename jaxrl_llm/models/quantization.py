@@ -17,7 +17,7 @@ def placeholders(shape: tuple[int, ...], bits: int) -> tuple[Codes, Scales]:
     return codes, jnp.zeros((*rows, size // math.gcd(size, _BLOCK)))
 
 
-def quantize(weight: Float[Array, "layers out in"], bits: int) -> tuple[Codes, Scales]:
+def quantize(weight: Float[Array, "layers *rows in"], bits: int) -> tuple[Codes, Scales]:
     """A layer at a time, which bounds the temporaries."""
     import qwix  # half a second
 
@@ -26,11 +26,11 @@ def quantize(weight: Float[Array, "layers out in"], bits: int) -> tuple[Codes, S
         return quantized.qvalue, quantized.scale[0]
 
     def layer(matrix: Array) -> tuple[Array, Array]:
-        rows, size = matrix.shape
-        codes, scales = jax.vmap(jax.vmap(block))(matrix.reshape(rows, -1, math.gcd(size, _BLOCK)))
+        *rows, size = matrix.shape
+        codes, scales = jnp.vectorize(block, signature="(n)->(n),()")(matrix.reshape(*rows, -1, math.gcd(size, _BLOCK)))
         if bits == 8:
-            return codes.reshape(rows, size), scales
-        pairs = codes.astype(jnp.uint8).reshape(rows, -1, 2)
+            return codes.reshape(*rows, size), scales
+        pairs = codes.astype(jnp.uint8).reshape(*rows, -1, 2)
         return pairs[..., 0] | pairs[..., 1] << 4, scales
 
     return jax.lax.map(layer, weight)

@@ -19,6 +19,7 @@ from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.architecture import Architecture
 from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.model import Model, Params, weight_shapes
+from jaxrl_llm.models.names import as_text_only, hf_names, stacked_axes
 from jaxrl_llm.models.peft import Adapter
 from jaxrl_llm.models.pretrained import Pretrained
 from jaxrl_llm.models.quantization import quantize
@@ -29,19 +30,12 @@ _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def hf_names(name: str, shape: tuple[int, ...]) -> list[str]:
-    """The Hugging Face tensors that one of our weights holds: one for each layer, if it is a stack."""
-    if name.startswith("layers."):
-        return [f"model.layers.{layer}.{name.removeprefix('layers.')}" for layer in range(shape[0])]
-    return [name if name.startswith(("lm_head.", "score.")) else f"model.{name}"]
-
-
 def hf_shapes(arch: Architecture, lora: Lora | None = None) -> dict[str, tuple[int, ...]]:
     """Every Hugging Face tensor, in the order in which our weights hold them."""
     return {
-        hf_name: shape[1:] if name.startswith("layers.") else shape
+        hf_name: shape[stacked_axes(name) :]
         for name, shape in weight_shapes(arch, lora).items()
-        for hf_name in hf_names(name, shape)
+        for hf_name in hf_names(name, arch).flat
     }
 
 
@@ -108,10 +102,11 @@ def reading(source: Pretrained, arch: Architecture, lora: Lora | None = None, se
         return tensors[name][index]
 
     def read(name: str, index: Index) -> np.ndarray:
-        names = hf_names(name, (arch.num_layers,))
-        if name.startswith("layers."):
-            return np.stack([tensor(layer, index[1:]) for layer in names[index[0]]])
-        return tensor(names[0], index)
+        if not (axes := stacked_axes(name)):
+            return tensor(hf_names(name, arch).item(), index)
+        names = hf_names(name, arch)[index[:axes]]
+        stack = np.stack([tensor(each, index[axes:]) for each in names.flat])
+        return stack.reshape(*names.shape, *stack.shape[1:])
 
     with _open_tensors(source) as tensors:
         _check(source, tensors)
@@ -160,7 +155,8 @@ def _open_tensors(source: Pretrained) -> Iterator[dict[str, Any]]:
                 file = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
             except (safetensors.SafetensorError, OSError) as error:
                 raise UserError(f"{source.key}: {path} is not a whole safetensors file: {error}") from error
-            tensors |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            renamed = ((as_text_only(key) if source.is_multimodal else key, key) for key in file.keys())  # noqa: SIM118
+            tensors |= {name: file.get_slice(key) for name, key in renamed if name}
         yield tensors
 
 

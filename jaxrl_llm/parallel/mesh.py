@@ -12,13 +12,15 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxrl_llm.errors import UserError
 
 MESH_AXES: dict[str | None, str | tuple[str, ...] | None] = {
-    "batch": ("data", "fsdp"),  # the leading axis of every batch: one row for each data shard
+    "batch": ("data", "fsdp", "expert"),  # the leading axis of every batch: one row for each data shard
     "replica": "data",  # the two parts of that
-    "within_replica": "fsdp",
+    "within_replica": ("fsdp", "expert"),
     "tokens": "context",  # a row's, in activations
-    "embed": ("fsdp", "context"),  # the hidden size, in weights; activations keep it whole
+    "embed": ("fsdp", "context", "expert"),  # the hidden size, in weights; activations keep it whole
+    "experts": "expert",
+    "expert_embed": ("fsdp", "context"),  # the hidden size, in their weights
     "heads": "tensor",
-    "batch_heads": ("data", "fsdp", "tensor"),  # the two, merged into one axis
+    "batch_heads": ("data", "fsdp", "expert", "tensor"),  # the two, merged into one axis
     "mlp": "tensor",
     "vocab": "tensor",
     "logits": ("tensor", "context"),  # the vocabulary, in the LM head's work
@@ -27,10 +29,16 @@ MESH_AXES: dict[str | None, str | tuple[str, ...] | None] = {
 
 
 def make_mesh(
-    data: int = 1, fsdp: int = -1, tensor: int = 1, context: int = 1, devices: Sequence[jax.Device] | None = None
+    data: int = 1,
+    fsdp: int = -1,
+    tensor: int = 1,
+    context: int = 1,
+    expert: int = 1,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Mesh:
     """A mesh over `devices`, by default all. One size may be -1, for those that remain."""
-    sizes = {"data": data, "fsdp": fsdp, "context": context, "tensor": tensor}  # the last get the fastest links
+    # The last get the fastest links.
+    sizes = {"data": data, "fsdp": fsdp, "context": context, "expert": expert, "tensor": tensor}
     devices = list(devices or jax.devices())
     fixed = math.prod(size for size in sizes.values() if size != -1)
     shape = [len(devices) // fixed if size == -1 else size for size in sizes.values()]
@@ -51,7 +59,7 @@ def _arrange(shape: list[int], devices: list[jax.Device]) -> np.ndarray:
     across: list[int] = []
     for size in shape:
         across.append(math.gcd(size, slices // math.prod(across)))
-    if math.prod(across[2:]) > 1:
+    if across[2] * across[4] > 1:
         message = "mesh.tensor x mesh.context doesn't divide the %d devices of a host or slice, so it will be slow."
         logging.getLogger(__name__).warning(message, len(devices) // slices)
     within = [size // part for size, part in zip(shape, across, strict=True)]
@@ -65,8 +73,8 @@ def host_mesh() -> Mesh:
 
 def without_context(mesh: Mesh) -> Mesh:
     """The same devices, with those of `context` given to `fsdp`. Each keeps its shards of the weights."""
-    data, fsdp, context, tensor = mesh.axis_sizes
-    return Mesh(mesh.devices.reshape(data, fsdp * context, 1, tensor), mesh.axis_names, mesh.axis_types)
+    data, fsdp, context, *others = mesh.axis_sizes
+    return Mesh(mesh.devices.reshape(data, fsdp * context, 1, *others), mesh.axis_names, mesh.axis_types)
 
 
 def platform() -> str:
@@ -101,5 +109,5 @@ def constrain(x: jax.Array, *logical_axes: str | None) -> jax.Array:
 
 def without_fsdp(layout: NamedSharding) -> NamedSharding:
     """A weight's layout once it has been gathered for use."""
-    axes = (None if axis == MESH_AXES["embed"] else axis for axis in layout.spec)
+    axes = (None if axis in (MESH_AXES["embed"], MESH_AXES["expert_embed"]) else axis for axis in layout.spec)
     return NamedSharding(layout.mesh, PartitionSpec(*axes))

@@ -9,8 +9,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, UInt32
 
 from jaxrl_llm.models import head
 from jaxrl_llm.models.attention import packed_attention
-from jaxrl_llm.models.decoder import Decoder, Heads
-from jaxrl_llm.models.ops import MASKED_SCORE, contract, rotation
+from jaxrl_llm.models.decoder import Decoder
+from jaxrl_llm.models.layers import Heads
+from jaxrl_llm.models.ops import MASKED_SCORE, contract
 from jaxrl_llm.parallel.mesh import constrain
 from jaxrl_llm.rollout.draw import draw
 from jaxrl_llm.rollout.sampler import Sampling
@@ -52,15 +53,15 @@ class Replies(NamedTuple):
 
 def prefill(decoder: Decoder, prompts: Prompts, sampling: Sampling) -> tuple[Context, Replies]:
     """Reads the prompts and draws each reply's first token."""
-    arch, lengths = decoder.arch, jnp.asarray(prompts.lengths)
+    arch, lengths, positions = decoder.arch, jnp.asarray(prompts.lengths), jnp.asarray(prompts.positions)
     take = jax.vmap(lambda row, slots: row[slots])
 
-    def attend(q: Heads, k: Heads, v: Heads) -> tuple[Heads, PromptCache]:
+    def attend(q: Heads, k: Heads, v: Heads, window: int) -> tuple[Heads, PromptCache]:
         keys, values = (constrain(jnp.moveaxis(take(x, prompts.slots), 3, 1), "batch", "heads") for x in (k, v))
-        mixed = packed_attention(q, k, v, jnp.asarray(prompts.span_end), decoder.attention)
+        mixed = packed_attention(q, k, v, jnp.asarray(prompts.span_end), decoder.attention, window, positions)
         return mixed, (keys.swapaxes(-1, -2), values)
 
-    hidden, (keys, values) = decoder(jnp.asarray(prompts.tokens), jnp.asarray(prompts.positions), attend)
+    hidden, (keys, values), _ = decoder(jnp.asarray(prompts.tokens), positions, attend)
     last = jnp.take_along_axis(prompts.slots, jnp.maximum(lengths - 1, 0)[..., None], axis=-1)[..., 0]
     logits = head.logits(take(hidden, last), decoder.head().astype(decoder.dtype))
 
@@ -87,17 +88,20 @@ def decode(decoder: Decoder, context: Context, replies: Replies, until: Int[Arra
     layers, head_weight = decoder.unstack(), decoder.head()
     shape = replies.stopped.shape
     # Made before the loop. Inside it, XLA computes the sines again for every head of every layer.
-    cos, sin = rotation(decoder.arch, context.lengths[..., None] + jnp.arange(sampling.max_new_tokens))
+    tables = decoder.rotations(context.lengths[..., None] + jnp.arange(sampling.max_new_tokens))
 
     def step(replies: Replies) -> Replies:
         index = replies.drawn - 1
         tokens = replies.tokens[..., index].reshape(shape[0], -1)
-        rope = jnp.repeat(cos[:, :, index], sampling.samples, 1), jnp.repeat(sin[:, :, index], sampling.samples, 1)
+        rotations = {
+            rope: jax.tree.map(lambda x: x[:, :, index].repeat(sampling.samples, 1), table)
+            for rope, table in tables.items()
+        }
         attends = [
             functools.partial(_attend, prompt=prompt, reply=reply, lengths=context.lengths, index=index)
             for prompt, reply in zip(context.caches, replies.caches, strict=True)
         ]
-        hidden, caches = decoder.unrolled(layers, tokens, rope, attends)
+        hidden, caches = decoder.unrolled(layers, tokens, rotations, attends)
         logits = head.logits(hidden, head_weight).reshape(*shape, -1)
         return _append(replies._replace(caches=caches), logits, context, sampling)
 
@@ -128,7 +132,7 @@ def _append(
 
 
 def _attend(
-    q: Heads, k: Heads, v: Heads, *, prompt: PromptCache, reply: ReplyCache, lengths: Array, index: Array
+    q: Heads, k: Heads, v: Heads, window: int, *, prompt: PromptCache, reply: ReplyCache, lengths: Array, index: Array
 ) -> tuple[Heads, ReplyCache]:
     """One token's attention over its prompt and its own reply, under one softmax."""
     shards, kv_heads, prompts, length, head_dim = prompt[1].shape
@@ -145,10 +149,13 @@ def _attend(
     )
     queries = by_reply(q)
     prompt_scores = contract("shpqd,shpdt->shpqt", queries.reshape(*by_prompt, head_dim), prompt[0], jnp.float32)
-    prompt_scores = jnp.where(jnp.arange(length) < lengths[:, None, :, None, None], prompt_scores, MASKED_SCORE)
-    reply_scores = jnp.where(
-        jnp.arange(new) <= index, contract("rqd,rtd->rqt", queries, keys, jnp.float32), MASKED_SCORE
-    )
+    # Keys' places, from the reply's first token.
+    in_prompt, in_reply = jnp.arange(length) - lengths[:, None, :, None, None], jnp.arange(new)
+    sees_prompt, sees_reply = in_prompt < 0, in_reply <= index
+    if window:
+        sees_prompt, sees_reply = sees_prompt & (index - in_prompt < window), sees_reply & (index - in_reply < window)
+    prompt_scores = jnp.where(sees_prompt, prompt_scores, MASKED_SCORE)
+    reply_scores = jnp.where(sees_reply, contract("rqd,rtd->rqt", queries, keys, jnp.float32), MASKED_SCORE)
     scores = jnp.concatenate([prompt_scores.reshape(rows, -1, length), reply_scores], axis=-1)
     weights = jax.nn.softmax(scores * head_dim**-0.5).astype(v.dtype)
     out = contract("shpqt,shptd->shpqd", weights[..., :length].reshape(*by_prompt, length), prompt[1], jnp.float32)

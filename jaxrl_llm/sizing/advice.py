@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import FrozenConfigDict
 
 from jaxrl_llm.config.loading import flatten
-from jaxrl_llm.config.validation import resolve, split_list
+from jaxrl_llm.config.validation import has_critic, longest_unit, resolve, split_list
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.sizing.estimate import estimate
 from jaxrl_llm.sizing.target import Target
@@ -49,7 +49,7 @@ def _ladders(config: FrozenConfigDict) -> Iterator[list[Change]]:
     heavier = {"none": ["matmuls", "full"], "matmuls": ["full"]}.get(config.model.remat, [])
     yield [{"model.remat": remat} for remat in heavier]
     replies = 2 if config.method == "dpo" or config.loss.type == "bradley_terry" else 1  # that share a row
-    longest = config.data.max_prompt_tokens + rollout.max_new_tokens if is_online else replies * config.data.max_tokens
+    longest = longest_unit(config) if is_online else replies * config.data.max_tokens
     yield [{"batch.micro_tokens": size} for size in _halvings(config.batch.micro_tokens, longest or _SHORTEST_ROW)]
     if is_online and rollout.backend == "jax":
         group = rollout.group_size * rollout.max_new_tokens
@@ -61,12 +61,14 @@ def _ladders(config: FrozenConfigDict) -> Iterator[list[Change]]:
         "mesh.fsdp": -1,
         "mesh.context": max(mesh.context, 1),
         "mesh.tensor": max(mesh.tensor, 1),
+        "mesh.expert": max(mesh.expert, 1),
     }
     meshes = [sharded | {axis: sharded[axis] * n} for n in (2, 4, 8) for axis in ("mesh.context", "mesh.tensor")]
     values = flatten(config)
     yield [{key: x for key, x in axes.items() if x != values[key]} for axes in [sharded] * (mesh.data != 1) + meshes]
     offloaded = split_list(config.memory.offload)
     models = ["teacher"] if config.teacher.name else ["reference", "reward"] if is_online else ["reference"]
+    models += ["critic"] * has_critic(config)
     steps = (*([name] for name in (*models, "optimizer")), [*models, "optimizer"])
     yield [{"memory.offload": ",".join(dict.fromkeys(offloaded + more))} for more in steps]
     yield [{"memory.accumulate_dtype": "bfloat16"}] * (config.memory.accumulate_dtype == "float32")

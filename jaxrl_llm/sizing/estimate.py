@@ -35,15 +35,20 @@ def estimate(outline: Outline, limit: float) -> Estimate:
     always = sum(held.values()) - held["gradients"]
     head = policy.head(backward=True) + (teacher.head() if teacher else 0)
     layer = max(policy.layer(backward=True), teacher.layer() if teacher else 0)
+    alone = outline.of_critic()
+    critic = alone and _Pass(alone.frozen()["critic"], config.batch.micro_tokens)
     for remat in REMAT_POLICIES if config.model.remat == "auto" else [model.remat]:
         parts = held | {"activations": policy.saved(remat), "one layer": layer, "head": head}
-        gradient = always + held["gradients"] + parts["activations"] + max(layer, head)
-        if gradient <= min(limit, config.memory.budget_gb * GIB or limit):
+        turns = {"gradient": always + held["gradients"] + parts["activations"] + max(layer, head)}
+        if critic:
+            working = outline.critic_working() + critic.saved(remat) + critic.layer(backward=True)
+            turns["critic"] = always + held["gradients"] + working
+        if max(turns.values()) <= min(limit, config.memory.budget_gb * GIB or limit):
             break
 
     phases = {
         "scoring": always + max(max(each.layer(), each.head()) for each in passes.values()),
-        "gradient": gradient,
+        **turns,
         "update": always + held["gradients"] + _fetched_moments(outline),
     }
     if config.method == "online" and config.rollout.backend == "jax":
@@ -72,8 +77,12 @@ class _Pass:
             self.hidden * width / arch.hidden_size / self.tensor
             for width in (arch.num_heads * arch.head_dim, arch.num_kv_heads * arch.head_dim, arch.intermediate_size)
         )
+        # Each of a token's experts gets a copy of it, on every device of `expert`, since all might be that device's.
+        experts, copies = shards(mesh, "experts"), arch.experts.active * shards(mesh, "experts") if arch.experts else 0
+        self.wide, self.routed = self.wide * (copies or 1), self.hidden * copies
         stacks = {name: leaf for name, leaf in model.plain.abstract.items() if name.startswith("layers.")}
-        self.gathered = sum(leaf.size for leaf in stacks.values()) * self.item / arch.num_layers / self.tensor
+        self.gathered = sum(leaf.size / (experts if leaf.ndim > 3 else 1) for leaf in stacks.values())
+        self.gathered *= self.item / arch.num_layers / self.tensor
         # XLA may cast float32 weights all at once, before the loop over layers.
         stored = [network.params.get(name, leaf) for name, leaf in stacks.items()]  # trained ones aren't given
         wider = [leaf for leaf in stored if leaf.dtype.itemsize > self.item]
@@ -81,16 +90,20 @@ class _Pass:
 
     def saved(self, remat: str) -> float:
         """What the forward pass leaves for the backward pass."""
-        results = 2 * self.hidden + 2 * self.queries + 2 * self.keys + 2 * self.wide  # and the layer's input
+        results = (
+            2 * self.hidden + 2 * self.queries + 2 * self.keys + 2 * self.wide + self.routed
+        )  # and the layer's input
         in_float32 = 4 / self.item
-        normed = 2 * self.hidden + (self.queries + self.keys) * self.model.arch.qk_norm
+        arch = self.model.arch
+        normed = (4 if arch.norms == "both" else 2) * self.hidden + (self.queries + self.keys) * bool(arch.qk_norm)
         everything = normed * (2 * in_float32 + 1) + 2 * self.hidden + 2 * self.queries + 2 * self.keys + 6 * self.wide
+        everything += 2 * self.routed + self.gathered * bool(arch.experts)
         each = {"full": self.hidden, "matmuls": results, "none": everything}[remat]
-        return self.model.arch.num_layers * each
+        return arch.num_layers * each
 
     def layer(self, backward: bool = False) -> float:
         """Its gathered weights, and each matmul's input and result. A backward pass has their gradients too."""
-        activations = 4 * self.hidden + 2 * self.queries + 2 * self.keys + 3 * self.wide
+        activations = 4 * self.hidden + 2 * self.queries + 2 * self.keys + 3 * self.wide + 3 * self.routed
         lora = self.model.lora  # its merged weights pass through float32, and so do dequantised ones
         merging = (1 + bool(lora.base_bits)) * self.gathered * 4 / self.item if lora else 0
         return self.cast + merging + (1 + backward) * (self.gathered + activations) + self._attention(backward)

@@ -67,7 +67,7 @@ def make_sheet(config: FrozenConfigDict, target: Target, rollout_gpu: str, compi
 def _host(outline: Outline, target: Target, sync_bytes: int) -> dict[str, float]:
     config, model = outline.config, outline.policy.model
     devices, offloaded = min(target.per_host, model.mesh.size), outline.held("pinned_host")
-    state = outline.optimizer.abstract_state(model)
+    state = outline.optimizer.abstract_state(model), outline.critic and outline.critic.abstract_state()
     saved = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
     return {
         "offloaded": devices * sum(offloaded.values()),

@@ -14,6 +14,7 @@ from ml_collections import FrozenConfigDict
 from jaxrl_llm.config.validation import split_list
 from jaxrl_llm.errors import UserError, did_you_mean
 from jaxrl_llm.learner import methods
+from jaxrl_llm.learner.critic import Critic
 from jaxrl_llm.learner.footprint import GIB, Outline
 from jaxrl_llm.learner.model_rewards import names_a_model
 from jaxrl_llm.learner.optimizer import make_optimizer
@@ -82,9 +83,9 @@ class Target:
 
     def outline(self, config: FrozenConfigDict, devices: Sequence[Any] = ()) -> Outline:
         """As `make_plan` would build it: on `devices`, or else on stand-ins that nothing can be compiled for."""
-        count, axes = self.trainer_devices(config), config.mesh
+        count = self.trainer_devices(config)
         devices = devices[:count] or [_StandIn(n, self.chip) for n in range(count)]
-        mesh = make_mesh(axes.data, axes.fsdp, axes.tensor, axes.context, devices)
+        mesh = make_mesh(**config.mesh.to_dict(), devices=devices)
         automatic = "bfloat16" if self.chip.teraflops else "float32"
         dtype = jnp.dtype(automatic if config.model.dtype == "auto" else config.model.dtype)
 
@@ -101,7 +102,8 @@ class Target:
             named[f"reward {name}"] = name, "reward.functions"
         others = {role: open_saved(name, key, mesh, dtype) for role, (name, key) in named.items()}
         optimizer = make_optimizer(config.optimizer, config.steps, memory=config.memory)
-        return Outline(config, Saved(source, model), algorithm, optimizer, others)
+        critic = Critic.plan(config, model, algorithm.critic) if algorithm.critic else None
+        return Outline(config, Saved(source, model), algorithm, optimizer, others, critic)
 
 
 def named_chip(name: str, flag: str) -> Chip:

@@ -104,6 +104,17 @@ class Receiver:
 
 def _tensor_shapes(config: transformers.PretrainedConfig) -> dict[str, Shape]:
     """vLLM accepts a missing or oversized tensor in silence, so transformers says what a whole model is."""
+    text_config = copy.deepcopy(config.get_text_config())
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
-    return {name: tuple(weight.shape) for name, weight in model.named_parameters()}  # a tied weight comes once
+        model = transformers.AutoModelForCausalLM.from_config(text_config, trust_remote_code=False)
+    shapes: dict[str, Shape] = {}
+    for name, weight in model.named_parameters():  # a tied weight comes once
+        stem, _, leaf = name.rpartition(".")
+        if stem.endswith(".experts"):  # in memory they are fused, and in files each has its own
+            parts, (count, rows, columns) = leaf.removesuffix("_proj").split("_"), weight.shape
+            shapes |= {
+                f"{stem}.{n}.{x}_proj.weight": (rows // len(parts), columns) for n in range(count) for x in parts
+            }
+        else:
+            shapes[name] = tuple(weight.shape)
+    return shapes

@@ -45,6 +45,7 @@ def vllm_arguments(flags: Sequence[str]) -> list[str]:
     return [
         *("serve", ours.model),
         *(word for pair in _FLAGS.items() for word in pair),
+        "--language-model-only",  # only that part of a multimodal model is trained and sent
         *(["--load-format", "dummy"] if ours.skip_load else []),
         *others,
         *(["--api-key", *ours.api_key] if ours.api_key else []),

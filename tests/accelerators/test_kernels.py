@@ -13,8 +13,8 @@ from jaxrl_llm import UserError
 from jaxrl_llm.algorithms.algorithm import Totals
 from jaxrl_llm.data.packing import Example, pack
 from jaxrl_llm.models import kernel_check
-from jaxrl_llm.models.architecture import read_architecture
 from jaxrl_llm.models.attention import best_kernel, packed_attention
+from jaxrl_llm.models.hf_config import read_architecture
 from jaxrl_llm.models.kernels import cudnn, splash, xla
 from jaxrl_llm.models.model import build_model
 from jaxrl_llm.parallel.mesh import data_shards, sharding

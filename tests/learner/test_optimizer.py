@@ -54,7 +54,7 @@ def test_updates_below_bfloat16_resolution_add_up_across_a_checkpoint(model_fold
         state, _ = update(state, grads, 0.0)
         if step == 50:
             saver = Saver(tmp_path, jaxrl_llm.get_config().checkpoint, Identity({}, {}, ""))
-            saver.save(state, Position(step))
+            saver.save([state], Position(step))
             saver.close()
             state = Checkpoint.open(tmp_path / "50").restore(sgd.abstract_state(model))
     np.testing.assert_allclose(state.params["policy"]["norm.weight"], 0.999, atol=5e-6)
@@ -81,7 +81,7 @@ def test_offloading_gives_optaxs_updates_and_may_be_switched_at_a_checkpoint(mod
     for step, (chosen, scale) in enumerate(turns):
         if step > 1:
             saver = Saver(tmp_path, jaxrl_llm.get_config().checkpoint, Identity({}, {}, ""))
-            saver.save(state, Position(step))
+            saver.save([state], Position(step))
             saver.close()
             state = Checkpoint.open(tmp_path / str(step)).restore(chosen.abstract_state(model))
         grads = {name: (scale * random.normal(size=x.shape)).astype(np.float32) for name, x in expected.items()}

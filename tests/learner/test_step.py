@@ -13,7 +13,7 @@ from jaxrl_llm.algorithms.policy_gradient import PolicyGradient
 from jaxrl_llm.data.packing import Example, pack
 from jaxrl_llm.learner.optimizer import make_optimizer
 from jaxrl_llm.learner.step import Learner
-from jaxrl_llm.models.architecture import read_architecture
+from jaxrl_llm.models.hf_config import read_architecture
 from jaxrl_llm.models.model import build_model
 from tests import tiny
 

@@ -6,8 +6,8 @@ import pytest
 import transformers
 
 from jaxrl_llm import UserError
-from jaxrl_llm.models.architecture import read_architecture
 from jaxrl_llm.models.export import export
+from jaxrl_llm.models.hf_config import read_architecture
 from jaxrl_llm.models.model import Network
 from jaxrl_llm.models.pretrained import open_pretrained
 from tests import tiny

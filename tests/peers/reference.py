@@ -1,5 +1,7 @@
 """Tiny models made by transformers itself, and what torch computes with them."""
 
+import copy
+
 import numpy as np
 import torch
 import transformers
@@ -7,12 +9,33 @@ import transformers
 from tests import tiny
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 256}
+WINDOW = {"sliding_window": 6}  # under a prompt's length, and under a reply's
+MIXED = WINDOW | {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "head_dim": 16}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+
+
+def by_layer_type(full, sliding_theta):
+    return {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": sliding_theta}}
+
+
+GEMMA = MIXED | {"head_dim": 16, "query_pre_attn_scalar": 24}
+GEMMA["rope_parameters"] = by_layer_type({"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3}, 50.0)
 FAMILIES = {
     "llama_tied": ("llama", {"tie_word_embeddings": True}),
     "llama3_rope": ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}}),
     "llama_biases": ("llama", {"attention_bias": True, "mlp_bias": True, "vocab_size": 67, "rms_norm_eps": 1e-2}),
     "qwen2": ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
     "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+    "qwen2_sliding": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1, "rope_parameters": YARN}),
+    "mistral": ("mistral", WINDOW | {"head_dim": 16}),
+    "gemma3": ("gemma3_text", GEMMA),
+    "gemma3_multimodal": ("gemma3", GEMMA),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", MIXED | {"rope_parameters": by_layer_type(YARN | {"attention_factor": 1.2}, 5e5)}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_moe_sliding": ("qwen3_moe", EXPERTS | WINDOW | {"use_sliding_window": True}),
 }
 ONE_SGD_STEP = {"steps": 1, "optimizer__name": "sgd", "optimizer__learning_rate": 0.5, "optimizer__clip_norm": 0.0}
 
@@ -23,9 +46,12 @@ def write_model(folder, family):
         k: v for k, v in tiny.CONFIG.items() if k.endswith(("size", "layers", "heads", "_id", "position_embeddings"))
     }
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes | options))
+    fields = sizes | {"pad_token_id": None} | copy.deepcopy(options)
+    if kind == "gemma3":
+        fields = {"text_config": fields, "vision_config": VISION, "mm_tokens_per_image": 4}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **fields))
     for name, weight in model.named_parameters():  # biases and norms too, which start at 0 and 1
-        torch.nn.init.normal_(weight, mean=float(name.endswith("norm.weight")), std=0.15)
+        torch.nn.init.normal_(weight, mean=float(name.endswith("norm.weight") and "gemma" not in kind), std=0.15)
     model.generation_config.eos_token_id = tiny.STOPS
     model.save_pretrained(folder, max_shard_size="30KB")
     tiny.tokenizer().save_pretrained(folder)
@@ -38,6 +64,12 @@ def load(folder):
     )
     assert not any(report.values()), report
     return model.eval()
+
+
+def parameters(model):
+    """Of the language model, by the names that it has alone."""
+    named = ((name.replace("language_model.", ""), weight) for name, weight in model.named_parameters())
+    return {name: weight for name, weight in named if "vision_tower" not in name and "projector" not in name}
 
 
 def logprobs_and_entropy(model, episode, temperature=1.0):

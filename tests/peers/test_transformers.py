@@ -23,9 +23,12 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def our_logits(model, params, ids):
     def run(params):
         decoder, span_end = model.bind(params), jnp.full((1, len(ids)), len(ids))
-        hidden, _ = decoder(
-            jnp.array([ids]), jnp.arange(len(ids))[None], lambda *x: (packed_attention(*x, span_end), 0)
-        )
+        positions = jnp.arange(len(ids))[None]
+
+        def attend(q, k, v, window):
+            return packed_attention(q, k, v, span_end, "xla", window, positions), None
+
+        hidden = decoder(jnp.array([ids]), positions, attend).hidden
         return head.logits(hidden, decoder.head())[0]
 
     with jax.set_mesh(model.mesh):
@@ -111,6 +114,17 @@ def torch_loss(config, episodes, policy, start):
             marks=pytest.mark.wide,
         ),
         ("qwen3", {"mesh__fsdp": 2, "mesh__tensor": 2, "batch__micro_tokens": 56, "loss__beta": 0.5}),
+        ("gemma3_multimodal", {"mesh__fsdp": 2, "mesh__context": 2, "model__remat": "matmuls"}),
+        ("qwen3_moe", {"mesh__expert": 2, "mesh__tensor": 2, "loss__beta": 0.5}),
+        pytest.param("qwen3_moe", {"mesh__fsdp": 2, "mesh__expert": 2, "model__remat": "none"}, marks=pytest.mark.wide),
+        pytest.param("qwen3_moe_sliding", {"mesh__context": 2, "mesh__expert": 2}, marks=pytest.mark.wide),
+        pytest.param("gemma3", {"mesh__tensor": 2, "model__remat": "none"}, marks=pytest.mark.wide),
+        pytest.param(
+            "olmo3", {"mesh__tensor": 2, "loss__beta": 0.5, "memory__offload": "reference"}, marks=pytest.mark.wide
+        ),
+        pytest.param("olmo2", {"mesh__expert": 2}, marks=pytest.mark.wide),
+        pytest.param("mistral", {"mesh__tensor": 2}, marks=pytest.mark.wide),
+        pytest.param("qwen2_sliding", {}, marks=pytest.mark.wide),
         ("qwen2", {"mesh__data": 2, "mesh__tensor": 2, "loss__type": "rloo", "loss__beta": 0.5}),
         pytest.param(
             "llama_biases",
@@ -137,9 +151,9 @@ def test_sgd_steps_equal_torchs_from_the_saved_rollouts(family, changes, tmp_pat
         loss, logprobs, entropy = torch_loss(config, episodes, policy, start)
         loss.backward()
         trained = reference.load(result.export)
-        after = dict(trained.named_parameters())
-        expected = {name: -0.5 * weight.grad.numpy() for name, weight in policy.named_parameters()}
-        ours = {name: (after[name] - weight).detach().numpy() for name, weight in policy.named_parameters()}
+        after, before = reference.parameters(trained), reference.parameters(policy)
+        expected = {name: -0.5 * weight.grad.numpy() for name, weight in before.items()}
+        ours = {name: (after[name] - weight).detach().numpy() for name, weight in before.items()}
         assert tiny.relative_error(ours, expected) < 1e-3
         sampled = np.concatenate([episode["sampler_logprobs"] for episode in episodes])
         np.testing.assert_allclose(sampled, logprobs.detach(), atol=1e-4)

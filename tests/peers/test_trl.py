@@ -12,7 +12,7 @@ import trl
 from jaxrl_llm import losses
 from jaxrl_llm.algorithms.policy_gradient import PolicyGradient
 from jaxrl_llm.learner.step import Learner
-from jaxrl_llm.models.weights import hf_names
+from jaxrl_llm.models.names import hf_names
 from jaxrl_llm.rollout.episodes import Episode
 from tests import tiny
 from tests.learner.test_step import make_learner
@@ -107,7 +107,7 @@ def test_advantages_loss_and_gradient(case, model_folder, tmp_path):
     state, metrics = Learner(model, method.algorithm(), sgd, 32).update(sgd.init(model, params), examples)
     assert metrics["clip/high"] > 0 and metrics["loss"] == pytest.approx(expected.item(), abs=1e-5)
     for name, weight in state.params["policy"].items():
-        theirs = np.stack([trainer.model.get_parameter(x).grad for x in hf_names(name, weight.shape)])
+        theirs = np.stack([trainer.model.get_parameter(x).grad for x in hf_names(name, model.arch).flat])
         assert tiny.relative_error({name: before[name] - weight}, {name: theirs.reshape(weight.shape)}) < 1e-3
 
 

@@ -61,7 +61,7 @@ def test_the_outline_is_what_a_run_loads_and_its_loss_can_read(model_folder, tmp
     assert described(outline.frozen()) == described(learner.frozen)
     with jax.set_mesh(plan.model.mesh):
         programs = {name: lower() for name, lower in outline.programs().items()}
-    assert programs["gradient"].out_info[1]["loss"].shape == ()
+    assert programs["gradient"].out_info[1][0]["loss"].shape == ()
 
 
 @pytest.mark.wide

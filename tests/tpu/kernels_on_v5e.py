@@ -9,8 +9,8 @@ from jax.experimental import topologies
 
 from jaxrl_llm.algorithms import outputs
 from jaxrl_llm.data.packing import Batch
-from jaxrl_llm.models.architecture import read_architecture
 from jaxrl_llm.models.attention import packed_attention
+from jaxrl_llm.models.hf_config import read_architecture
 from jaxrl_llm.models.model import Network, build_model
 from jaxrl_llm.parallel.mesh import make_mesh, sharding
 from tests import tiny
@@ -43,7 +43,7 @@ def scoring(devices, offloaded):
     model = build_model(read_architecture(tiny.CONFIG | sizes), mesh, jnp.dtype("bfloat16"), offloaded=offloaded)
     weights = {name: leaf.update(dtype=jnp.bfloat16) for name, leaf in model.abstract.items()}
     row = jax.ShapeDtypeStruct((2, 256), jnp.int32, sharding=sharding(mesh, "batch"))
-    return memory(mesh, outputs.logprobs, Network(model, weights), Batch(*[row] * 8, {}))
+    return memory(mesh, lambda *x: outputs.Forward(*x).logprobs(), Network(model, weights), Batch(*[row] * 9, {}))
 
 
 if __name__ == "__main__":

@@ -89,7 +89,7 @@ def trainer_logprobs(model, params, prompt, ids, temperature=0.7):
     tokens = np.array([*prompt, *ids], np.int32)
     example = Example(tokens=tokens, scored=np.arange(len(tokens)) >= len(prompt), group=0, values={})
     [(batch, places)] = pack([example], 1, 512)
-    return np.asarray(outputs.logprobs(Network(model, params), batch, temperature).logprobs)[places[0]]
+    return np.asarray(outputs.Forward(Network(model, params), batch).logprobs(temperature).logprobs)[places[0]]
 
 
 def largest_gap(model, params, groups, requests=REQUESTS):

@@ -6,6 +6,8 @@ blocks that are partly visible are stored, and of n blocks of tokens at most 4n 
 - n are on the diagonal;
 - under 2n are where some key's span ends, because spans never cross, and n points have no more chords that don't;
 - under n are the stretches between those, over which a block of keys looks the same to every query.
+
+The edges of a sliding window have no such bound, so those layers get views of whole sequences, and a static mask.
 """
 
 import functools
@@ -15,43 +17,55 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
+from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_mask as masks
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
+from jaxrl_llm.models.kernels.views import Heads, Lengths, by_sequences
 from jaxrl_llm.models.ops import MASKED_SCORE, pad_to_multiple
 from jaxrl_llm.parallel.mesh import platform
 
 _LANES = 128  # a block's size is a multiple of this
+_SEQUENCES = 64  # in a view, at most
 
 
-def attend(q: Array, k: Array, v: Array, span_end: Array) -> Array:
-    return jnp.stack([_attend_row(*row) for row in zip(q, k, v, span_end, strict=True)])
+def attend(q: Array, k: Array, v: Array, span_end: Array, positions: Array | None = None, window: int = 0) -> Array:
+    tokens = q.shape[1]
+    size = _LANES * min(1 if platform() == "cpu" else 4, -(-tokens // _LANES))
+    attend_row: Callable[..., Heads] = functools.partial(_tree, size)
+    if window:
+        attend_row = functools.partial(by_sequences, functools.partial(_sliding, size, window), _SEQUENCES)
+    padded = (pad_to_multiple(x, size, axis=1) for x in (q, k, v, span_end))
+    return jnp.stack([attend_row(*row) for row in zip(*padded, strict=True)])[:, :tokens]
 
 
-def _attend_row(q: Float[Array, "token heads head"], k: Array, v: Array, span_end: Int[Array, " token"]) -> Array:
-    tokens, interpret = len(q), platform() == "cpu"
-    size = _LANES * min(1 if interpret else 4, -(-tokens // _LANES))
-    by_query, by_key = block_masks(pad_to_multiple(span_end, size, axis=0), size)
-    kernel = splash.SplashAttentionKernel(
-        by_query,
-        by_query,
-        by_key,
-        # Not the fused backward kernel, which holds a gradient of all the queries for each block of keys.
-        block_sizes=splash.BlockSizes(
-            size, size, block_q_dkv=size, block_kv_dkv=size, block_q_dq=size, block_kv_dq=size
-        ),
-        is_mqa=False,
-        save_residuals=False,
-        mask_value=MASKED_SCORE,
-        attn_logits_soft_cap=None,
-        residual_checkpoint_name="attention",
-        mask_function=None,
-        interpret=interpret,
-    )
+def _tree(size: int, q: Heads, k: Heads, v: Heads, span_end: Int[Array, " token"]) -> Heads:
+    by_query, by_key = block_masks(span_end, size)
+    options = {"is_mqa": False, "save_residuals": False, "attn_logits_soft_cap": None, "mask_function": None}
+    kernel = splash.SplashAttentionKernel(by_query, by_query, by_key, **options, **_options(size))
+    return _call(kernel, q, k, v, None)
+
+
+def _sliding(size: int, window: int, q: Heads, k: Heads, v: Heads, lengths: Lengths, dtype: jnp.dtype) -> Heads:
+    tokens, heads, _ = q.shape
+    mask = masks.MultiHeadMask([masks.LocalMask((tokens, tokens), (window - 1, 0), offset=0)] * heads)
+    kernel = splash.make_splash_mha_single_device(mask, **_options(size))
+    sequence = (jnp.arange(tokens)[:, None] >= lengths.cumsum()).sum(1, jnp.int32)
+    return _call(kernel, q.astype(dtype), k.astype(dtype), v.astype(dtype), splash.SegmentIds(sequence, sequence))
+
+
+def _options(size: int) -> dict[str, Any]:
+    # Not the fused backward kernel, which holds a gradient of all the queries for each block of keys.
+    sizes = splash.BlockSizes(size, size, block_q_dkv=size, block_kv_dkv=size, block_q_dq=size, block_kv_dq=size)
+    fixed = {"mask_value": MASKED_SCORE, "residual_checkpoint_name": "attention"}
+    return fixed | {"block_sizes": sizes, "interpret": platform() == "cpu"}
+
+
+def _call(kernel: splash.SplashAttentionKernel, q: Heads, k: Heads, v: Heads, segments: Any) -> Heads:
     scaled = (q.astype(jnp.float32) * q.shape[-1] ** -0.5).astype(q.dtype)
-    inputs = (pad_to_multiple(x, size, axis=0).swapaxes(0, 1) for x in (scaled, k, v))
+    inputs = *(x.swapaxes(0, 1) for x in (scaled, k, v)), segments
     out: Any = _in_float32(kernel, *inputs) if q.dtype == jnp.float32 else kernel(*inputs)
-    return out.swapaxes(0, 1)[:tokens]
+    return out.swapaxes(0, 1)
 
 
 def block_masks(span_end: Int[Array, " token"], size: int) -> tuple[MaskInfo, MaskInfo]:
@@ -93,9 +107,9 @@ def _upcoming(values: Int[Array, "n n"], wanted: Bool[Array, "n n"]) -> Int[Arra
 
 
 @jax.custom_vjp
-def _in_float32(kernel: splash.SplashAttentionKernel, q: Array, k: Array, v: Array) -> Array:
+def _in_float32(kernel: splash.SplashAttentionKernel, q: Array, k: Array, v: Array, segments: Any) -> Array:
     """The kernels name no precision, so a TPU would multiply in bfloat16, forward and backward."""
-    return _precisely(kernel, q, k, v)
+    return _precisely(kernel, q, k, v, segments)
 
 
 def _precisely(function: Callable, *arguments: object) -> Any:

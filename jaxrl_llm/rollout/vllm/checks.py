@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Sequence
 
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.models.architecture import Architecture, read_architecture
+from jaxrl_llm.models.architecture import Architecture
+from jaxrl_llm.models.hf_config import read_architecture
 from jaxrl_llm.rollout.vllm.server import Facts, Unsuitable
 
 

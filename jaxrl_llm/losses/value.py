@@ -1,0 +1,20 @@
+"""The loss of a critic."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl_llm.losses.inputs import Metrics, PerToken, check_same_shape
+
+
+def value_loss(
+    values: PerToken, old_values: PerToken, returns: PerToken, *, clip: float = 0.2
+) -> tuple[PerToken, Metrics]:
+    """`max((V - R)^2, (V' - R)^2) / 2`, where V' is V clipped to within `clip` of the old value; 0 is no clipping.
+
+    So a value that has already moved that far towards its return gets no gradient, as in PPO (arXiv:1707.06347).
+    """
+    check_same_shape(values=values, old_values=old_values, returns=returns)
+    old_values, returns = jax.lax.stop_gradient((old_values, returns))
+    bounded = jnp.clip(values, old_values - clip, old_values + clip) if clip else values
+    is_clipped = jnp.abs(bounded - returns) > jnp.abs(values - returns)
+    return jnp.square(jnp.where(is_clipped, bounded, values) - returns) / 2, {"clipped": is_clipped.astype(float)}

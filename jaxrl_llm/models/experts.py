@@ -1,0 +1,121 @@
+"""A mixture of experts that drops no token: rows are sorted by expert, and multiplied in groups of any size.
+
+The devices of `mesh.expert` each hold some of the experts. They share their tokens, each works on those that chose its
+own, and the results are summed back to where they came from.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxrl_llm.models.architecture import Experts
+from jaxrl_llm.models.ops import contract, pad_to_multiple
+from jaxrl_llm.parallel.mesh import MESH_AXES, spec
+
+Activation = Callable[[Array], Array]
+Stack = Float[Array, "expert out in"]
+
+
+class Routing(NamedTuple):
+    probabilities: Float[Array, "shard token expert"]
+    chosen: Int[Array, "shard token active"]
+    weights: Float[Array, "shard token active"]
+
+
+class Load(NamedTuple):
+    """Sums over tokens, so those of micro-batches add up."""
+
+    counts: Float[ArrayLike, "*layer expert"]
+    probabilities: Float[ArrayLike, "*layer expert"]
+
+
+def route(logits: Float[Array, "shard token expert"], experts: Experts) -> Routing:
+    probabilities = jax.nn.softmax(logits)
+    weights, chosen = jax.lax.top_k(probabilities, experts.active)
+    return Routing(probabilities, chosen, weights / weights.sum(-1, keepdims=True) if experts.normalize else weights)
+
+
+def count_load(routing: Routing, uses: Int[Array, "shard token"]) -> Load:
+    picks = jax.nn.one_hot(routing.chosen, routing.probabilities.shape[-1]).sum(-2)
+    return Load(*(contract("st,ste->e", uses.astype(jnp.float32), x) for x in (picks, routing.probabilities)))
+
+
+def balance_weights(counts: Float[ArrayLike, "layer expert"], active: int) -> Float[np.ndarray, "layer expert"]:
+    """Times a Load's probabilities, these sum to the balance loss of Switch Transformers (arXiv:2101.03961).
+
+    That is the mean over layers of `E sum(f p)`, where f is the share of tokens that chose an expert and p is its mean
+    probability. Given a whole update's counts it is linear, so each micro-batch can add its own part.
+    """
+    counts = np.asarray(counts, np.float64)
+    (layers, experts), tokens = counts.shape, counts.sum(-1, keepdims=True) / active
+    return (experts * counts / tokens**2 / layers).astype(np.float32)
+
+
+def load_metrics(load: Load, active: int) -> dict[str, float]:
+    counts = np.asarray(load.counts)
+    relative = counts / counts.mean(-1, keepdims=True)
+    return {
+        "experts/balance_loss": float((balance_weights(counts, active) * load.probabilities).sum()),
+        "experts/load/max": float(relative.max()),
+        "experts/load/min": float(relative.min()),
+        "experts/idle": float((counts == 0).mean()),
+    }
+
+
+def apply(
+    activation: Activation, x: Float[Array, "shard token hidden"], routing: Routing, gate: Stack, up: Stack, down: Stack
+) -> Float[Array, "shard token hidden"]:
+    mesh, inputs = jax.sharding.get_abstract_mesh(), (x, routing.chosen, routing.weights)
+    if mesh.empty:
+        return _through(activation, *inputs, gate, up, down)
+    rows, wide, narrow = spec("batch", "tokens"), spec("experts", "mlp"), spec("experts", None, "mlp")
+    local = jax.shard_map(
+        functools.partial(_on_a_device, activation),
+        in_specs=(rows, rows, rows, wide, wide, narrow),
+        out_specs=rows,
+        check_vma=False,
+    )
+    return local(*(pad_to_multiple(y, mesh.shape["context"], axis=1) for y in inputs), gate, up, down)[:, : x.shape[1]]
+
+
+def _on_a_device(activation: Activation, x: Array, chosen: Array, weights: Array, *stacks: Stack) -> Array:
+    axis = MESH_AXES["experts"]
+    x, chosen, weights = jax.lax.all_gather((x, chosen, weights), axis, tiled=True)
+    own = _through(activation, x, chosen - jax.lax.axis_index(axis) * len(stacks[0]), weights, *stacks)
+    return jax.lax.psum(jax.lax.psum_scatter(own, axis, tiled=True), MESH_AXES["mlp"])
+
+
+def _through(
+    activation: Activation, x: Array, chosen: Array, weights: Array, gate: Stack, up: Stack, down: Stack
+) -> Array:
+    """A choice that is none of these experts adds nothing."""
+    count, active = len(gate), chosen.shape[-1]
+    chosen = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()
+    order = jnp.argsort(chosen)
+    inverse, sizes = jnp.argsort(order), (chosen[:, None] == jnp.arange(count)).sum(0, jnp.int32)
+    is_own = (jnp.arange(len(chosen)) < sizes.sum())[:, None]
+
+    def multiply(rows: Array, stack: Stack) -> Array:
+        """A kernel may leave the rows past the last group unwritten, forward and backward."""
+        precision = "highest" if rows.dtype == jnp.float32 else None
+        product = jax.lax.ragged_dot(jnp.where(is_own, rows, 0), stack.swapaxes(1, 2), sizes, precision)
+        return checkpoint_name(jnp.where(is_own, product, 0), "experts")
+
+    rows = _permute(x.reshape(-1, x.shape[-1]).repeat(active, axis=0), order, inverse)
+    results = _permute(multiply(activation(multiply(rows, gate)) * multiply(rows, up), down), inverse, order)
+    return (results.reshape(*weights.shape, -1) * weights[..., None]).sum(-2).astype(x.dtype)
+
+
+@jax.custom_vjp
+def _permute(rows: Array, order: Int[Array, " row"], inverse: Int[Array, " row"]) -> Array:
+    """Its gradient is a gather too, where JAX would make a slow scatter."""
+    return rows[order]
+
+
+_permute.defvjp(lambda rows, order, inverse: (rows[order], inverse), lambda inverse, d: (d[inverse], None, None))

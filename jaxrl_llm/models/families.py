@@ -1,0 +1,120 @@
+"""A short entry for each family: what sets it apart from Llama, given its `config.json`."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxrl_llm.errors import UserError
+from jaxrl_llm.models.architecture import Experts
+
+HfConfig = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    hf_name: str  # how its classes in transformers begin
+    defaults: HfConfig  # what transformers assumes for fields that a config.json leaves out
+    features: Callable[[HfConfig], dict[str, Any]]  # fields of the Architecture
+    slides: Callable[[HfConfig, int], bool] | None = None  # whether a layer does, unless `layer_types` says
+    sliding_theta: Callable[[HfConfig], float] | None = None  # if sliding layers have a RoPE of their own
+    hf_scorer_name: str = ""  # where its reward models' classes begin otherwise
+
+
+def size(config: HfConfig, field: str, default: int | None = None) -> int:
+    value = default if config.get(field) is None else config[field]
+    if not isinstance(value, int) or value < 1:
+        raise UserError(f"config.json: {field} should be a positive integer, not {value!r}.")
+    return value
+
+
+def _biases(config: HfConfig) -> dict[str, Any]:
+    return dict.fromkeys(("qkv_bias", "output_bias"), bool(config.get("attention_bias")))
+
+
+def _qwen_slides(config: HfConfig, layer: int) -> bool:
+    return bool(config.get("use_sliding_window")) and layer >= config["max_window_layers"]
+
+
+def _qwen3_moe(config: HfConfig) -> dict[str, Any]:
+    count, active = size(config, "num_local_experts", config["num_experts"]), size(config, "num_experts_per_tok")
+    if active > count:
+        raise UserError(f"config.json: num_experts_per_tok is {active}, and there are only {count} experts.")
+    return _biases(config) | {
+        "qk_norm": "head",
+        "experts": Experts(count, active, bool(config.get("norm_topk_prob"))),
+        "intermediate_size": size(config, "moe_intermediate_size"),
+    }
+
+
+def _gemma3(config: HfConfig) -> dict[str, Any]:
+    return _biases(config) | {
+        "qk_norm": "head",
+        "norms": "both",
+        "norm_offset": 1.0,
+        "embedding_scale": size(config, "hidden_size") ** 0.5,
+        "query_scale": (size(config, "head_dim") / size(config, "query_pre_attn_scalar")) ** 0.5,
+    }
+
+
+def _olmo(config: HfConfig) -> dict[str, Any]:
+    return _biases(config) | {"qk_norm": "whole", "norms": "after"}
+
+
+_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_OLMO = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "pad_token_id": 1}
+
+FAMILIES = {
+    "llama": Family(
+        "Llama",
+        {"max_position_embeddings": 2048},
+        lambda config: _biases(config) | {"mlp_bias": bool(config.get("mlp_bias"))},
+    ),
+    "qwen2": Family("Qwen2", _QWEN, lambda config: {"qkv_bias": True}, _qwen_slides),
+    "qwen3": Family(
+        "Qwen3", _QWEN | {"head_dim": 128}, lambda config: _biases(config) | {"qk_norm": "head"}, _qwen_slides
+    ),
+    "qwen3_moe": Family(
+        "Qwen3Moe",
+        _QWEN | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+        _qwen3_moe,
+        lambda config, layer: bool(config.get("use_sliding_window")),
+    ),
+    "mistral": Family(
+        "Mistral",
+        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+        lambda config: {},
+        lambda config, layer: True,
+    ),
+    "gemma3_text": Family(
+        "Gemma3",
+        {  # Google's multimodal checkpoints leave out most sizes
+            "vocab_size": 262208,
+            "hidden_size": 2304,
+            "intermediate_size": 9216,
+            "num_hidden_layers": 26,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "query_pre_attn_scalar": 256,
+            "max_position_embeddings": 131072,
+            "rope_theta": 1e6,
+            "sliding_window": 4096,
+            "pad_token_id": 0,
+            "hidden_activation": "gelu_pytorch_tanh",
+            "tie_word_embeddings": True,
+        },
+        _gemma3,
+        lambda config, layer: (layer + 1) % size(config, "sliding_window_pattern", 6) > 0,
+        sliding_theta=lambda config: config.get("rope_local_base_freq", 1e4),
+        hf_scorer_name="Gemma3Text",
+    ),
+    "olmo2": Family("Olmo2", _OLMO, _olmo),
+    "olmo3": Family(
+        "Olmo3",
+        _OLMO | {"rope_theta": 5e5, "sliding_window": 4096},
+        _olmo,
+        lambda config, layer: (layer + 1) % 4 > 0,
+        sliding_theta=lambda config: 5e5,
+    ),
+}
+MULTIMODAL = {"gemma3": "gemma3_text"}  # of which only the language model is read

@@ -1,0 +1,41 @@
+"""From our weights, which are stacks, to the tensors in Hugging Face's files."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxrl_llm.models.architecture import Architecture
+
+_EXPERTS = ".experts."
+
+
+def stacked_axes(name: str) -> int:
+    """The leading axes that tell a weight's tensors apart: none, the layer, or the layer and the expert."""
+    return name.startswith("layers.") + (_EXPERTS in name)
+
+
+def hf_names(name: str, arch: Architecture) -> np.ndarray:
+    """The tensors that one of our weights holds, in an array with those axes."""
+    if not stacked_axes(name):
+        return np.array(name if name.startswith(("lm_head.", "score.")) else f"model.{name}", object)
+    layers = [f"model.layers.{layer}.{name.removeprefix('layers.')}" for layer in range(arch.num_layers)]
+    if not (arch.experts and _EXPERTS in name):
+        return np.array(layers, object)
+    return np.array(
+        [[x.replace(_EXPERTS, f"{_EXPERTS}{n}.") for n in range(arch.experts.count)] for x in layers], object
+    )
+
+
+def unstacked(name: str, arch: Architecture, values: np.ndarray, first: int = 0) -> Iterator[tuple[str, np.ndarray]]:
+    """`values` may be only some of a stack's layers, from `first` on."""
+    names, values = hf_names(name, arch), np.ascontiguousarray(values)
+    names = names[first : first + len(values)] if names.ndim else names
+    return zip(names.flat, values.reshape(-1, *values.shape[names.ndim :]), strict=True)
+
+
+def as_text_only(name: str) -> str | None:
+    """What a multimodal model's tensor would be called in its language model alone. None if it is not part of that."""
+    if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name):
+        return None
+    return re.sub(r"^model\.language_model\.", "model.", name.removeprefix("language_model."))
