@@ -37,13 +37,19 @@ def load_file(path: Path, key: str, text: bytes | None = None) -> types.ModuleTy
     return module
 
 
-def load_function(spec: str, key: str, text: bytes | None = None) -> Callable[..., Any]:
-    """Resolves `file.py:function` or `module:function`. `key` is the config key to blame, and `text` the file's."""
+def load_function(
+    spec: str, key: str, text: bytes | None = None, modules: dict[str, types.ModuleType] | None = None
+) -> Callable[..., Any]:
+    """Resolves `file.py:function` or `module:function`. `key` is the config key to blame, and `text` the file's.
+
+    A file is run anew, unless it is in `modules`, which it is then added to.
+    """
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise UserError(f"{key}: {spec!r} should be file.py:function or module:function.")
     if source.endswith(".py"):
-        module = load_file(Path(source).expanduser(), key, text)
+        modules = {} if modules is None else modules
+        module = modules[source] = modules.get(source) or load_file(Path(source).expanduser(), key, text)
     else:
         try:
             module = importlib.import_module(source)

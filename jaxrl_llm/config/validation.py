@@ -62,6 +62,10 @@ def doubts(config: ConfigDict) -> Iterator[str]:
         yield f"loss.type={loss.type} ignores {', '.join(ignored)}."
     if config.method != "online":
         return
+    if config.sandbox.backend == "bubblewrap" and "sandbox.image" in changed:
+        yield "sandbox.backend=bubblewrap runs the system's programs, and ignores sandbox.image."
+    if config.sandbox.seconds >= config.env.timeout_seconds and "sandbox.seconds" in changed:
+        yield "sandbox.seconds is not below env.timeout_seconds, so a model's endless loop would count as a failure."
     if rollout.top_k or rollout.top_p < 1:
         yield "With rollout.top_k or top_p, the gradient is biased: the loss uses the whole distribution."
     if rollout.backend == "jax" and (rollout.urls or rollout.urls_file):

@@ -6,7 +6,8 @@ import functools
 import inspect
 import json
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxrl_llm import sandbox, user_code
@@ -33,6 +34,7 @@ class Kind:
     make: Callable[[], Any]
     tools: list[Definition]
     reset: inspect.Signature | None
+    is_tool: bool  # a function or the sandbox, which sets no task
 
     def takes(self, name: str) -> bool:
         return _takes(self.reset, name)
@@ -64,15 +66,19 @@ class Catalog:
         extra_tools: Entries = (),
         arguments: Mapping[str, Any] | None = None,
         settings: sandbox.Settings = sandbox.Settings(),  # noqa: B008 (frozen)
+        chosen_by_rows: Iterable[str] = (),
     ) -> None:
         self._settings, self._arguments = settings, dict(arguments or {})
         self._named: dict[str, _Offer] = {}
+        self._modules: dict[str, types.ModuleType] = {}  # so that the tools of a file share its state
         self._unused = set(self._arguments)
         listed = [self._open(name, entry, "env.name") for name, entry in _named(environments)]
         self._default = listed[:1]
         self._tools = [self._open(name, entry, "env.tools") for name, entry in _named(extra_tools)]
         for offer in (offer for offer in self._tools if not offer.tools):
             raise UserError(f"env.tools: {offer.kind.name} has no `tools`, so it takes text. Name it in env.name.")
+        for name in (name for name in chosen_by_rows if name in NAMES):
+            self._for_row("env_config", name)
         for name in sorted(self._unused):
             raise UserError(f"env.arguments: no constructor or reset of an environment takes {name!r}.")
 
@@ -114,7 +120,7 @@ class Catalog:
         if isinstance(entry, str) and entry in (*shell.NAMES, "sandbox"):
             offer = _Offer(self._sandbox, [x for x in self._sandbox.tools if entry in ("sandbox", tools.name_of(x))])
         else:
-            kind = self._inspect(name, _factory(alias, _load(entry, key), key), key)
+            kind = self._inspect(name, _factory(alias, _load(entry, key, self._modules), key), key)
             offer = _Offer(kind, kind.tools)
         self._named |= {name: offer} | ({entry: offer} if isinstance(entry, str) else {})
         return offer
@@ -133,6 +139,7 @@ class Catalog:
         try:
             signature = inspect.signature(factory)
             given = {argument: x for argument, x in self._arguments.items() if _takes(signature, argument)}
+            given |= {"sandbox": self._settings} if "sandbox" in signature.parameters else {}
             instance = make()
         except Exception as error:
             raise UserError(f"{key}: can't make {name} (env.arguments go to its constructor): {error!r}") from error
@@ -142,9 +149,23 @@ class Catalog:
         if not isinstance(own, list | tuple):
             raise UserError(f"{key}: the `tools` of {name} should be a list of definitions, not {reprlib.repr(own)}.")
         reset = inspect.signature(instance.reset) if hasattr(instance, "reset") else None
-        kind = Kind(name, make, [tools.read_definition(f"{key}: {name}", tool) for tool in own], reset)
+        kind = Kind(
+            name,
+            make,
+            [tools.read_definition(f"{key}: {name}", tool) for tool in own],
+            reset,
+            isinstance(instance, FunctionTool | shell.SandboxTools),
+        )
         self._unused -= {argument for argument in self._unused if argument in given or kind.takes(argument)}
         return kind
+
+
+def named_by(columns: Mapping[str, Any]) -> str:
+    """The environment that a row chooses, if any. A column of that name may also mean something else."""
+    try:
+        return str(_env_config("", columns.get("env_config")).get("env_name") or "")
+    except UserError:
+        return ""
 
 
 def _named(entries: Entries) -> list[tuple[str, Entry]]:
@@ -158,11 +179,11 @@ def _named(entries: Entries) -> list[tuple[str, Entry]]:
     ]
 
 
-def _load(entry: Entry, key: str) -> Any:
+def _load(entry: Entry, key: str, modules: dict[str, types.ModuleType]) -> Any:
     if not isinstance(entry, str):
         return entry
     if ":" in entry:
-        return user_code.load_function(entry, key)
+        return user_code.load_function(entry, key, modules=modules)
     if entry not in _EXAMPLES:
         raise UserError(
             f"{key}: {entry!r} is not built in ({', '.join(NAMES)}). Name your own as file.py:Class or "

@@ -23,6 +23,10 @@ WORDS = (  # noqa: SIM905
 ).split()
 
 
+def _after_thought(reply: str) -> str:
+    return reply.rpartition("</think>")[2].partition("<think>")[0]
+
+
 class GuessNumber:
     """A reply's last whole number is its guess."""
 
@@ -31,7 +35,7 @@ class GuessNumber:
         self._number = random.Random(seed).randint(int(low), int(high)) if number is None else int(number)
 
     def step(self, reply: str) -> Step:
-        if not (numbers := re.findall(r"(?:(?<!\w)-)?\d{1,18}", reply)):
+        if not (numbers := re.findall(r"(?:(?<!\w)-)?\d{1,18}", _after_thought(reply))):
             return Step(f"Reply with a number {self._range}.")
         if (guess := int(numbers[-1])) == self._number:
             return Step("Correct!", 1.0, True)
@@ -48,7 +52,7 @@ class Wordle:
             raise ValueError(f"Wordle's word should be five letters from a to z, not {word!r}.")
 
     def step(self, reply: str) -> Step:
-        if not (words := re.findall(r"\b[a-z]{5}\b", reply.lower())):
+        if not (words := re.findall(r"\b[a-z]{5}\b", _after_thought(reply).lower())):
             return Step("Reply with a word of five letters.")
         marks = _marks(guess := words[-1], self._word)
         new = {place for place, mark in enumerate(marks) if mark == "G"} - self._placed

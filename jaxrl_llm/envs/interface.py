@@ -4,7 +4,7 @@ import json
 import math
 import reprlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from jaxrl_llm.errors import UserError
 
@@ -28,8 +28,10 @@ class ToolError(Exception):
     """The model's mistake, such as a bad argument. It is shown the message, and the environment is not blamed."""
 
 
-class Environment(Protocol):
-    """Each episode has an instance of its own. Any method may be `async`, and only `step` is needed.
+class Environment:
+    """Each episode has an instance of its own, which need not inherit from this.
+
+    Any method may be `async`, and only `step` is needed.
 
     `reset(...)` gets by keyword what it names of `seed` and the row's fields, and may return text to end the prompt.
     `close()` is called when the episode ends, however it does. With `tools`, a list of OpenAI-format definitions,
@@ -38,18 +40,23 @@ class Environment(Protocol):
 
     def step(self, action: Any, /) -> Any:
         """A `Step`, a tuple of its fields, or only the observation."""
+        raise NotImplementedError(f"{type(self).__name__} has no step of its own.")
 
 
 def read_step(name: str, result: Any) -> Step:
-    """Also Gymnasium's five values, and open-instruct's StepResult."""
-    fields = result if isinstance(result, tuple) else (result,)
-    if hasattr(result, "result") and hasattr(result, "done"):
-        fields = result.result, result.reward, result.done, getattr(result, "metadata", None)
+    """Also Gymnasium's five values, and a mapping or object with those names, such as open-instruct's StepResult."""
+    is_listed = isinstance(result, list) and len(result) in (3, 4, 5) and isinstance(result[2], bool)
+    fields = tuple(result) if isinstance(result, tuple) or is_listed else (result,)
+    get = result.get if isinstance(result, Mapping) else lambda name, default=None: getattr(result, name, default)
+    if get("done") is not None and get("reward") is not None:
+        fields = get("observation", get("result")), get("reward"), get("done"), get("metadata")
     elif len(fields) == 5:
         fields = *fields[:2], fields[2] or fields[3], fields[4]
     try:
         observation, reward, done, metadata = Step(*fields)
-        if done not in (True, False) or not math.isfinite(0.0 if reward is None else reward):
+        if len(fields) == 2 or isinstance(done, float) or done not in (True, False):  # out of order, perhaps
+            raise ValueError
+        if not math.isfinite(0.0 if reward is None else reward):
             raise ValueError
         return Step(as_text(observation), float(reward or 0.0), bool(done), dict(metadata or {}))
     except (TypeError, ValueError):

@@ -64,7 +64,7 @@ def users_parser(function: Callable[[str], Any]) -> Parser:
     def parse(reply: str) -> Calls:
         try:
             found = function(reply) or []
-        except (ToolError, ValueError) as error:
+        except (ToolError, LookupError, ValueError) as error:
             return [ToolError(f"malformed tool call: {error}")]
         if not isinstance(found, list) or not all(isinstance(call, tuple | Mapping) for call in found):
             raise UserError(f"env.parser returned {reprlib.repr(found)}. Return a list of Call(name, args).")

@@ -52,7 +52,7 @@ class Session:
         try:
             for kind, arguments in self.setup.arguments.items():
                 given = ({"seed": seed} if kind.takes("seed") else {}) | copy.deepcopy(arguments)
-                self._resetting = asyncio.create_task(self._timed(kind, functools.partial(self._reset, kind, given)))
+                self._resetting = asyncio.create_task(self._reset(kind, given))
                 openings.append(read_opening(await asyncio.shield(self._resetting)))
         except UserError:
             raise
@@ -64,7 +64,7 @@ class Session:
     def state(self) -> dict[str, Any]:
         """What can be compared of it. Floats are often clocks, and other objects have an identity."""
         found = ((kind, vars(x)) for kind, x in self._instances.items() if hasattr(x, "__dict__"))
-        return {f"{kind.name}.{k}": v for kind, fields in found for k, v in fields.items() if isinstance(v, int | str)}
+        return {f"{kind.name}.{k}": repr(v) for kind, fields in found for k, v in fields.items() if _is_plain(v)}
 
     async def answer(self, reply: str, calls: Calls) -> Turn | None:
         """Calls run in order, until one ends the episode. None if the reply is for nobody."""
@@ -95,18 +95,23 @@ class Session:
             while self._instances:
                 kind, instance = self._instances.popitem()
                 try:
-                    if hasattr(instance, "close"):
-                        await self._call(instance.close, self._limits.timeout_seconds)
+                    for method in filter(callable, (getattr(instance, name, None) for name in ("close", "shutdown"))):
+                        await self._call(method, self._limits.timeout_seconds)
                 except Exception as error:
                     logging.getLogger(__name__).warning("The environment %s failed to close: %r", kind.name, error)
         finally:
             self._call.close()
 
-    def _reset(self, kind: Kind, arguments: dict[str, Any]) -> Any:
-        instance = self._instances[kind] = kind.make()
-        return instance.reset(**arguments) if kind.reset else None
+    async def _reset(self, kind: Kind, arguments: dict[str, Any]) -> Any:
+        def make() -> Any:
+            instance = self._instances[kind] = kind.make()
+            return instance.setup() if callable(getattr(instance, "setup", None)) else None  # open-instruct's
+
+        await self._timed(kind, make)
+        return await self._timed(kind, lambda: self._instances[kind].reset(**arguments)) if kind.reset else None
 
     async def _step(self, action: str | Call | ToolError) -> Step:
+        spent = self.seconds
         try:
             kind = self._receiver(action)
             instance = self._instances[kind]
@@ -121,7 +126,9 @@ class Session:
                 self.raised = error.__cause__
             return Step(f"Error: {error}", self._limits.error_reward)
         except Exception as error:
-            self.fail(error)
+            # A call that merely came too late in its episode is no fault of the environment's.
+            if not (self.is_out_of_time and spent > self._limits.episode_seconds / 2):
+                self.fail(error)
             cause = "it took too long." if isinstance(error.__cause__, Late) else f"{type(error).__name__}: {error}"
             return Step(f"Error: {cause}", self._limits.error_reward)
         numeric = {str(k): float(v) for k, v in (step.metadata or {}).items() if isinstance(v, numbers.Real)}
@@ -151,3 +158,9 @@ class Session:
             raise EpisodeError(f"{kind.name} took over env.{key}={getattr(limits, key):g}") from late
         finally:
             self.seconds += time.monotonic() - start
+
+
+def _is_plain(value: Any, depth: int = 3) -> bool:
+    if isinstance(value, list | tuple | dict) and depth and len(value) <= 100:
+        return all(_is_plain(x, depth - 1) for x in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, numbers.Integral | str) or getattr(value, "ndim", 0) > 0

@@ -1,16 +1,15 @@
 """The tools that run a model's code. An episode's tools share one sandbox."""
 
 import errno
-import json
 import threading
 from collections.abc import Mapping, Sequence
-from pathlib import PurePosixPath
 from typing import Any
 
 from jaxrl_llm.envs import editor
 from jaxrl_llm.envs.interface import Call, Step, ToolError
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.sandbox import Outcome, Sandbox, SandboxError, Settings
+from jaxrl_llm.sandbox.files import put_files, read_files
 
 NAMES = ("execute_bash", "str_replace_editor", "python")
 
@@ -75,7 +74,7 @@ class SandboxTools:
         self._lock, self._is_closed = threading.Lock(), False
 
     def reset(self, files: Mapping[str, str | None] | str | None = None) -> None:
-        self._files = _checked(files)
+        self._files = read_files(files)
         self._discard()
 
     def step(self, call: Call) -> Step:
@@ -123,11 +122,10 @@ class SandboxTools:
                 return self._sandbox
             sandbox = self._sandbox = Sandbox(self._settings)
         try:
-            for path, text in self._files.items():
-                sandbox.put(path, text)
-        except OSError as error:  # not the model's mistake
+            put_files(sandbox, self._files)
+        except UserError:
             self._discard()
-            raise UserError(f"A row's files can't be put in the sandbox: {error}.") from error
+            raise
         return sandbox
 
     def _discard(self) -> None:
@@ -141,16 +139,3 @@ def _definition(name: str) -> dict[str, Any]:
     description, properties, required = _TOOLS[name]
     parameters = {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
-
-
-def _checked(files: Any) -> dict[str, str]:
-    try:
-        parsed = json.loads(files) if files and isinstance(files, str) else files
-        # Parquet gives each row the keys of all rows, or a map as pairs.
-        found = {path: text for path, text in dict(parsed or {}).items() if text is not None}
-        for path, text in found.items():
-            if not isinstance(text, str) or PurePosixPath(path).is_absolute() or ".." in PurePosixPath(path).parts:
-                raise ValueError(f"see {path!r}")
-    except (TypeError, ValueError) as error:
-        raise UserError(f"A row's files must map relative paths to text: {error}.") from error
-    return found

@@ -4,17 +4,19 @@ import dataclasses
 import functools
 import inspect
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ml_collections import FrozenConfigDict
 
 from jaxrl_llm import sandbox, user_code
+from jaxrl_llm.config.schema import SCHEMA
 from jaxrl_llm.config.validation import split_list
 from jaxrl_llm.data.dialogue import Dialogue
 from jaxrl_llm.data.prompts import PromptEncoder
 from jaxrl_llm.data.sources import Dataset
-from jaxrl_llm.envs.catalog import Catalog, Entries
+from jaxrl_llm.envs.catalog import Catalog, Entries, named_by
 from jaxrl_llm.envs.limits import Limits
 from jaxrl_llm.envs.parsers import PARSERS, users_parser
 from jaxrl_llm.models.pretrained import Pretrained
@@ -31,15 +33,26 @@ def open_rules(
     """None for a run of single replies. `env` and `tools` stand in for their keys."""
     keys = config.env
     env, tools = split_list(keys.name) if env is None else env, split_list(keys.tools) if tools is None else tools
-    if not (env or tools or any("env_config" in dataset.columns for dataset in datasets)):
+    chosen = dict.fromkeys(
+        name
+        for dataset in datasets
+        if "env_config" in dataset.columns
+        for row in dataset.rows
+        if (name := named_by(row.columns))
+    )
+    if not (env or tools or chosen):
+        if changed := [f"env.{name}" for name, value in keys.items() if value != SCHEMA[f"env.{name}"].default]:
+            logging.getLogger(__name__).warning("With no environment or tool, this run ignores %s.", ", ".join(changed))
         return None
     is_users = ":" in keys.parser
     return Rules(
-        Catalog(env, tools, json.loads(keys.arguments or "{}"), sandbox.Settings(**config.sandbox.to_dict())),
+        Catalog(env, tools, json.loads(keys.arguments or "{}"), sandbox.Settings(**config.sandbox.to_dict()), chosen),
         Dialogue(PromptEncoder(source.tokenizer, source.arch.vocab_size), source.stop_ids),
         Limits(**{field.name: keys[field.name] for field in dataclasses.fields(Limits)}),
         config.data.max_prompt_tokens,
         users_parser(user_code.load_function(keys.parser, "env.parser")) if is_users else PARSERS.get(keys.parser),
+        has_environments=bool(env or chosen),
+        batch_episodes=config.batch.size * config.rollout.group_size,
     )
 
 
@@ -52,8 +65,10 @@ def code_of(entries: Entries | None) -> tuple[Any, ...]:
         if not hasattr(entry, "step"):
             return entry
         classes = (entry if inspect.isclass(entry) else type(entry)).__mro__
-        methods = (method for cls in classes for method in vars(cls).values() if inspect.isfunction(method))
-        return *methods, *(() if inspect.isclass(entry) else getattr(entry, "__dict__", {}).values())
+        members = (
+            x for cls in classes[:-1] for name, x in vars(cls).items() if inspect.isfunction(x) or name[:2] != "__"
+        )
+        return *members, *(() if inspect.isclass(entry) else getattr(entry, "__dict__", {}).values())
 
     named = entries.items() if isinstance(entries, Mapping) else enumerate(entries or ())
     return tuple((name, parts(entry)) for name, entry in named)

@@ -40,7 +40,7 @@ class Inference:
         set_chat_template(config, self._saved.source)
         rules = open_rules(config, self._saved.source, [dataset])
         is_scored = rules or split_list(config.reward.functions)
-        rewards = open_rewards(config, None, mesh, [dataset], bool(rules)) if is_scored else []
+        rewards = open_rewards(config, None, mesh, [dataset], rules) if is_scored else []
         self.data = HeldOutPrompts.plan(config, self._saved.source, rewards, rules, dataset)
         sampling = dataclasses.replace(
             self.data.collector.sampling, top_k=config.rollout.top_k, top_p=config.rollout.top_p

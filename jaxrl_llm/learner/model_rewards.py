@@ -32,6 +32,7 @@ from jaxrl_llm.rewards.environment import environment_reward
 from jaxrl_llm.rewards.loading import Entries, RewardFunction, load_rewards, split_route
 from jaxrl_llm.rewards.samples import Options
 from jaxrl_llm.rewards.scoring import Reward
+from jaxrl_llm.rollout.match import Rules
 
 _KEY = "reward.functions"
 
@@ -97,11 +98,15 @@ class _NotLoaded:
 
 
 def open_rewards(
-    config: FrozenConfigDict, given: Entries | None, mesh: Mesh | None, datasets: Sequence[Dataset], plays: bool = False
+    config: FrozenConfigDict,
+    given: Entries | None,
+    mesh: Mesh | None,
+    datasets: Sequence[Dataset],
+    rules: Rules | None = None,
 ) -> list[Reward]:
     """Those that are given, or else the config's, once it is known that they can be called on the datasets.
 
-    A run that `plays` episodes also has its environments' reward, and needs no other.
+    A run with `rules` also has its environments' reward, and needs no other.
     """
 
     def open_model(entry: str) -> RewardFunction | None:
@@ -119,10 +124,12 @@ def open_rewards(
     keys["sandbox"] = sandbox.Settings(**config.sandbox.to_dict())
     options = Options(**{field.name: keys[field.name] for field in dataclasses.fields(Options)})
     entries = split_list(config.reward.functions) if given is None else given
-    own = [environment_reward(config.env.combine)] * plays
     is_default = given is None and config.reward.functions == SCHEMA[_KEY].default
-    if plays and (not entries or (is_default and not all("answer" in dataset.columns for dataset in datasets))):
-        return own
+    if rules and (not entries or (is_default and rules.has_environments and "answer" not in datasets[0].columns)):
+        if reward_weights(config):
+            raise UserError("reward.weights are for reward.functions, and this run has only its environments' reward.")
+        return [environment_reward(config.env.combine)]
+    own = [environment_reward(config.env.combine, has_graders=True)] if rules else []
     sources = {source for dataset in datasets for source in dataset.data_sources}
     named = entries if isinstance(entries, Mapping) else (split_route(entry)[0] for entry in entries)
     if {name.strip().lower() for route in named for name in route.split("|")} - {"", *sources}:
@@ -132,7 +139,7 @@ def open_rewards(
     for reward, dataset in itertools.product(rewards, datasets):
         if not reward.data_sources or dataset.data_sources & set(reward.data_sources):
             reward.form.check(reward.name, dataset.columns, dataset.name)
-        reward.name += "_function" * (plays and reward.name == own[0].name)
+        reward.name += "_function" * any(reward.name == other.name for other in own)
     return rewards + own
 
 

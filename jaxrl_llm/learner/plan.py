@@ -92,7 +92,7 @@ def make_plan(config: FrozenConfigDict, given: Given) -> Plan:
     train, held_out = open_datasets(config, parse, given.train_data, given.eval_data)
     datasets = {f"the rows of data.{key}": rows for key, rows in (("train", train), ("eval", held_out)) if rows}
     rules = open_rules(config, source, list(datasets.values()), given.env, given.tools) if is_online else None
-    rewards = open_rewards(config, given.rewards, mesh, list(datasets.values()), bool(rules)) if is_online else []
+    rewards = open_rewards(config, given.rewards, mesh, list(datasets.values()), rules) if is_online else []
     data = (
         Prompts.plan(config, source, rewards, rules, train, held_out)
         if is_online

@@ -50,7 +50,7 @@ def preview(config: FrozenConfigDict, rows: int, gold_rows: int) -> Iterator[str
         return [Example(np.array([*ids, -1]), np.arange(len(ids) + 1) == len(ids))]
 
     with contextlib.ExitStack() as stack:
-        rewards = [] if reader else open_rewards(config, None, None, list(filter(None, datasets)), bool(rules))
+        rewards = [] if reader else open_rewards(config, None, None, list(filter(None, datasets)), rules)
         stack.callback(close_rewards, rewards)
         for key, dataset in zip(("data.train", "data.eval"), datasets, strict=True):
             if not dataset:
@@ -116,7 +116,7 @@ def _example(source: Pretrained, row: Row, examples: Sequence[Example]) -> Itera
 
 def _first_episode(rules: Rules, row: Row) -> Iterator[str]:
     """No environment is reset, so the observation is made up."""
-    setup, row = rules.setup(row), rules.prepare(row)
+    setup = rules.setup(row := rules.prepare(row))
     for kind, arguments in setup.arguments.items():
         tools = [name for name, (owner, _) in setup.tools.items() if owner is kind]
         yield f"  Environment {kind.name} gets {', '.join(tools) or 'text'}; its reset gets {_short.repr(arguments)}"

@@ -128,7 +128,8 @@ class _WithTests(Form):
 
 
 def _tested(options: Options, samples: Sequence[Sample]) -> list[Score]:
-    return [code.passes_tests(_answer_only(sample, options), options.sandbox) for sample in samples]
+    seconds = max(options.timeout_seconds - 2 * options.sandbox.seconds, options.timeout_seconds / 2)
+    return [code.passes_tests(_answer_only(sample, options), options.sandbox, seconds) for sample in samples]
 
 
 def _graded(name: str, options: Options, samples: Sequence[Sample]) -> list[Score]:

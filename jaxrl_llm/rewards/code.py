@@ -4,18 +4,22 @@ import ast
 import contextlib
 import dataclasses
 import json
+import math
 import re
 import secrets
 import shlex
+import sys
 import textwrap
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.rewards.samples import Sample, Score
 from jaxrl_llm.sandbox import Sandbox, SandboxError, Settings
+from jaxrl_llm.sandbox.files import put_files, read_files
 
-_BLOCK = re.compile(r"```([^\n`]*)\n(.*?)(?:```[ \t\r]*$|\Z)", re.DOTALL | re.MULTILINE)
+_BLOCK = re.compile(r"```([^\n`]*)\n(.*?)(?:^[ \t]*```|```[ \t\r]*$|\Z)", re.DOTALL | re.MULTILINE)
 # A test has passed when its random mark is printed after it. An early exit prints none, whatever its status.
 _HARNESS = """
 def main():
@@ -44,8 +48,9 @@ assert unittest.TextTestRunner().run(unittest.TestLoader().loadTestsFromTestCase
 """
 
 
-def passes_tests(sample: Sample, settings: Settings) -> Score:
-    tests = _tests(sample)
+def passes_tests(sample: Sample, settings: Settings, seconds: float = math.inf) -> Score:
+    """The tests that are left after `seconds` count as failed."""
+    tests, deadline = _tests(sample), time.monotonic() + seconds
     if not tests:
         return Score()
     blocks = _BLOCK.findall(sample.text)
@@ -53,22 +58,41 @@ def passes_tests(sample: Sample, settings: Settings) -> Score:
     code = textwrap.dedent(blocks[-1][1] if blocks else sample.text)
     passed = 0
     with contextlib.suppress(SandboxError):  # the reply brought it down; one that can't start is a UserError
-        for has_passed in (_statements if isinstance(tests[0], str) else _cases)(code, tests, settings):
+        for has_passed in (_statements if isinstance(tests[0], str) else _cases)(code, tests, sample, settings):
             passed += has_passed
+            if time.monotonic() > deadline:
+                break
     return Score(float(passed == len(tests)), extras={"share": passed / len(tests)})
 
 
-def _statements(code: str, tests: list[str], settings: Settings) -> Iterator[bool]:
+def _statements(code: str, tests: list[str], sample: Sample, settings: Settings) -> Iterator[bool]:
     marked = {secrets.token_hex(8): test for test in tests}
-    with Sandbox(dataclasses.replace(settings, output_bytes=16 * len(tests))) as sandbox:
+    with Sandbox(dataclasses.replace(settings, output_bytes=16 * len(tests) + 512)) as sandbox:
+        put_files(sandbox, read_files(sample.columns.get("files")))
+        _check_imports(sandbox, tests, sample.where)
         output = sandbox.run(f"python3 -c {shlex.quote(_HARNESS)}", json.dumps([code, marked])).output
     return (mark in output for mark in marked)
 
 
-def _cases(code: str, cases: list[dict[str, str]], settings: Settings) -> Iterator[bool]:
+def _check_imports(sandbox: Sandbox, tests: list[str], where: str) -> None:
+    """Or every reply would fail, in silence."""
+    statements = [node for test in tests for node in ast.parse(test).body]
+    names = {alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names}
+    names |= {node.module or "" for node in statements if isinstance(node, ast.ImportFrom)}
+    if wanted := sorted({name.partition(".")[0] for name in names} - {"", "solution", *sys.stdlib_module_names}):
+        program = f"import importlib.util; print(*(x for x in {wanted} if not importlib.util.find_spec(x)))"
+        if (found := sandbox.run("python3 -", program)).output.strip() and not found.status:
+            raise UserError(
+                f"The tests of {where} import {found.output.strip()}, which the sandbox lacks. "
+                "Name an image that has it in sandbox.image. The reply's own code is the module `solution`."
+            )
+
+
+def _cases(code: str, cases: list[dict[str, str]], sample: Sample, settings: Settings) -> Iterator[bool]:
     """The expected output never enters the sandbox."""
     most = settings.output_bytes + 2 * max(len(case["output"].encode(errors="replace")) for case in cases)
     with Sandbox(dataclasses.replace(settings, output_bytes=most)) as sandbox:
+        put_files(sandbox, read_files(sample.columns.get("files")))
         sandbox.put("solution.py", code)
         for case in cases:
             output, status, limit = sandbox.run("PYTHONUNBUFFERED= python3 solution.py 2>/dev/null", case["input"])
@@ -138,6 +162,8 @@ def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     for node in body:
         if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
             yield from _top_level(node.body)
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare | ast.BoolOp | ast.UnaryOp):
+            yield ast.Assert(node.value)  # else `f(2) == 4` would pass whatever f gave
         elif not (isinstance(node, ast.Expr) and re.search(r"\b(unittest|pytest)\.main\(", ast.unparse(node))):
             yield node
 

@@ -9,8 +9,11 @@ from jaxrl_llm.rewards.samples import Options, Sample, Score
 from jaxrl_llm.rewards.scoring import Reward
 
 
-def environment_reward(combine: str) -> Reward:
-    """Each turn's reward belongs to its reply's last token. With `last`, only that of the last answered turn counts."""
+def environment_reward(combine: str, has_graders: bool = False) -> Reward:
+    """Each turn's reward belongs to its reply's last token. With `last`, only that of the last answered turn counts.
+
+    What plain tools give is no verdict on an episode, so it doesn't make up for graders that give none.
+    """
 
     def score(sample: Sample) -> Score:
         if not (played := sample.played) or played["turn_rewards"] is None:
@@ -20,7 +23,8 @@ def environment_reward(combine: str) -> Reward:
         by_token, turns = [0.0] * len(sample.ids), list(zip(played["turn_ends"], played["turn_rewards"], strict=False))
         for end, reward in turns[-1:] if combine == "last" else turns:
             by_token[end] = reward
-        return Score(math.fsum(by_token), extras=played["metadata"] or None, by_token=by_token)
+        is_aside = has_graders and played["has_only_tools"]
+        return Score(math.fsum(by_token), extras=played["metadata"] or None, by_token=by_token, is_aside=is_aside)
 
     def function(samples: Sequence[Sample]) -> list[Score]:
         return list(map(score, samples))

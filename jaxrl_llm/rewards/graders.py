@@ -62,11 +62,13 @@ def think_format(sample: Sample, _: Options) -> Score:
 
 
 def length(sample: Sample, _: Options) -> Score:
-    return Score(-len(sample.ids) / sample.max_tokens)
+    return Score(-(sum(sample.played["loss_mask"]) if sample.played else len(sample.ids)) / sample.max_tokens)
 
 
 def overlong(sample: Sample, options: Options) -> Score:
     """DAPO's (arXiv:2503.14476): from 0 to -1 over the last tokens before the cap."""
+    if sample.played and sample.played["ending"] == "tokens":  # its last observation didn't fit
+        return Score(-1.0)
     span = min(options.overlong_tokens or max(1, sample.max_tokens // 4), sample.max_tokens)
     return Score(max(-1.0, min(0.0, (sample.max_tokens - span - len(sample.ids)) / span)))
 

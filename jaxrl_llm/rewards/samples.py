@@ -48,6 +48,7 @@ class Score(NamedTuple):
     extras: Mapping[str, float] | None = None  # only logged
     by_token: Sequence[float] | None = None  # they add up to `value`
     is_retried: bool = False  # alone, after its batch failed
+    is_aside: bool = False  # it adds to the other scores, but can't stand in for them
 
 
 Scores = dict[str, Score]  # by the reward's name

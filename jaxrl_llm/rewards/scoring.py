@@ -158,7 +158,8 @@ def close_rewards(rewards: Sequence[Reward]) -> None:
 def total(scores: Scores, rewards: Sequence[Reward]) -> float | None:
     """The weighted sum of the scores that apply. Weights are not renormalised. None if none does, or any failed."""
     terms = [reward.weight * value for reward in rewards if (value := scores[reward.name].value) is not None]
-    return math.fsum(terms) if terms and not any(score.failure for score in scores.values()) else None
+    applies = any(score.value is not None and not score.is_aside for score in scores.values())
+    return math.fsum(terms) if applies and not any(score.failure for score in scores.values()) else None
 
 
 def total_by_token(scores: Mapping[str, Score], rewards: Sequence[Reward]) -> list[float]:

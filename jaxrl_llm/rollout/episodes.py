@@ -78,7 +78,8 @@ class Collector:
 
     def game(self, prompts: Sequence[Prompt], on_group: OnGroup | None) -> Game:
         assert self.rules
-        return Game(self.rules, prompts, self.requests(prompts), self.sampling, self._text, on_group)
+        whole = self.rules.batch_episodes * self.is_training
+        return Game(self.rules, prompts, self.requests(prompts), self.sampling, self._text, on_group, whole)
 
     def episodes(self, prompts: Sequence[Prompt], groups: Sequence[Sequence[Completion]]) -> list[Episode]:
         """By group, in the order of `prompts`."""

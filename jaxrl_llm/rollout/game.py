@@ -27,7 +27,9 @@ class Game:
         sampling: Sampling,
         read: Callable[[Prompt, list[int]], str],
         on_group: OnGroup | None = None,
+        batch_episodes: int = 0,
     ) -> None:
+        """Failures are a share of `batch_episodes`, if these are only a part of a batch."""
         self._rules, self._on_group = rules, on_group
         longest = min(sampling.max_new_tokens, rules.limits.turn_tokens or sampling.max_new_tokens)
         self.sampling = dataclasses.replace(sampling, samples=1, max_new_tokens=longest)  # of one turn
@@ -39,6 +41,7 @@ class Game:
             for prompt, request in zip(prompts, requests, strict=True)
         ]
         self._numbers = {match: number for number, group in enumerate(self._groups) for match in group}
+        self._batch = max(batch_episodes, len(self._numbers))
         self._waiting = collections.deque(self._numbers)
         self._playing: list[Match] = []
         self._starts: dict[int, tuple[str, dict[str, Any]]] = {}  # of each group's first episode
@@ -78,7 +81,7 @@ class Game:
     def close_seconds(self) -> float:
         """The longest that `close` takes."""
         most = max(len(match.session.setup.arguments) for match in self._numbers)
-        return (most + 1) * self._rules.limits.timeout_seconds
+        return (2 * most + 1) * self._rules.limits.timeout_seconds
 
     def results(self) -> list[list[Completion]]:
         return [[match.result for match in group if match.result] for group in self._groups]
@@ -114,12 +117,12 @@ class Game:
         if not (error := match.session.failure) or match in self._failed:
             return
         self._failed.add(match)
-        if len(self._failed) <= limit * len(self._numbers):
+        if len(self._failed) <= limit * self._batch:
             message = f"An environment failed in an episode of {where}. Later failures are only counted"
             self._rules.warn_once("failed", f"{message}, in env/failures and env/timeouts: {_describe(error)}")
             return
         summary = (
-            f"An environment failed in {len(self._failed)} of a batch's {len(self._numbers)} episodes, more than "
+            f"An environment failed in {len(self._failed)} of a batch's {self._batch} episodes, more than "
             f"env.max_failures={limit:g} allows. The last was of {where}"
         )
         if isinstance(error, EpisodeError):

@@ -27,6 +27,8 @@ class Rules:
     limits: Limits
     max_prompt_tokens: int
     chosen_parser: Parser | None = None
+    has_environments: bool = True  # and not only tools
+    batch_episodes: int = 0  # of a whole training batch
     _warned: set[str] = dataclasses.field(default_factory=set)
 
     def setup(self, row: Row) -> Setup:
@@ -150,7 +152,9 @@ class Match:
         """From text with its special tokens, which some styles mark a call with."""
         if not self.session.setup.tools:
             return []
-        calls = self._rules.parser(self._rules.dialogue.encode.tokenizer.decode(ids))
+        decode = self._rules.dialogue.encode.tokenizer.decode
+        is_thinking = decode(self.request.prompt_ids[-16:]).rstrip().endswith("<think>")
+        calls = self._rules.parser("<think>" * is_thinking + decode(ids))
         numbered = enumerate(calls, start=self.session.counts["tool_calls"])
         return [x._replace(id=f"call{n:05}") if isinstance(x, Call) else x for n, x in numbered]
 
@@ -164,6 +168,7 @@ class Match:
             unseen=unseen or [],
             turn_ends=self._ends,
             turn_rewards=self._rewards if self.session.setup.arguments else None,
+            has_only_tools=all(kind.is_tool for kind in self.session.setup.arguments),
             ending=ending,
             counts=dict(self.session.counts),
             metadata=self.session.metadata,

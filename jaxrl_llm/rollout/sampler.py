@@ -52,6 +52,7 @@ class Played(TypedDict):
     unseen: list[dict[str, Any]]  # the answer to the last reply
     turn_ends: list[int]  # where each reply's last token is
     turn_rewards: list[float] | None  # of the replies that were answered; None if the row has no environment
+    has_only_tools: bool  # functions or the sandbox
     ending: str  # one of ENDINGS
     counts: dict[str, int]
     metadata: dict[str, float]

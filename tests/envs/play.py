@@ -63,7 +63,7 @@ class Table:
         """Every episode gives the same replies. One that is text ends with the stop token; ids are as they are."""
         rows = [self.rules.prepare(make_row(n, f"row {n}", {"prompt": "Go."} | x)) for n, x in enumerate(rows)]
         prompts = [Prompt(row, self._encode(row), row.id) for row in rows]
-        collector = Collector(self._sampling(samples=samples), 0, 0, self.tokenizer, [], [], rules=self.rules)
+        collector = Collector(self._sampling(samples=samples), 0, 0, self.tokenizer, [], [], True, self.rules)
         game = collector.game(prompts, on_group)
 
         async def sample(request):

@@ -8,6 +8,7 @@ from typing import Literal
 import pytest
 from transformers.utils import get_json_schema
 
+from jaxrl_llm.envs import Environment, SandboxSettings
 from jaxrl_llm.envs.tools import FunctionTool
 from jaxrl_llm.errors import UserError
 from tests.envs.play import Table, call, observations
@@ -24,7 +25,7 @@ def weather(city: str, unit: Literal["C", "F"] = "C", days: list[int] | None = N
     return {"degrees": 20 // len(city), "unit": unit}
 
 
-class Echo:
+class Echo(Environment):
     def __init__(self, prefix=""):
         self._prefix = prefix
 
@@ -92,8 +93,11 @@ def test_environments_in_the_styles_of_open_instruct_and_gymnasium():
         def get_tool_definitions(self):
             return [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
 
+        async def setup(self):
+            self._kind = "Room"
+
         async def reset(self, **keywords):
-            return result(f"Room {keywords['room']}.", 0.0, False, {}), self.get_tool_definitions()
+            return result(f"{self._kind} {keywords['room']}.", 0.0, False, {}), self.get_tool_definitions()
 
         async def step(self, call):
             return result(f"{call.id} {call.name} {call.args}", 0.5, True, {"depth": 2, "note": "text"})
@@ -110,6 +114,29 @@ def test_environments_in_the_styles_of_open_instruct_and_gymnasium():
         played = episode.played
         assert (played["opening"], observations(episode), played["ending"]) == (opening, [seen], "done")
         assert (played["turn_rewards"], played["metadata"]) == ([0.5], {"depth": 2})
+
+
+@pytest.mark.parametrize(
+    "result", [["won", 1, True], {"observation": "won", "reward": 1, "done": True}, ("won", True, 1)]
+)
+def test_other_spellings_of_a_step(result):
+    class Plain(Environment):
+        def reset(self, level): ...
+
+        def step(self, reply):
+            return result
+
+    episode = Table(Plain, arguments={"level": 1}).play("a")
+    assert (observations(episode), episode.played["turn_rewards"]) == (["won"], [1])
+
+
+def test_a_constructor_may_ask_for_the_runs_sandbox_settings():
+    assert observations(Table(lambda sandbox=None: Echo(repr(sandbox))).play("")) == [repr(SandboxSettings())]
+
+
+def test_the_tools_of_a_file_share_its_state(tmp_path):
+    (file := tmp_path / "t.py").write_text("seen = []\ndef put(): seen.append(1)\ndef get(): return seen")
+    assert observations(Table(tools=[f"{file}:put", f"{file}:get"]).play(call("put") + call("get"), "")) == ["", "[1]"]
 
 
 class BadSchema(Echo):

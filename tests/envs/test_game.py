@@ -83,13 +83,13 @@ def test_a_group_that_starts_differently_is_refused_or_warned_of(caplog):
 
     class Unseeded:
         def reset(self, is_shown):
-            self.secret = next(numbers)
+            self.secret = [next(numbers)]
             return f"Find {self.secret}." if is_shown else None
 
         def step(self, reply):
             return "", 0, True
 
-    with pytest.raises(UserError, match=r"Two episodes of row 0 began differently, with 'Find \d.' and .*`seed`"):
+    with pytest.raises(UserError, match=r"Two episodes of row 0 began differently, with 'Find .\d..' and .*`seed`"):
         Table(Unseeded).play_all(["a"], [{"is_shown": True}], 2)
     Table(Unseeded).play_all(["a"], [{"is_shown": False}], 2)
     assert "different values of Unseeded.secret" in caplog.text
@@ -119,7 +119,7 @@ def faulty():
                     released.wait(60)
                 case "hang async":
                     return asyncio.sleep(60)
-            return "fine", 1.0
+            return "fine", 1.0, False
 
         def close(self):
             self.opened.remove(self)
@@ -185,16 +185,24 @@ def test_an_environment_is_closed_after_its_reset_when_the_batch_stops_during_it
     assert events == ["close", ("reset", 1), "close"]
 
 
+def test_failures_in_a_refill_are_a_share_of_the_whole_batch(faulty):
+    table = Table(faulty, max_turns=1)
+    table.rules.batch_episodes = 4
+    assert len(table.play_all(["a"], [{"fault": "raise"}], 2)) == 2
+
+
 def test_an_episode_ends_when_its_environment_has_had_its_time():
     def wait() -> None:
         time.sleep(0.3)
 
-    episode = Table(tools=[wait], episode_seconds=0.5, max_failures=1).play(call("wait") * 5)
+    episode = Table(tools=[wait], episode_seconds=0.55, max_failures=0).play(call("wait") * 5)
     assert episode.played["ending"] == "time" and observations(episode)[-1] == "Error: it took too long."
     assert episode.played["counts"]["tool_calls"] <= 2
 
 
-@pytest.mark.parametrize("result", [("", float("nan")), ("", "high"), ("", 0, "yes"), (1, 2, 3, 4, 5, 6)])
+@pytest.mark.parametrize(
+    "result", [("", float("nan")), ("", "high"), ("", 0, "yes"), ("lost", True), ("", True, 0.0), (1, 2, 3, 4, 5, 6)]
+)
 def test_a_step_that_returns_nonsense_is_refused_by_name(result):
     class Odd:
         def step(self, reply):

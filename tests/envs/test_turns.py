@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 
 from jaxrl_llm.envs import Step
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.rewards import graders
 from jaxrl_llm.rewards.environment import environment_reward
-from jaxrl_llm.rewards.samples import Sample
-from tests.envs.play import END, START, Table, call, observations, tokenizer
+from jaxrl_llm.rewards.samples import Options, Sample
+from tests.envs.play import CHATML, END, START, Table, call, observations, tokenizer
 
 
 class Says:
@@ -141,6 +142,18 @@ def test_calls_after_one_that_ends_the_episode_dont_run():
 
     episode = Table(tools=[finish]).play(call("finish") * 2)
     assert (observations(episode), episode.played["turn_rewards"]) == (["bye"], [1.0])
+
+
+def test_a_call_in_a_thought_that_the_template_opened_is_not_run():
+    table = Table(tools=[add], tokens=tokenizer(CHATML + "<think>\n"))
+    assert table.play(call("add")).played["counts"]["tool_calls"] == 0
+    assert table.play("</think>" + call("add"), "").played["counts"]["tool_calls"] == 1
+
+
+def test_length_counts_replies_and_overlong_an_overflow():
+    episode = Table(Says, max_new_tokens=40).play("ab", "ab", says="x" * 10)
+    sample = Sample(text="", columns={}, played=episode.played, ids=episode.completion_ids, max_tokens=40)
+    assert (graders.length(sample, Options()).value, graders.overlong(sample, Options()).value) == (-6 / 40, -1)
 
 
 def test_with_both_calls_go_to_tools_and_other_replies_to_the_text_environment():

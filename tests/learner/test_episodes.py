@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from jaxrl_llm import UserError, fit
+from jaxrl_llm.config.validation import resolve
+from jaxrl_llm.learner.plan import Given, make_plan
 from tests import episodes, tiny
 from tests.vllm.servers import trainer_logprobs
 
@@ -47,6 +49,30 @@ def test_the_concurrency_changes_no_episode(played, model_folder, tmp_path):
     fit(episodes.config(model_folder, tmp_path, steps=1, env__concurrency=3))
     ours, expected = ([x["completion_ids"] for x in tiny.rollouts(run)] for run in (tmp_path, played[0].workdir))
     assert ours == expected
+
+
+def idle() -> None: ...
+
+
+def test_tools_dont_make_up_for_a_missing_grade(config):
+    tiny.change(config, steps=1, batch__size=1, loss__advantage="centered", data__max_prompt_tokens=240)
+    tiny.change(config, batch__micro_tokens=256)
+    result = fit(config, tools=idle, rewards=lambda completions: [-1, None, -3, -2], train_data=[{"question": "a"}])
+    assert [episode["advantage"] for episode in tiny.rollouts(result.workdir)] == [1, 0, -1, 0]
+
+
+def test_the_default_grader_is_left_out_only_for_an_environment_without_answers(config):
+    def rewards(row, **given):
+        plan = make_plan(resolve(config), Given(train_data=[{"question": "a"} | row], **given))
+        return [reward.name for reward in plan.rewards]
+
+    tiny.change(config, reward__functions="last_number", data__max_prompt_tokens=240, batch__micro_tokens=256)
+    assert rewards({}, env=["wordle"]) == rewards({"env_config": {"env_name": "wordle"}}) == ["environment"]
+    assert rewards({"answer": 1}, env=["wordle"]) == ["last_number", "environment"]
+    assert rewards({"answer": 1, "env_config": "hard"}) == ["last_number"]
+    for row, given in (({}, {"tools": [idle]}), ({"answer": 1}, {"env": ["wordle"], "eval_data": [{"question": "b"}]})):
+        with pytest.raises(UserError, match="has no 'answer' column"):
+            rewards(row, **given)
 
 
 def test_an_offline_method_takes_no_environment(model_folder, tmp_path):

@@ -20,6 +20,8 @@ STYLES = {
     "pytest": {"tests": "from solution import add\ndef test_it():\n    assert add(1, 2) == 3"},
     "pytest class": {"tests": "class TestAdd:\n    def test_it(self):\n        assert add(1, 2) == 3"},
     "unittest": {"tests": UNITTEST + "if __name__ == '__main__':\n    unittest.main()"},
+    "comparison": {"tests": ["add(1, 2) == 3"]},
+    "files": {"tests": "import helper\nassert add(1, 2) == helper.SUM", "files": {"helper.py": "SUM = 3"}},
     "script": {"tests": 'if __name__ == "__main__":\n    assert add(1, 2) == 3'},
     "HumanEval": {
         "tests": "METADATA = {}\ndef check(candidate):\n    assert candidate(1, 2) == 3",
@@ -30,6 +32,7 @@ REPLIES = {
     "right": (RIGHT, 1),
     "half right": (WRONG, 0.5),
     "among prose": (f"Not\n```python\n{WRONG}\n```\nbut\n```python\n{RIGHT}\n```\nwhich gives\n```\n3\n```", 1),
+    "text after the fence": (f"```python\n{RIGHT}\n``` Done.", 1),
     "in an open block": (f"```\n{RIGHT}", 1),
     "wordy, with a main": (f"{RIGHT}\nprint('x' * 10**7)\nif __name__ == '__main__':\n    input()", 1),
     "prose": ("I don't know.", 0),
@@ -80,6 +83,16 @@ def test_cases_of_input_and_output(settings):
     assert scored(settings, SUM, tests=CASES) == 1
     assert scored(settings, "print(4)", tests={"inputs": ["2 2", ["1 2"]], "outputs": ["4", ["3"]]}) == 0.5
     assert scored(settings, f"{SUM}; exit(1)", tests=json.dumps(CASES)) == 0
+
+
+def test_slow_code_is_wrong_rather_than_late(settings):
+    sample = Sample(text=f"import time; time.sleep(0.2); {SUM}", columns={"tests": CASES * 20})
+    assert 0 < passes_tests(sample, settings, seconds=0.5).extras["share"] < 0.1
+
+
+def test_tests_that_import_what_the_sandbox_lacks_are_refused(settings):
+    with pytest.raises(UserError, match="import no_such_module, which the sandbox lacks"):
+        scored(settings, RIGHT, tests="import json, no_such_module\nassert add(1, 2) == 3")
 
 
 @pytest.mark.parametrize("tests", [ASSERTS * 20, CASES * 20], ids=["statements", "cases"])
