@@ -32,7 +32,7 @@ def rows(method, count=12, chat=True, seed=0):
             "process_reward": {"completions": [text(2) + "y", text(2) + "xy"[n % 2]], "labels": [True, n % 2 > 0]},
             "grpo": {},
         }
-        alike = {"distill": "sft", "reward_model": "dpo", "classifier": "kto"}
+        alike = {"distill": "sft", "reward_model": "dpo", "classifier": "kto", "ppo": "grpo", "online_dpo": "grpo"}
         return {"prompt": [turn("user", prompt)] if chat else prompt} | columns[alike.get(method, method)]
 
     return [row(n) for n in range(count)]

@@ -23,6 +23,8 @@ from tests.learner.test_step import make_learner
 from tests.models.test_kernels import assert_attends, forest
 
 wide = functools.partial(pytest.param, marks=pytest.mark.wide)
+MIXED = {"model_type": "gemma3_text", "architectures": None, "sliding_window": 512, "sliding_window_pattern": 2}
+EXPERTS = {"model_type": "qwen3_moe", "architectures": None, "num_experts": 8, "moe_intermediate_size": 16}
 
 
 def tiny_model(mesh, dtype="float32", remat="full", attention="auto", **changes):
@@ -44,19 +46,26 @@ def lower_step(model, tokens, platform=None):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head", "axes"), [(4, 2, 10, {}), wide(3, 3, 128, {}), wide(6, 2, 8, {"context": 4})], ids=str
+    ("heads", "kv_heads", "head", "window", "axes"),
+    [
+        (4, 2, 10, 0, {}),
+        (2, 1, 8, 140, {}),
+        wide(3, 3, 128, 0, {}),
+        *(wide(6, 2, 8, n, {"context": 4}) for n in (0, 9)),
+    ],
+    ids=str,
 )
-def test_splash_matches_attention_written_out_whole(heads, kv_heads, head, axes):
+def test_splash_matches_attention_written_out_whole(heads, kv_heads, head, window, axes):
     """Its blocks are of every kind: hidden, partly and wholly visible."""
     replies = [[0] * 270 + [a] * 20 + [b] * length for a, b, length in [(1, 1, 150), (1, 2, 30), (2, 1, 90)]]
     with jax.set_mesh(tiny.mesh(**axes)):
         attend = functools.partial(packed_attention, kernel="splash")
-        assert_attends(attend, forest([*replies, [1] * 40], 701)[None], heads, kv_heads, head)
+        assert_attends(attend, forest([*replies, [1] * 40], 701)[None], heads, kv_heads, head, window)
 
 
 @pytest.mark.wide
 def test_splash_matches_xla_in_bfloat16():
-    model = tiny_model(tiny.mesh(), "bfloat16", attention="splash")
+    model = tiny_model(tiny.mesh(), "bfloat16", attention="splash", **MIXED)
     assert kernel_check.checked(model, "splash") is model
 
 
@@ -113,6 +122,18 @@ def test_the_step_lowers_for_tpu_with_splash_and_no_square_array(monkeypatch):
     text = lower_step(model, 3072, "tpu").as_text()
     assert text.count("@tpu_custom_call(") == 4  # forward, again for remat, and the gradients of q and of k and v
     assert not re.search(r"tensor<[\dx]*3072x[\dx]*3072", text)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(("kernel", "platform"), [("splash", "tpu"), ("cudnn", "cuda")])
+@pytest.mark.parametrize("family", [MIXED, EXPERTS], ids=["mixed", "experts"])
+def test_sliding_layers_and_experts_lower_for_accelerators(kernel, platform, family, monkeypatch):
+    monkeypatch.setattr(splash, "platform", lambda: "tpu")
+    monkeypatch.setattr(cudnn.cudnn, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(cudnn.cudnn, "check_compute_capability", lambda needed: float(needed) <= 9.0)
+    model = tiny_model(tiny.mesh(tensor=2, expert=2), "bfloat16", attention=kernel, **family)
+    text = lower_step(model, 3072, platform).as_text()
+    assert ("ragged_dot" in text) == (family is EXPERTS) and not re.search(r"tensor<[\dx]*3072x[\dx]*3072", text)
 
 
 def test_temporary_memory_grows_with_the_row_and_not_its_square():

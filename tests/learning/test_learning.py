@@ -40,6 +40,11 @@ def test_rloo_learns(tmp_path):
     assert accuracy("rloo", 0, tmp_path) >= 0.9
 
 
+@pytest.mark.parametrize("config", ["ppo", "online_dpo"])
+def test_ppo_and_online_dpo_learn(config, tmp_path):
+    assert accuracy(config, 0, tmp_path) >= 0.8
+
+
 @pytest.mark.parametrize("lag", [0, 1])
 def test_grpo_learns_through_vllm_on_one_seed_of_two(tmp_path, monkeypatch, lag):
     monkeypatch.setenv("VLLM_API_KEY", KEY)

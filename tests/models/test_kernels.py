@@ -32,16 +32,21 @@ def visible(span_end):
     return (key == query) | (key < query) & (query < span_end[..., None, :])
 
 
-def assert_attends(attend, span_end=None, heads=6, kv_heads=2, head=8):
+def assert_attends(attend, span_end=None, heads=6, kv_heads=2, head=8, window=0):
     if span_end is None:
         random = np.random.default_rng(0)
         sequences = [np.r_[[n % 3] * 9, random.integers(0, 3, random.integers(2, 12))] for n in range(12)]
         span_end = next(pack([Example(s, np.arange(len(s)) > 8) for s in sequences], 2, 50)).batch.span_end
     real, random = span_end[..., None, None] > 0, np.random.default_rng(0)
     assert not real.all()
+    mask = visible(span_end)
+    if window:
+        positions = mask.sum(-1) - 1
+        attend = functools.partial(attend, window=window, positions=jnp.asarray(positions))
+        mask &= positions[:, :, None] - positions[:, None] < window
     assert_same_values_and_gradients(
         lambda q, k, v: real * attend(q, k, v, jnp.asarray(span_end)),
-        lambda q, k, v: real * jax.nn.dot_product_attention(q, k, v, mask=visible(span_end)[:, None]),
+        lambda q, k, v: real * jax.nn.dot_product_attention(q, k, v, mask=mask[:, None]),
         *(random.normal(0, 2, (*span_end.shape, n, head)).astype(np.float32) for n in (heads, kv_heads, kv_heads)),
     )
 
@@ -55,9 +60,9 @@ def forest(sequences, size):
     return tree.arrays(size)[2]
 
 
-@pytest.mark.parametrize("block_size", [4, 16, 64])
-def test_attention(block_size):
-    assert_attends(functools.partial(xla.attend, block_size=block_size))
+@pytest.mark.parametrize(("block_size", "window"), [(4, 0), (16, 0), (64, 0), (4, 5), (16, 1)])
+def test_attention(block_size, window):
+    assert_attends(functools.partial(xla.attend, block_size=block_size), window=window)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +97,7 @@ def test_splash_is_given_exactly_the_trees_mask(runs):
         assert len(patterns) == 4 * 32
 
 
-def packed_layout(q, k, v, *, q_seqlen, kv_seqlen, q_offsets, kv_offsets, scale, mask_type):
+def packed_layout(q, k, v, *, q_seqlen, kv_seqlen, q_offsets, kv_offsets, scale, mask_type, sliding_window_length):
     """What JAX documents of cuDNN's packed layout, with NaN in the memory that cuDNN doesn't write."""
     assert mask_type.name == "PADDING_CAUSAL" and q.shape == k.shape and not q.shape[-1] % 8
     assert q_offsets.shape == (1, q_seqlen.shape[1] + 1)
@@ -101,14 +106,16 @@ def packed_layout(q, k, v, *, q_seqlen, kv_seqlen, q_offsets, kv_offsets, scale,
         (offsets[:, :-1] <= slot) & (slot < offsets[:, :-1] + lengths)
         for offsets, lengths in ((q_offsets, q_seqlen), (kv_offsets, kv_seqlen))
     )
-    out = jax.nn.dot_product_attention(q, k, v, mask=(queries @ keys.T)[None, None], scale=scale, is_causal=True)
+    mask = (queries @ keys.T) & (slot - slot.T < (sliding_window_length or len(slot)))
+    out = jax.nn.dot_product_attention(q, k, v, mask=mask[None, None], scale=scale, is_causal=True)
     return jnp.where(queries.any(1)[:, None, None], out, jnp.nan)
 
 
-def test_cudnn_is_given_every_sequence_of_the_tree(monkeypatch):
+@pytest.mark.parametrize("window", [0, 7])
+def test_cudnn_is_given_every_sequence_of_the_tree(monkeypatch, window):
     monkeypatch.setattr(cudnn.cudnn, "dot_product_attention", packed_layout)
     long = [[0] * 60 + [a] * 5 + [b] * 4 for a in (1, 2) for b in (3, 4)]  # one to a view, but for the last
-    assert_attends(cudnn.attend, forest(long + [[n] * 2 for n in range(1, 19)], 125)[None], head=6)
+    assert_attends(cudnn.attend, forest(long + [[n] * 2 for n in range(1, 19)], 125)[None], head=6, window=window)
 
 
 @pytest.mark.parametrize("chunk_size", [3, 4, 64])

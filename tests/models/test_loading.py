@@ -8,20 +8,34 @@ import transformers
 from jaxrl_llm import UserError
 from jaxrl_llm.models.export import export
 from jaxrl_llm.models.hf_config import read_architecture
-from jaxrl_llm.models.model import Network
+from jaxrl_llm.models.model import Network, build_model
 from jaxrl_llm.models.pretrained import open_pretrained
 from tests import tiny
 
 UP = "model.layers.1.mlp.up_proj.weight"
+GEMMA, MOE = ({"model_type": name, "architectures": None} for name in ("gemma3_text", "qwen3_moe"))
 
 
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2'.*llama, qwen2, qwen3"),
+        ({"model_type": "gpt2"}, "model_type 'gpt2'.*llama, qwen2, qwen3, qwen3_moe, mistral, gemma3_text, olmo2"),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "architectures"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4.0}}, "'longrope' .*default, linear, llama3, yarn"),
+        ({"rope_scaling": {"type": "linear", "factor": "two"}}, "can't read its rope_parameters or rope_scaling"),
+        ({"rope_parameters": {"full_attention": {}}}, "rope_parameters"),
+        ({"model_type": "gemma3n"}, "model_type 'gemma3n'"),
+        (GEMMA | {"final_logit_softcapping": 30.0}, "final_logit_softcapping 30.0 .*Supported: None"),
+        (GEMMA | {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        (GEMMA | {"hidden_activation": "relu"}, "hidden_activation 'relu' .*silu, gelu_pytorch_tanh"),
+        (GEMMA | {"layer_types": ["full_attention", "linear_attention"]}, "'linear_attention' .*, sliding_attention"),
+        (GEMMA | {"layer_types": ["full_attention"]}, "layer_types should be a list of 2"),
+        (GEMMA | {"layer_types": ["sliding_attention"] * 2, "sliding_window": None}, "sliding_window"),
+        ({"model_type": "gemma3", "text_config": {"use_bidirectional_attention": True}}, "use_bidirectional_attention"),
+        (MOE | {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        (MOE | {"decoder_sparse_step": 2}, "decoder_sparse_step 2 .*Supported: 1"),
+        (MOE | {"num_experts": 4}, "num_experts_per_tok is 8"),
         ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
         ({"use_sliding_window": True}, "use_sliding_window"),
@@ -81,6 +95,18 @@ def test_an_export_has_the_template_the_stop_ids_and_its_type(model_folder, tmp_
 def test_stop_ids_are_gathered_from_every_file(tmp_path):
     folder = tiny.write_model(tmp_path, eos_token_id=[5, 6], generation={"eos_token_id": 9})
     assert open_pretrained(str(folder)).stop_ids == (tiny.EOS, 5, 6, 9)
+
+
+def test_flops_count_the_active_experts_and_the_window():
+    experts = read_architecture(tiny.CONFIG | MOE | {"moe_intermediate_size": 5})
+    assert experts.forward_flops(1, 0, 0) == 2 * 2 * 32 * (2 * 32 + 2 * 16 + 8 * 3 * 5 + 128)
+    mixed = read_architecture(tiny.CONFIG | GEMMA | {"sliding_window_pattern": 2, "head_dim": 8})
+    assert mixed.forward_flops(0, 10, 0, pairs_in_window=7) == 2 * (10 + 7) * 2 * 32
+
+
+def test_the_expert_axis_must_divide_the_experts():
+    with pytest.raises(UserError, match=r"mesh\.expert=4 must divide the model's num_experts \(10\)"):
+        build_model(read_architecture(tiny.CONFIG | MOE | {"num_experts": 10}), tiny.mesh(expert=4), jnp.float32)
 
 
 def test_flops_count_the_head():

@@ -92,6 +92,12 @@ def assert_grpo_step(folder, result, temperature, logprob_tolerance):
         np.testing.assert_allclose(sampled, logprobs.detach(), atol=logprob_tolerance)
         terms.append(-advantage * logprobs)
     torch.cat(terms).mean().backward()
-    expected = {name: -0.5 * weight.grad.numpy() for name, weight in policy.named_parameters()}
-    ours = {name: (trained.get_parameter(name) - x).detach().numpy() for name, x in policy.named_parameters()}
+    assert_sgd_step(policy, trained, 0.5)
+
+
+def assert_sgd_step(before, after, rate):
+    """`before` has its gradients."""
+    before, after = parameters(before), parameters(after)
+    expected = {name: -rate * weight.grad.numpy() for name, weight in before.items()}
+    ours = {name: (after[name] - weight).detach().numpy() for name, weight in before.items()}
     assert tiny.relative_error(ours, expected) < 1e-3

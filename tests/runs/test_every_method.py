@@ -20,7 +20,7 @@ from tests import matrix, offline, tiny
 VARIANTS = {"full": {}, "lora": offline.LORA, "qlora": offline.LORA | {"lora__base_bits": 4}}
 CASES = [
     (method, variant)
-    for method in [*offline.METHODS, "grpo"]
+    for method in [*offline.METHODS, "grpo", "ppo", "online_dpo"]
     for variant in VARIANTS
     if (method, variant) != ("grpo", "full")  # tests/learner and test_faults.py
 ]
@@ -41,6 +41,9 @@ class Case:
 def case(request, model_folder, other_model):
     method, variant = request.param
     options = VARIANTS[variant] | ({"loss__beta": 0.1} if method == "grpo" else {})
+    if method == "ppo":
+        options |= {"loss__beta": 0.1, "loss__kl_target": 0.01, "loss__kl_horizon": 32, "batch__minibatches": 2}
+        options |= {"critic__learning_rate": 0.01}
     return Case(method, functools.partial(offline.config, method, model_folder, teacher=other_model, **options))
 
 
@@ -59,7 +62,7 @@ def test_updates_do_not_depend_on_micro_batches_or_the_mesh(case, tmp_path):
     assert np.abs(change(whole)["all"]).max() > 1e-4 and tiny.relative_error(change(split), change(whole)) < 1e-3
     for ours, expected in zip(tiny.untimed(split.metrics), tiny.untimed(whole.metrics), strict=True):
         # Where policy and reference are equal, rounding decides which side of a tie a reply is on.
-        ties = [name for name in expected if name.endswith("accuracy") and case.method in ("dpo", "kto")]
+        ties = [name for name in expected if name.endswith("accuracy") and case.method in ("dpo", "kto", "online_dpo")]
         assert ours | dict.fromkeys(ties, 0) == pytest.approx(expected | dict.fromkeys(ties, 0), rel=1e-3, abs=2e-5)
 
 
@@ -71,13 +74,14 @@ def test_a_resume_and_a_fork_are_the_same_run(case, tmp_path):
         shutil.rmtree(tmp_path / "resumed" / "checkpoints" / str(step))
     resumed = case.fit(tmp_path / "resumed", **saving)
     assert resumed.steps_trained == 4 and tiny.same_weights(resumed.export, alone.export)
+    assert case.method != "ppo" or tiny.same_weights(resumed.workdir / "critic", alone.workdir / "critic")
     assert tiny.untimed(resumed.metrics) == tiny.untimed(alone.metrics)
     fork = case.fit(tmp_path / "fork", checkpoint__fork=f"{alone.workdir}/3", **saving)
     assert tiny.same_weights(fork.export, alone.export)
 
 
 def test_extreme_values_give_a_finite_update_and_others_none(case, tmp_path):
-    if case.method == "grpo":
+    if case.method in ("grpo", "ppo", "online_dpo"):
         pytest.skip("its loss and its skipped steps are those of tests/learner")
     config = resolve(case.make_config(tmp_path, optimizer__weight_decay=0.1))
     plan = make_plan(config, Given(train_data=offline.rows(case.method)))

@@ -5,6 +5,7 @@ import pytest
 
 from jaxrl_llm import UserError, fit
 from tests import tiny
+from tests.peers import reference
 from tests.vllm.servers import FAST, KEY, ROWS, RealServer, assert_on_policy, through
 from tests.vllm.test_uploads import Client
 
@@ -22,6 +23,14 @@ def test_each_family_stays_on_policy(tmp_path, family, tied):
     with RealServer(model, tmp_path / "log", "--skip-load", "--tensor-parallel-size", tensor_parallel) as server:
         config = through(tiny.config(model, tmp_path / "run"), server.wait().url, steps=5, **FAST)
         assert_on_policy(fit(config, train_data=ROWS), 5)
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma3", "gemma3_multimodal", "olmo2", "olmo3", "qwen3_moe"])
+def test_windows_norms_and_experts_stay_on_policy(tmp_path, family):
+    model = reference.write_model(tmp_path / "model", family)
+    with RealServer(model, tmp_path / "log", "--skip-load") as server:
+        config = through(tiny.config(model, tmp_path / "run"), server.wait().url, steps=3, mesh__expert=2, **FAST)
+        assert_on_policy(fit(config, train_data=ROWS), 3)
 
 
 def test_after_twenty_deltas_a_server_equals_one_started_cold_from_the_export(config, model_folder, tmp_path):

@@ -1,0 +1,142 @@
+"""Where a critic starts and is kept, its warm-up, and the adaptive KL weight."""
+
+import gc
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+from jaxrl_llm import UserError, fit
+from tests import offline, tiny
+
+wide = pytest.mark.wide
+FAST = {"critic__learning_rate": 0.01, "optimizer__learning_rate": 0.01}
+RUN = FAST | {"steps": 4, "critic__warmup_steps": 2, "checkpoint__keep_every": 1}
+RUN |= {"loss__beta": 0.1, "loss__kl_target": 1e-3, "loss__kl_horizon": 32}
+
+
+def ppo(model, workdir, **changes):
+    return tiny.config(model, workdir, "ppo", **RUN | changes)
+
+
+@pytest.fixture(scope="module")
+def left_alone(model_folder, tmp_path_factory):
+    return fit(ppo(model_folder, tmp_path_factory.mktemp("run")))
+
+
+def column(result, name):
+    return [line.get(name) for line in result.metrics]
+
+
+def assert_same_run(ours, expected):
+    assert tiny.untimed(ours.metrics) == tiny.untimed(expected.metrics)
+    assert all(tiny.same_weights(ours.workdir / name, expected.workdir / name) for name in ("export", "critic"))
+
+
+def test_the_critic_warms_up_alone_and_the_kl_weight_follows_its_target(left_alone):
+    assert [norm > 0 for norm in column(left_alone, "grad_norm")] == [False, False, True, True]
+    assert all(column(left_alone, "critic/grad_norm")) and column(left_alone, "skipped_steps")[-1] == 0
+    assert column(left_alone, "critic/learning_rate") == pytest.approx([0.01] * 4)
+    first, *_, last = column(left_alone, "critic/value")
+    assert first == 0 and last > 0.1  # towards the rewards' mean
+    # The policy first moves in step 3. 16 episodes are half the horizon, so each step changes the weight by a tenth.
+    assert column(left_alone, "kl/episode")[:3] == pytest.approx([0, 0, 0], abs=1e-5)
+    assert column(left_alone, "kl/beta") == pytest.approx([0.1, 0.09, 0.081, 0.0729])
+
+
+@pytest.mark.parametrize("offload", ["critic", pytest.param("", marks=wide), pytest.param("optimizer", marks=wide)])
+def test_a_resume_within_the_warm_up_is_the_same_run(left_alone, model_folder, tmp_path, offload):
+    shutil.copytree(left_alone.workdir, run := tmp_path / "run")
+    for step in (2, 3, 4):
+        shutil.rmtree(run / "checkpoints" / str(step))
+
+    class OnDevices(list):
+        def log(self, step, metrics):
+            gc.collect()
+            self.append(sum(x.shape == (1, 32) and x.sharding.memory_kind == "device" for x in jax.live_arrays()))
+
+        def close(self): ...
+
+    resumed = fit(ppo(model_folder, run, memory__offload=offload), loggers=[heads := OnDevices()])
+    assert resumed.steps_trained == 3 and heads[-1] == {"critic": 0, "optimizer": 1, "": 3}[offload]
+    if not offload:
+        assert_same_run(resumed, left_alone)
+    for name in ("export", "critic"):  # an offloaded update is other programs, which round otherwise
+        assert tiny.relative_error(tiny.tensors(run / name), tiny.tensors(left_alone.workdir / name)) < 1e-4
+    assert column(resumed, "kl/beta") == column(left_alone, "kl/beta")
+
+
+@wide
+@pytest.mark.parametrize("lora", [{}, offline.LORA], ids=["full", "lora"])
+def test_a_critic_starts_from_a_reward_model_a_checkpoint_or_an_export(model_folder, other_model, tmp_path, lora):
+    def start(name, origin):
+        critic = fit(ppo(model_folder, tmp_path / name, steps=0, critic__name=str(origin), **lora)).workdir / "critic"
+        return tiny.tensors(critic)
+
+    judge = fit(offline.config("reward_model", other_model, tmp_path / "judge", **lora), train_data=offline.rows("dpo"))
+    earlier = fit(ppo(model_folder, tmp_path / "earlier", steps=2, critic__name=str(judge.export), **lora)).workdir
+    for n, (origin, expected) in enumerate(
+        [
+            (judge.export, judge.export),
+            (judge.workdir / "2", judge.export),
+            (earlier / "2", earlier / "critic"),
+            (earlier / "critic", earlier / "critic"),
+        ]
+    ):
+        assert tiny.relative_error(start(str(n), origin), tiny.tensors(expected)) < 1e-6
+    assert tiny.relative_error(tiny.tensors(earlier / "critic"), tiny.tensors(judge.export)) > 1e-3
+    fresh = start("other", other_model)
+    assert not fresh.pop("score.weight").any() and tiny.relative_error(fresh, tiny.tensors(other_model)) == 0
+
+
+@wide
+def test_a_fork_gains_or_drops_a_critic(left_alone, model_folder, tmp_path):
+    grpo = fit(tiny.config(model_folder, tmp_path / "grpo", steps=5, checkpoint__fork=f"{left_alone.workdir}/4"))
+    assert "critic/loss" not in grpo.metrics[-1] and not (grpo.workdir / "critic").exists()
+    again = fit(ppo(model_folder, tmp_path / "ppo", steps=8, checkpoint__fork=f"{grpo.workdir}/5"))
+    assert column(again, "critic/value")[-3] == 0 and [x > 0 for x in column(again, "grad_norm")[-3:]] == [0, 0, 1]
+
+
+@wide
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"critic__gamma": 0.9},
+        {"critic__gae_lambda": 0.5},
+        {"critic__whiten": False},
+        {"critic__value_clip": 1e-3},
+        {"critic__learning_rate": 0.02},
+        {"loss__kl_target": 0.0},
+    ],
+    ids=str,
+)
+def test_each_option_changes_the_policy(change, model_folder, tmp_path):
+    common = {"steps": 3, "critic__warmup_steps": 0, "batch__epochs": 2}
+    plain, changed = (fit(ppo(model_folder, tmp_path / str(bool(x)), **common | x)) for x in ({}, change))
+    assert not tiny.same_weights(plain.export, changed.export)
+
+
+@wide
+@pytest.mark.parametrize("name", ["ppo", "online_dpo"])
+def test_an_episode_without_a_reward_is_not_trained_on(model_folder, tmp_path, name):
+    config = tiny.config(model_folder, tmp_path, name, steps=1)
+    result = fit(config, rewards=lambda completions: [None, 1.0, 0.0, None] * 4)
+    advantages = np.array([episode["advantage"] for episode in tiny.rollouts(result.workdir)]).reshape(4, 4)
+    assert (np.sign(advantages) == [0, 1, -1, 0]).all() and result.metrics[-1]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("ppo", {"critic__name": "./nowhere"}, r"critic\.name: .*nowhere"),
+        ("ppo", {"loss__kl_target": 1.0}, "loss.beta above 0"),
+        ("grpo", {"loss__kl_target": 1.0, "loss__beta": 0.1}, "loss.kl_in=reward"),
+        ("online_dpo", {"loss__beta": 0.0}, "a loss.beta above 0"),
+        ("online_dpo", {"rollout__group_size": 1}, "group_size of at least 2"),
+        ("online_dpo", {"rollout__max_new_tokens": 40}, "2 x rollout.max_new_tokens = 144"),
+    ],
+)
+def test_a_mistake_is_named(model_folder, tmp_path, name, change, message):
+    with pytest.raises(UserError, match=message):
+        fit(tiny.config(model_folder, tmp_path, name, **change))
