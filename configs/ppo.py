@@ -9,4 +9,5 @@ def get_config() -> ConfigDict:
     config = jaxrl_llm.get_config("grpo")
     config.workdir = "runs/ppo"
     config.loss.type = "ppo"
+    config.critic.learning_rate = 1e-4
     return config

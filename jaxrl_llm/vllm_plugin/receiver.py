@@ -104,9 +104,8 @@ class Receiver:
 
 def _tensor_shapes(config: transformers.PretrainedConfig) -> dict[str, Shape]:
     """vLLM accepts a missing or oversized tensor in silence, so transformers says what a whole model is."""
-    text_config = copy.deepcopy(config.get_text_config())
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(text_config, trust_remote_code=False)
+        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
     shapes: dict[str, Shape] = {}
     for name, weight in model.named_parameters():  # a tied weight comes once
         stem, _, leaf = name.rpartition(".")

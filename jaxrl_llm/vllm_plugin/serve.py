@@ -1,15 +1,19 @@
 """`jaxrl-llm serve`: becomes `vllm serve`, with the plugin and the flags that training needs."""
 
 import argparse
+import hashlib
 import importlib.metadata
 import importlib.util
 import ipaddress
 import json
 import os
 import sys
+import uuid
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NoReturn
 
+from jaxrl_llm import storage
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.vllm_plugin import NAME
 
@@ -25,6 +29,7 @@ def serve(flags: Sequence[str]) -> NoReturn:
     arguments = vllm_arguments(flags)
     if not importlib.util.find_spec("vllm"):
         raise UserError("vLLM is not installed here. In a clone of jaxrl_llm, run: pip install '.[vllm]'")
+    arguments[2:2] = _text_only(arguments[1])
     os.execve(sys.executable, [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments], vllm_environment())
 
 
@@ -45,12 +50,35 @@ def vllm_arguments(flags: Sequence[str]) -> list[str]:
     return [
         *("serve", ours.model),
         *(word for pair in _FLAGS.items() for word in pair),
-        "--language-model-only",  # only that part of a multimodal model is trained and sent
         *(["--load-format", "dummy"] if ours.skip_load else []),
         *others,
         *(["--api-key", *ours.api_key] if ours.api_key else []),
         *("--host", ours.host),  # last, so that what was checked is what counts
     ]
+
+
+def _text_only(model: str) -> list[str]:
+    """Flags that serve only the language model of a multimodal Gemma 3, since that is all that a trainer sends."""
+    import huggingface_hub
+
+    try:
+        file = Path(model, "config.json")
+        config = json.loads(
+            (file if file.exists() else Path(huggingface_hub.hf_hub_download(model, file.name))).read_bytes()
+        )
+        if config["model_type"] != "gemma3":
+            return []
+    except Exception:  # vLLM will say what is wrong with it
+        return []
+    text = config["text_config"] | {
+        x: config[x] for x in ("dtype", "torch_dtype", "tie_word_embeddings") if config.get(x) is not None
+    }
+    content = json.dumps(text | {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]})
+    folder = storage.cache_folder("text_configs") / hashlib.sha256(content.encode()).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    (own := folder / f"config.{uuid.uuid4().hex}").write_text(content)
+    own.replace(folder / "config.json")  # whole, since other servers may be reading it
+    return ["--hf-config-path", str(folder), "--load-format", "dummy"]
 
 
 def vllm_environment(environment: Mapping[str, str] = os.environ) -> dict[str, str]:

@@ -5,7 +5,6 @@ import math
 import mmap
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 from vllm.distributed.weight_transfer import base
@@ -39,8 +38,7 @@ class MirrorLoader(base.WeightTransferEngine):
 
     def receive_weights(self, contents: Contents) -> None:
         dtype = getattr(torch, contents.dtype)
-        model: Any = getattr(self.model, "language_model", self.model)
-        model.load_weights(
+        self.model.load_weights(
             (name, torch.frombuffer(self._memory, dtype=dtype, count=math.prod(shape), offset=start).view(shape))
             for name, shape, start in sorted(contents.tensors)  # a layer's parts together, so that it loads at once
         )

@@ -46,7 +46,8 @@ def test_peft_and_merge_give_the_logits_of_a_lora_run(family, tmp_path):
     axes = {"mesh__expert": 2, "mesh__tensor": 2}
     result = fit(tiny.config(folder, tmp_path / "run", optimizer__learning_rate=0.01, **offline.LORA | axes))
     assert all(line["rollout/logprob_gap"] < 1e-4 for line in result.metrics)
-    assert all(x.any() for x in tiny.tensors(result.export / "adapter").values())
+    unmoved = [name for name, x in tiny.tensors(result.export / "adapter").items() if not x.any()]
+    assert all(".layers.1.mlp.experts.2." in name for name in unmoved)  # which no scored token chooses
     merged = their_logits(result.export, IDS)
     adapted = peft.PeftModel.from_pretrained(reference.load(folder), result.export / "adapter")
     assert abs(adapted(input_ids=torch.tensor([IDS])).logits[0].detach().numpy() - merged).max() < 1e-4

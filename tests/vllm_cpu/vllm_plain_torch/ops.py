@@ -1,4 +1,4 @@
-"""The ops that a dense decoder calls. vLLM passes their arguments by position and reads most results in place.
+"""The ops that a decoder calls. vLLM passes their arguments by position and reads most results in place.
 
 `requests` gives each row of the batch its index in the per-request state. Row i owns tokens `starts[i]:starts[i + 1]`.
 """
@@ -188,3 +188,16 @@ def cpu_attention_with_kv_cache(
         q, k, v = query[tokens].transpose(1, 2).float(), key_cache[where].float(), value_cache[where].float()
         mixed = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
         out[tokens] = mixed.transpose(1, 2).to(out.dtype)
+
+
+@op
+def prepack_moe_weight(weight, out, isa):
+    out.copy_(weight)
+
+
+@op
+def cpu_fused_moe(out, x, gate_up, down, gate_up_bias, down_bias, weights, chosen, weighted_already, activation, isa):
+    refuse(biases=gate_up_bias is not None or down_bias is not None, weighted_input=weighted_already)
+    refuse(**{activation: activation != "silu"})
+    gate, up = torch.einsum("tkoi,ti->tko", gate_up[chosen], x).chunk(2, -1)
+    out.copy_(torch.einsum("tkoi,tki,tk->to", down[chosen], F.silu(gate) * up, weights.to(x.dtype)))
