@@ -18,7 +18,7 @@ from jaxrl_llm.config.loading import override
 from jaxrl_llm.envs import Call, Sandbox
 
 SETTINGS = {"steps": 1, "batch.size": 32, "rollout.group_size": 8, "env.max_turns": 1, "env.turn_tokens": 1}
-SETTINGS |= {"data.eval": "", "env.parser": f"{__file__}:always_calls"}
+SETTINGS |= {"data.eval": "", "reward.functions": "", "env.parser": f"{__file__}:always_calls"}
 spans: list[tuple[float, float]] = []
 
 
