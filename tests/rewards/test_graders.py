@@ -91,6 +91,6 @@ pieces = st.sampled_from(
 
 @given(st.lists(pieces, max_size=12).map("".join))
 def test_any_reply_gets_a_score(reply):
-    for name in set(NAMES) - {"math", "reasoning_gym", "judge", "rubrics"}:
+    for name in set(NAMES) - {"math", "reasoning_gym", "judge", "rubrics", "code_tests"}:  # each has its own tests
         [score] = scores(name, [reply], {"answer": ["A" if name == "multiple_choice" else "1"]}, max_failures=0)
         assert score.value is not None
