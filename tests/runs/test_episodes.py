@@ -96,4 +96,4 @@ def test_sigterm_ends_a_run_whose_environments_hang(model_folder, tmp_path):
 )
 def test_other_settings_train_on_episodes(model_folder, tmp_path, changes):
     result = fit(episodes.config(model_folder, tmp_path, **changes))
-    assert result.metrics[1]["rollout/logprob_gap"] < 1e-4 and result.metrics[2]["grad_norm"] > 0
+    assert result.metrics[0]["rollout/logprob_gap"] < 1e-4 and result.metrics[1]["grad_norm"] > 0

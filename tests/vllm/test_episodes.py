@@ -40,7 +40,9 @@ def test_a_slow_episode_holds_back_no_other(server, model_folder, tmp_path):
 def test_every_turn_is_sampled_from_its_steps_weights(server, model_folder, tmp_path):
     config = episodes.config(model_folder, tmp_path / "a", steps=4, env__arguments='{"pause": 0.1}', **FAST)
     assert_on_policy(fit(through(config, server.url)), 4)
-    lagged = fit(tiny.change(config, workdir=str(tmp_path / "b"), rollout__max_lag=2, data__eval="env:reset"))
+    lagged = fit(
+        tiny.change(config, workdir=str(tmp_path / "b"), rollout__max_lag=2, data__eval="env:reset", eval__max_rows=4)
+    )
     assert [{x["policy_version"] for x in tiny.rollouts(lagged.workdir, n)} for n in (1, 3, 4)] == [{0}, {0}, {1}]
     assert lagged.metrics[1]["rollout/logprob_gap"] < 1e-3
 
