@@ -1,0 +1,86 @@
+"""A long run through two real servers, while the trainer and the servers are killed at seeded random moments."""
+
+import contextlib
+import itertools
+import random
+import signal
+import statistics
+import subprocess
+import time
+
+import pytest
+
+from tests import tiny
+from tests.hosts.processes import write_rows
+from tests.vllm.servers import KEY, RealServer, wait_until
+
+STEPS, ROWS, EVERY = 1000, 50, 10
+KILLS = {"trainer": 10, "terminate": 2, "server": 8, "both servers": 2}
+
+
+def read_vitals(path):
+    with contextlib.suppress(FileNotFoundError, ValueError):  # a line may be half written
+        return tiny.read_lines(path)
+    return []
+
+
+@pytest.mark.timeout(5400)
+def test_every_step_and_row_comes_once_and_nothing_grows(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"the sun {n}"} for n in range(ROWS)])
+    servers = [RealServer(model_folder, tmp_path / f"server{n}.log", "--skip-load") for n in range(2)]
+    keys = {"backend": "vllm", "urls": ",".join(server.url for server in servers), "max_lag": 2}
+    changes = {f"rollout__{name}": value for name, value in keys.items()}
+    changes |= {"data__train": rows, "data__eval": rows, "data__shuffle": False, "eval__max_rows": 4, "loss__beta": 0.1}
+    changes |= {"eval__every": EVERY, "checkpoint__every": EVERY, "log__loggers": "tests.soak.vitals:Vitals"}
+    command = tiny.command(model_folder, run := tmp_path / "run", steps=STEPS, **changes)
+    draw, vitals = random.Random(0), tmp_path / "vitals.jsonl"
+    victims = [name for name, count in KILLS.items() for _ in range(count)]
+    draw.shuffle(victims)
+
+    def start():
+        with (tmp_path / "trainer.log").open("a") as log:
+            trainer = subprocess.Popen(command, env=tiny.environment(), cwd=tiny.ROOT, stdout=log, stderr=log)
+        stack.callback(trainer.wait, 60)
+        stack.callback(trainer.kill)
+        return trainer
+
+    def has_reached(step):
+        assert trainer.poll() is None, (tmp_path / "trainer.log").read_text()[-5000:]
+        time.sleep(0.1)
+        return any(line["pid"] == trainer.pid and line["step"] >= step for line in read_vitals(vitals)[-1:])
+
+    with contextlib.ExitStack() as stack:
+        for server in servers:
+            stack.enter_context(server)
+        trainer = start()
+        for step, victim in zip(sorted(draw.sample(range(STEPS - 5 * EVERY), len(victims))), victims, strict=True):
+            wait_until(lambda step=step: has_reached(step), 900)
+            time.sleep(draw.random())
+            if victim in ("trainer", "terminate"):
+                trainer.send_signal(number := signal.SIGKILL if victim == "trainer" else signal.SIGTERM)
+                assert trainer.wait(120) in (-number, 128 + number)
+                trainer = start()
+                continue
+            for server in draw.sample(servers, 1 if victim == "server" else 2):
+                server.kill()
+                server.start()
+        assert trainer.wait(1800) == 0, (tmp_path / "trainer.log").read_text()[-5000:]
+
+    lines = tiny.read_lines(run / "metrics.jsonl")
+    assert [line["step"] for line in lines] == list(range(STEPS + 1))
+    assert [line["step"] for line in lines if "eval/reward" in line] == list(range(0, STEPS + 1, EVERY))
+    assert all(line["rollout/lag"] <= 2 and line["grad_norm"] > 0 for line in lines[1:])
+    used = [episode["row_id"] for step in range(1, STEPS + 1) for episode in tiny.rollouts(run, step)[::4]]
+    assert used == [n % ROWS for n in range(4 * STEPS)]
+
+    # From when a process has evaluated and saved twice. Connections and the files of a save come and go.
+    lives = (list(life)[2 * EVERY :] for _, life in itertools.groupby(read_vitals(vitals), lambda line: line["pid"]))
+    settled = [life for life in lives if len(life) >= 4 * EVERY]
+    assert len(settled) >= 3
+    for life in settled:
+        halves = life[: len(life) // 2], life[len(life) // 2 :]
+        early, late = ({name: statistics.median(x[name] for x in half) for name in life[0]} for half in halves)
+        print(f"\nFrom step {life[0]['step']} to {life[-1]['step']}: {early} -> {late}")
+        assert life[0]["compiles"] == life[-1]["compiles"] > 0 and late["mib"] < 1.05 * early["mib"]
+        assert late["files"] <= early["files"] + 16 and late["threads"] <= early["threads"] + 8
