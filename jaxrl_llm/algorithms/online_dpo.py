@@ -4,8 +4,10 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxrl_llm import losses
 from jaxrl_llm.algorithms.algorithm import Algorithm, Score, Shares, Totals, token_means
 from jaxrl_llm.algorithms.dpo import Dpo
 from jaxrl_llm.algorithms.offline import with_reference, with_values
@@ -20,6 +22,7 @@ class OnlineDpo:
     pairs: Dpo
     temperature: float = 1.0
     mask_truncated: bool = False
+    several_updates: bool = False
 
     def algorithm(self) -> Algorithm:
         return Algorithm(
@@ -44,9 +47,14 @@ class OnlineDpo:
                 best.advantage, worst.advantage = 1.0, -1.0
                 examples += with_values([as_example(best)], label=1, reply=1)
                 examples += with_values([as_example(worst)], label=0, reply=1)
+        for example, before in zip(examples, score("policy", examples) if self.several_updates else (), strict=False):
+            example.values["policy"] = before
         return with_reference(examples, score)
 
     def loss(self, outputs: Outputs, batch: Batch, totals: Totals) -> tuple[Float[Array, ""], Shares]:
         loss, shares = self.pairs.loss(outputs, batch, totals)
-        gap = abs(outputs.logprobs - batch.values["sampler"])
-        return loss, shares | token_means({"rollout/logprob_gap": gap}, batch, totals)
+        gap = abs(
+            jnp.asarray(batch.values["policy"] if self.several_updates else outputs.logprobs) - batch.values["sampler"]
+        )
+        kl = losses.kl_estimate(outputs.logprobs, jnp.asarray(batch.values["reference"]))
+        return loss, shares | token_means({"rollout/logprob_gap": gap, "kl": kl}, batch, totals)

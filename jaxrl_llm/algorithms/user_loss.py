@@ -27,8 +27,8 @@ def with_user_loss(algorithm: Algorithm, function: LossFunction, reduce: Reducti
         own = jax.lax.stop_gradient(outputs.logprobs)
         inputs = losses.LossInputs(
             logprobs=outputs.logprobs,
-            old_logprobs=own,
-            sampler_logprobs=own,
+            old_logprobs=values.get("policy", own),
+            sampler_logprobs=values.get("sampler", own),
             ref_logprobs=values.get("reference"),
             entropy=outputs.entropy,
             advantages=2 * values["label"] - 1,

@@ -56,6 +56,8 @@ def doubts(config: ConfigDict) -> Iterator[str]:
         yield "lora.rank=0 trains every weight, and ignores the other lora keys."
     if not has_critic(config) and any(name.startswith("critic.") for name in changed):
         yield "Only loss.type=ppo, or loss.advantage=gae, has a critic, so the critic keys are ignored."
+    if "loss.kl_horizon" in changed and not loss.kl_target:
+        yield "loss.kl_horizon is ignored without loss.kl_target."
     if has_critic(config) and config.critic.warmup_steps >= config.steps:
         yield "critic.warmup_steps covers the whole run, so a new critic leaves the policy untrained."
     if ignored := [name for name in changed if name.startswith("loss.") and not _reads(loss.type, name[5:])]:

@@ -40,6 +40,7 @@ class Position:
     dropped_rows: int = 0
     best_step: int | None = None  # by eval/reward, or by minus eval/loss
     best_reward: float | None = None
+    critic_steps: int = 0  # since it was new
     carry: dict[str, float] = dataclasses.field(default_factory=dict)  # the algorithm's
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)  # this step's line of metrics.jsonl
 

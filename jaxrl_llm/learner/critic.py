@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 from ml_collections import ConfigDict, FrozenConfigDict
 
 from jaxrl_llm.algorithms.algorithm import Algorithm
@@ -37,9 +36,9 @@ class Critic:
     shares_base: bool  # LoRA's frozen weights are the policy's
 
     @classmethod
-    def plan(cls, config: FrozenConfigDict, policy: Model, algorithm: Algorithm) -> "Critic":
-        origin = _origin(config, policy.mesh, policy.dtype)
-        model = _with_head(origin).replace(remat=policy.remat, attention=config.model.attention)
+    def plan(cls, config: FrozenConfigDict, policy: Saved, algorithm: Algorithm) -> "Critic":
+        origin = _origin(config, policy) if config.critic.name else policy
+        model = _with_head(origin, policy).replace(remat=policy.model.remat, attention=config.model.attention)
         options = ConfigDict(config.optimizer.to_dict() | {"learning_rate": config.critic.learning_rate})
         optimizer = make_optimizer(options, config.steps, config.batch.minibatches * config.batch.epochs, config.memory)
         is_parked = is_offloaded(config, "critic")
@@ -56,10 +55,10 @@ class Critic:
         params = jax.tree.map(lambda x: x.update(sharding=x.sharding.with_memory_kind("pinned_host")), state.params)
         return state._replace(params=params)
 
-    def initial_state(self) -> TrainState:
+    def initial_state(self, seed: int) -> TrainState:
         """A new head is zero, so that the first advantages come from the rewards and not from its noise."""
         wanted = self.model.trainable
-        params = {name: x for name, x in self.origin.load_trained(jnp.float32).items() if name in wanted}
+        params = {name: x for name, x in self.origin.load_trained(jnp.float32, seed).items() if name in wanted}
         for name in (name for name in wanted if name not in params):
             params[name] = jnp.zeros(wanted[name].shape, device=wanted[name].sharding)
         state = self.optimizer.init(self.model, params)
@@ -100,8 +99,9 @@ def _moved(state: TrainState, memory: str) -> TrainState:
     return state._replace(params=jax.tree.map(move, state.params))
 
 
-def _origin(config: FrozenConfigDict, mesh: Mesh, dtype: jnp.dtype, directory: str = "") -> Saved:
+def _origin(config: FrozenConfigDict, policy: Saved, directory: str = "") -> Saved:
     """Of a checkpoint, its critic if it has one, and else its policy. `directory` is where `config` was used."""
+    mesh, dtype = policy.model.mesh, policy.model.dtype
     name, adapter = (config.critic.name, "") if config.critic.name else (config.model.name, config.model.adapter)
     name, adapter = (located(directory, x) if directory else x for x in (name, adapter))
     if not (config.critic.name and names_a_checkpoint(name)):
@@ -110,11 +110,11 @@ def _origin(config: FrozenConfigDict, mesh: Mesh, dtype: jnp.dtype, directory: s
     checkpoint = find_checkpoint(name, _KEY)
     if CRITIC_WEIGHTS not in checkpoint.identity.fingerprints:
         return from_checkpoint(checkpoint, _KEY, mesh, dtype)
-    earlier = _origin(config_of(checkpoint), mesh, dtype, checkpoint.identity.directory)
-    return Saved(earlier.source, _with_head(earlier), checkpoint, "critic")
+    earlier = _origin(config_of(checkpoint), policy, checkpoint.identity.directory)
+    return Saved(earlier.source, _with_head(earlier, policy), checkpoint, "critic")
 
 
-def _with_head(saved: Saved) -> Model:
+def _with_head(saved: Saved, policy: Saved) -> Model:
     arch = saved.model.arch
-    scorer = arch.scorer or Scorer("sequence", saved.source.pad_id)
+    scorer = arch.scorer or Scorer("sequence", policy.source.pad_id)
     return saved.model.replace(arch=dataclasses.replace(arch, scorer=scorer))

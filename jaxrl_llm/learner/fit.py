@@ -168,7 +168,7 @@ def _train(
         export(plan.source, learner.trained(states["policy"]), folder.export, config.export.dtype)
         if plan.critic:
             critic = learners["critic"].trained(states["critic"])
-            export(plan.critic.origin.source, critic, folder.path / "critic", config.export.dtype)
+            export(plan.critic.origin.source, critic, folder.critic, config.export.dtype)
         progress.note(f"Exported step {config.steps} to {folder.export}")
     interrupt.poll()
 

@@ -96,7 +96,8 @@ class Loop:
             step=step,
             cursor=drawn.cursor,
             pending=[],
-            carry=carry,
+            carry=before.carry if self._is_warming_up else carry,
+            critic_steps=before.critic_steps + ("critic" in self.learners),
             tokens=before.tokens + drawn.tokens,
             skipped_steps=before.skipped_steps + skipped,
             dropped_rows=before.dropped_rows + drawn.dropped_rows,
@@ -115,13 +116,11 @@ class Loop:
 
     def _learn(self, examples: Sequence[Example], step: int) -> list[dict[str, float]]:
         """Each update's metrics. The networks take turns, so only one's gradients exist at a time."""
-        config, learners = self.plan.config, dict(self.learners)
+        learners = dict(self.learners)
         updates: list[dict[str, float]] = []
-        warmup = config.critic.warmup_steps * config.batch.minibatches * config.batch.epochs
-        if "critic" in learners and int(self.states["critic"].updates) < warmup:
-            updates.append(
-                learners.pop("policy").measure(self.states["policy"], examples, self.poll) | {"skipped": 0.0}
-            )
+        if self._is_warming_up:
+            measured = learners.pop("policy").measure(self.states["policy"], examples, self.poll)
+            updates.append(measured | {"skipped": 0.0})
         for name, learner in learners.items():
             for minibatch in self._minibatches(examples, step):
                 poll = (lambda: None) if self._mid_update else self.poll  # after an update, the step has to end
@@ -130,6 +129,10 @@ class Loop:
                 prefix = "" if name == "policy" else f"{name}/"
                 updates.append({"skipped": metrics.pop("skipped")} | {prefix + key: x for key, x in metrics.items()})
         return updates
+
+    @property
+    def _is_warming_up(self) -> bool:
+        return "critic" in self.learners and self.position.critic_steps < self.plan.config.critic.warmup_steps
 
     def _score(self, name: str, examples: Sequence[Example]) -> list[np.ndarray]:
         owner = name if name in self.learners else "policy"

@@ -41,7 +41,8 @@ def make_algorithm(
         algorithm = _online_dpo(config, loss)
     else:
         algorithm = _policy_gradient(config, loss, advantage or _named_function(config.loss, "advantage"))
-    return dataclasses.replace(algorithm, balance_weight=config.loss.balance_weight)
+    balanced = functools.partial(dataclasses.replace, balance_weight=config.loss.balance_weight)
+    return balanced(algorithm, critic=algorithm.critic and balanced(algorithm.critic))
 
 
 def _policy_gradient(
@@ -55,7 +56,7 @@ def _policy_gradient(
         group_size=config.rollout.group_size,
         temperature=config.rollout.temperature,
         constant_length=options.constant_length or config.rollout.max_new_tokens,
-        several_updates=config.batch.minibatches * config.batch.epochs > 1,
+        several_updates=_has_several_updates(config),
         custom_loss=loss,
         custom_advantage=advantage,
         **config.critic.to_dict(),
@@ -65,11 +66,17 @@ def _policy_gradient(
 def _online_dpo(config: FrozenConfigDict, loss: LossFunction | None) -> Algorithm:
     options, rollout = config.loss, config.rollout
     pairs = _from_options(Dpo, options, loss_type=ONLINE_PAIRS[options.type])
-    algorithm = _from_options(OnlineDpo, options, pairs=pairs, temperature=rollout.temperature).algorithm()
+    algorithm = _from_options(
+        OnlineDpo, options, pairs=pairs, temperature=rollout.temperature, several_updates=_has_several_updates(config)
+    ).algorithm()
     if not loss:
         return algorithm
     reduce = Reduction(options.reduction, options.constant_length or rollout.max_new_tokens)
     return dataclasses.replace(with_user_loss(algorithm, loss, reduce, True), prepare=algorithm.prepare)
+
+
+def _has_several_updates(config: FrozenConfigDict) -> bool:
+    return config.batch.minibatches * config.batch.epochs > 1
 
 
 def _offline(config: FrozenConfigDict, scorer: Scorer | None, loss: LossFunction | None) -> Algorithm:

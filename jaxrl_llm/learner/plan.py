@@ -11,7 +11,7 @@ from jaxrl_llm import user_code
 from jaxrl_llm.algorithms.algorithm import Algorithm
 from jaxrl_llm.algorithms.policy_gradient import AdvantageFunction
 from jaxrl_llm.algorithms.user_loss import LossFunction
-from jaxrl_llm.config.validation import doubts
+from jaxrl_llm.config.validation import doubts, split_list
 from jaxrl_llm.data.rows import make_row
 from jaxrl_llm.data.sources import Dataset
 from jaxrl_llm.envs import catalog
@@ -136,7 +136,7 @@ def _open_other(config: FrozenConfigDict, name: str, policy: Pretrained, model: 
 
 
 def _plan_critic(config: FrozenConfigDict, policy: Pretrained, model: Model, algorithm: Algorithm) -> Critic:
-    critic = Critic.plan(config, model, algorithm)
+    critic = Critic.plan(config, Saved(policy, model), algorithm)
     _check_reads(critic.origin, "critic.name", policy, model)
     return dataclasses.replace(critic, model=checked(critic.model, config.model.attention))
 
@@ -155,6 +155,9 @@ def _doubts(config: FrozenConfigDict, source: Pretrained, algorithm: Algorithm, 
         yield f"loss.type={config.loss.type} uses no reference here, so reference.name and .cache are ignored."
     if config.loss.balance_weight and not source.arch.experts:
         yield "loss.balance_weight is ignored: the model has no experts."
+    targets = set(split_list(config.lora.targets)) & set(experts := ("gate_proj", "up_proj", "down_proj"))
+    if source.arch.experts and config.lora.rank and targets not in (set(), {"down_proj"}, set(experts)):
+        yield "PEFT misreads an adapter on only some of the experts' projections. The merged export is right."
     if isinstance(data, Rows):
         dropped = data.held_out_dropped if data.held_out else 0
     else:

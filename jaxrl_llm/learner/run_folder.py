@@ -50,7 +50,7 @@ class RunFolder:
 
     def __init__(self, workdir: str, lease_seconds: float = 60) -> None:
         self.path = storage.locate_output(workdir)
-        self.checkpoints, self.export = self.path / "checkpoints", self.path / "export"
+        self.checkpoints, self.export, self.critic = (self.path / name for name in ("checkpoints", "export", "critic"))
         self._config, self._metrics, self._rollouts = (
             self.path / name for name in ("config.json", "metrics.jsonl", "rollouts")
         )

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -38,10 +39,10 @@ class Saved:
         trained = self.load_trained(dtype)
         return Network(model, weights.load_base(source, model) | trained)
 
-    def load_trained(self, dtype: jnp.dtype | type) -> Params:
+    def load_trained(self, dtype: jnp.dtype | type, seed: int = 0) -> Params:
         source, model = self.source, self.model
         if not self.checkpoint:
-            return weights.load_weights(source, model, dtype)
+            return weights.load_weights(source, model, dtype, seed)
         began_from = self.checkpoint.identity.fingerprints[START_WEIGHTS if self.network == "policy" else CRITIC_BASE]
         if model.lora and weights.fingerprint(source) != began_from:
             raise UserError(
@@ -62,15 +63,28 @@ class Saved:
         if not self.checkpoint:
             return weights.fingerprint(self.source)
         position = self.checkpoint.position
-        facts = self.checkpoint.identity.fingerprints, position.step, position.tokens, position.metrics.get("grad_norm")
+        facts: tuple[Any, ...] = (
+            self.checkpoint.identity.fingerprints,
+            position.step,
+            position.tokens,
+            position.metrics.get("grad_norm"),
+        )
+        if self.network != "policy":  # whose gradient is 0 while a critic warms up
+            facts += tuple(value for name, value in sorted(position.metrics.items()) if name.startswith(self.network))
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
     def digest(self) -> str:
         """Of everything that its outputs depend on. It reads every file."""
         source, model = self.source, self.model
         lora = model.lora and (model.lora.base_bits if not (self.checkpoint or source.adapter) else model.lora)
+        # Without what is at its default, so that a new field leaves caches valid.
+        arch = [
+            (x.name, value)
+            for x in dataclasses.fields(model.arch)
+            if (value := getattr(model.arch, x.name)) != x.default
+        ]
         digest = hashlib.sha256(
-            repr((model.arch, model.dtype.name, lora or None, source.adapter and source.adapter.lora)).encode()
+            repr((arch, model.dtype.name, lora or None, source.adapter and source.adapter.lora)).encode()
         )
         files = [*source.weight_files, *([source.adapter.file] if source.adapter else [])]
         files += storage.files_under(self.checkpoint.path / "state").values() if self.checkpoint else []
@@ -108,4 +122,4 @@ def located(directory: str, name: str) -> str:
 
 
 def config_of(checkpoint: Checkpoint) -> FrozenConfigDict:
-    return resolve(checkpoint.identity.config, custom_advantage=True)
+    return resolve(checkpoint.identity.config, training=False)

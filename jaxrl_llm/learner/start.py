@@ -33,7 +33,9 @@ class Start:
         if critic:  # first, since it may be moved off the devices
             before = self.checkpoint.identity.fingerprints if self.checkpoint else {}
             is_kept = before.get(CRITIC_WEIGHTS) == self.identity.fingerprints[CRITIC_WEIGHTS]
-            states["critic"] = self._restored(critic.abstract_state()) if is_kept else critic.initial_state()
+            states["critic"] = (
+                self._restored(critic.abstract_state()) if is_kept else critic.initial_state(plan.config.seed)
+            )
         if self.checkpoint:
             return states | {"policy": self._restored(plan.optimizer.abstract_state(model))}
         params = weights.load_weights(plan.source, model, seed=plan.config.seed)
@@ -59,13 +61,18 @@ def find_start(plan: Plan, folder: RunFolder) -> Start:
     identity = Identity(flatten(config), fingerprints, os.getcwd())
     hosts.agree(identity.config | fingerprints | {f"the version of {k}": v for k, v in versions().items()})
     check_can_save(folder.checkpoints)
+    if plan.critic and storage.absolute(storage.locate(config.critic.name)) == storage.absolute(folder.critic):
+        raise UserError(
+            f"critic.name: the run ends by replacing {folder.critic}. Move that, or choose another workdir."
+        )
     if steps := hosts.lead(lambda: saved_steps(folder.checkpoints)):
         return _resume(
             config, _with_same_rows(Checkpoint.open(folder.checkpoints / str(steps[-1])), plan), identity, folder
         )
-    if storage.children(folder.export):
+    for written in filter(storage.children, [folder.export, *[folder.critic] * bool(plan.critic)]):
+        what = "an export" if written == folder.export else "a critic"
         raise UserError(
-            f"workdir: {folder.path} has an export but no checkpoint to resume from, and a new run would replace it. "
+            f"workdir: {folder.path} has {what} but no checkpoint to resume from, and a new run would replace it. "
             "Choose another workdir."
         )
     return (
@@ -122,6 +129,10 @@ def _fork(config: FrozenConfigDict, parent: Checkpoint, identity: Identity) -> S
     _check_steps(config.steps, parent)
     pending = [] if before.differences(identity) else parent.position.pending  # else their rows are sampled anew
     position = dataclasses.replace(parent.position, best_step=None, best_reward=None, metrics={}, pending=pending)
+    if before.config["loss.beta"] != config.loss.beta:
+        position.carry = {}  # which scales it
+    if before.fingerprints.get(CRITIC_WEIGHTS) != identity.fingerprints.get(CRITIC_WEIGHTS):
+        position.critic_steps = 0
     return Start(identity, position, parent)
 
 

@@ -37,6 +37,8 @@ def _qwen_slides(config: HfConfig, layer: int) -> bool:
 
 def _qwen3_moe(config: HfConfig) -> dict[str, Any]:
     count, active = size(config, "num_local_experts", config["num_experts"]), size(config, "num_experts_per_tok")
+    if "sliding_attention" in (config.get("layer_types") or ()):  # transformers would ignore it
+        raise UserError("config.json: layer_types 'sliding_attention' is not supported. Supported: full_attention.")
     if active > count:
         raise UserError(f"config.json: num_experts_per_tok is {active}, and there are only {count} experts.")
     return _biases(config) | {
@@ -58,6 +60,12 @@ def _gemma3(config: HfConfig) -> dict[str, Any]:
 
 def _olmo(config: HfConfig) -> dict[str, Any]:
     return _biases(config) | {"qk_norm": "whole", "norms": "after"}
+
+
+def _olmo3_theta(config: HfConfig) -> float:
+    if (theta := config["rope_theta"]) != 5e5:  # releases of transformers differ on whether sliding layers use it
+        raise UserError(f"config.json: rope_theta {theta!r} is not supported. Supported: 500000, or rope_parameters.")
+    return theta
 
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
@@ -114,7 +122,7 @@ FAMILIES = {
         _OLMO | {"rope_theta": 5e5, "sliding_window": 4096},
         _olmo,
         lambda config, layer: (layer + 1) % 4 > 0,
-        sliding_theta=lambda config: 5e5,
+        sliding_theta=_olmo3_theta,
     ),
 }
 MULTIMODAL = {"gemma3": "gemma3_text"}  # of which only the language model is read

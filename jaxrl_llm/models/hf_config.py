@@ -63,6 +63,8 @@ def text_config(config: HfConfig) -> dict[str, Any]:
     """Of a multimodal model's language model, as if it had been saved alone. Any other is as it was."""
     if not (text_type := MULTIMODAL.get(str(config.get("model_type")))):
         return dict(config)
+    if not isinstance(config.get("text_config") or {}, dict):
+        raise UserError("config.json: text_config should be an object.")
     shared = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings", "id2label")
     text = {**(config.get("text_config") or {}), **{x: config[x] for x in shared if config.get(x) is not None}}
     kind = "sequence" if "ForSequenceClassification" in str(config.get("architectures")) else "token"
@@ -134,16 +136,22 @@ def _rope(config: HfConfig, family: Family, layer_type: str) -> Rope:
             given = scaling or given
             if _FULL in given or _SLIDING in given:
                 raise _unsupported("rope_parameters", "by layer type", ["one for all layers"])
+        elif set(given) - {_FULL, _SLIDING}:  # transformers would ignore it, in silence
+            raise _unsupported("rope_parameters", "for all layers", [f"one for {_FULL} and one for {_SLIDING}"])
         elif layer_type == _SLIDING:
-            theta, given = family.sliding_theta(config), given.get(_SLIDING) or {}
+            given = given.get(_SLIDING) or {}
+            theta = given.get("rope_theta") or family.sliding_theta(config)
         else:
             given = (given.get(_FULL) or {}) | (scaling or {})
         rope = {name: value for name, value in given.items() if value is not None}
         _check_implemented(rope)
-        return _scaled_rope(config, float(rope.get("rope_theta") or theta or 10000.0), rope)
+        found = _scaled_rope(config, float(rope.get("rope_theta") or theta or 10000.0), rope)
+        if found.factor <= 0 or found.theta <= 0:
+            raise ValueError("its factor and its rope_theta should be above 0")
+        return found
     except KeyError as missing:
         raise UserError(f"config.json: rope_scaling lacks {missing}.") from None
-    except (AttributeError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         if isinstance(error, UserError):
             raise
         raise UserError(f"config.json: can't read its rope_parameters or rope_scaling: {error}.") from None

@@ -40,6 +40,10 @@ class Adapter:
 
 def read_adapter(name: str, folder: Path) -> Adapter:
     config = hub.read_json(folder / CONFIG)
+    if config.get("target_parameters"):
+        raise UserError(
+            f"{name}: target_parameters, as PEFT uses for fused experts, is not supported. Merge it in PEFT."
+        )
     refused = [field for field in _UNSUPPORTED if config.get(field)]
     refused += ["peft_type"] * (config.get("peft_type") != "LORA")
     refused += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _KEEP_THE_BASE)

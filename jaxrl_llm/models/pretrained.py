@@ -45,8 +45,8 @@ class Pretrained:
         folder = next((x for x in folders if any((x / name).exists() for name in _TOKENIZER_FILES)), None)
         if not folder:
             raise UserError(f"{self.key}: {self.name} has no tokenizer.json. Save the tokenizer beside the model.")
-        try:
-            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        try:  # Mistral's own format has no chat template
+            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
         except Exception as error:
             raise UserError(f"{self.key}: can't load the tokenizer of {self.name}: {error}") from error
 

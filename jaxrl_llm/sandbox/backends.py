@@ -83,10 +83,10 @@ def _container(name: str, program: str, settings: Settings) -> Launch:
     command += [f"--memory={memory}m", f"--memory-swap={memory}m", "--ipc=private", f"--shm-size={settings.disk_mb}m"]
     command += [f"--pids-limit={settings.processes + _SPARE_PROCESSES}", "--ulimit=nofile=1024:1024"]
     command += [f"--tmpfs={path}:rw,exec,mode=1777,size={settings.disk_mb}m" for path in WRITABLE if path != "/dev/shm"]
+    command += ["--ulimit=nproc={0}:{0}".format(_most_processes())]
     if name == "podman":
-        most = _most_processes()
         command += ["--read-only-tmpfs=false", "--image-volume=ignore", "--http-proxy=false", "--systemd=false"]
-        command += ["--env-host=false", "--no-hosts", "--pid=private", f"--ulimit=nproc={most}:{most}"]
+        command += ["--env-host=false", "--no-hosts", "--pid=private"]
     command += ["--entrypoint=python3", "--", settings.image, *_PYTHON_FLAGS]
     advice = (
         f"It needs `{name} info` to work, and an image with bash and python3 on this machine: "

@@ -102,7 +102,7 @@ class Target:
             named[f"reward {name}"] = name, "reward.functions"
         others = {role: open_saved(name, key, mesh, dtype) for role, (name, key) in named.items()}
         optimizer = make_optimizer(config.optimizer, config.steps, memory=config.memory)
-        critic = Critic.plan(config, model, algorithm.critic) if algorithm.critic else None
+        critic = Critic.plan(config, Saved(source, model), algorithm.critic) if algorithm.critic else None
         return Outline(config, Saved(source, model), algorithm, optimizer, others, critic)
 
 

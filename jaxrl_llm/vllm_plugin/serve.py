@@ -21,6 +21,8 @@ _FLAGS = {
     "--weight-transfer-config": json.dumps({"backend": NAME}),
     "--logprobs-mode": "processed_logprobs",  # the default ones ignore the temperature
     "--generation-config": "vllm",  # else the model's own penalties and limits apply
+    # Mistral's repositories also hold their own format, which vLLM would prefer.
+    **dict.fromkeys(("--config-format", "--tokenizer-mode", "--load-format"), "hf"),
     "--api-server-count": "1",  # the mirror and the lease live in that process
 }
 
@@ -29,7 +31,7 @@ def serve(flags: Sequence[str]) -> NoReturn:
     arguments = vllm_arguments(flags)
     if not importlib.util.find_spec("vllm"):
         raise UserError("vLLM is not installed here. In a clone of jaxrl_llm, run: pip install '.[vllm]'")
-    arguments[2:2] = _text_only(arguments[1])
+    arguments += _text_only(arguments[1])
     os.execve(sys.executable, [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments], vllm_environment())
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl_llm import fit
+from jaxrl_llm import cli, fit
 from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.learner.checkpoints import Position
 from jaxrl_llm.learner.frozen import load_frozen
@@ -76,6 +76,8 @@ def test_a_resume_and_a_fork_are_the_same_run(case, tmp_path):
     assert resumed.steps_trained == 4 and tiny.same_weights(resumed.export, alone.export)
     assert case.method != "ppo" or tiny.same_weights(resumed.workdir / "critic", alone.workdir / "critic")
     assert tiny.untimed(resumed.metrics) == tiny.untimed(alone.metrics)
+    assert cli.main(["export", str(alone.workdir), str(tmp_path / "exported")]) == 0
+    assert tiny.relative_error(tiny.tensors(tmp_path / "exported"), tiny.tensors(alone.export)) < 1e-6
     fork = case.fit(tmp_path / "fork", checkpoint__fork=f"{alone.workdir}/3", **saving)
     assert tiny.same_weights(fork.export, alone.export)
 

@@ -65,6 +65,15 @@ def test_the_outline_is_what_a_run_loads_and_its_loss_can_read(model_folder, tmp
 
 
 @pytest.mark.wide
+@pytest.mark.parametrize("offload", ["", "critic"])
+def test_auto_remat_counts_a_critics_turn(model_folder, tmp_path, offload):
+    config = tiny.config(model_folder, tmp_path, "ppo", model__remat="auto", memory__budget_gb=1.0)
+    plan = with_fitting_remat(plan_of(config, memory__offload=offload))
+    assert plan.model.remat == plan.critic.model.remat == "none"
+    assert Outline.of(plan).compiled("gradient")["critic"] > sum(Outline.of(plan).held().values())
+
+
+@pytest.mark.wide
 def test_a_run_resumes_with_the_optimizer_offloaded_or_not(model_folder, tmp_path):
     def train(name, *offloads):
         config = tiny.config(model_folder, tmp_path / name, "sft", **{"checkpoint.every": 1})

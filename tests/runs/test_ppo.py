@@ -40,9 +40,9 @@ def test_the_critic_warms_up_alone_and_the_kl_weight_follows_its_target(left_alo
     assert column(left_alone, "critic/learning_rate") == pytest.approx([0.01] * 4)
     first, *_, last = column(left_alone, "critic/value")
     assert first == 0 and last > 0.1  # towards the rewards' mean
-    # The policy first moves in step 3. 16 episodes are half the horizon, so each step changes the weight by a tenth.
+    # The policy first moves in step 3. 16 episodes are half the horizon, so the weight then changes by a tenth.
     assert column(left_alone, "kl/episode")[:3] == pytest.approx([0, 0, 0], abs=1e-5)
-    assert column(left_alone, "kl/beta") == pytest.approx([0.1, 0.09, 0.081, 0.0729])
+    assert column(left_alone, "kl/beta") == pytest.approx([0.1, 0.1, 0.1, 0.09])
 
 
 @pytest.mark.parametrize("offload", ["critic", pytest.param("", marks=wide), pytest.param("optimizer", marks=wide)])
@@ -88,6 +88,28 @@ def test_a_critic_starts_from_a_reward_model_a_checkpoint_or_an_export(model_fol
     assert tiny.relative_error(tiny.tensors(earlier / "critic"), tiny.tensors(judge.export)) > 1e-3
     fresh = start("other", other_model)
     assert not fresh.pop("score.weight").any() and tiny.relative_error(fresh, tiny.tensors(other_model)) == 0
+
+
+def test_a_folder_named_critic_is_not_replaced(model_folder, tmp_path):
+    shutil.copytree(model_folder, tmp_path / "critic")
+    for name, message in (("", "has a critic but no checkpoint"), (tmp_path / "critic", "the run ends by replacing")):
+        with pytest.raises(UserError, match=message):
+            fit(ppo(model_folder, tmp_path, critic__name=str(name)))
+
+
+@wide
+def test_a_fork_that_names_another_critic_gets_it(left_alone, model_folder, tmp_path):
+    slow = fit(ppo(model_folder, tmp_path / "slow", steps=2, critic__learning_rate=1e-5))
+    first = fit(ppo(model_folder, tmp_path / "a", steps=1, critic__name=f"{left_alone.workdir}/2"))
+    forked = {"critic__name": f"{slow.workdir}/2", "checkpoint__fork": f"{first.workdir}/1", "steps": 2}
+    second = fit(ppo(model_folder, tmp_path / "b", **forked))
+    assert second.metrics[-1]["critic/value"] < 0.01 < first.metrics[-1]["critic/value"]
+
+
+@wide
+def test_online_dpos_gap_is_from_before_the_steps_updates(model_folder, tmp_path):
+    result = fit(tiny.config(model_folder, tmp_path, "online_dpo", batch__epochs=2, optimizer__learning_rate=0.01))
+    assert max(column(result, "rollout/logprob_gap")) < 1e-4 < min(column(result, "kl"))
 
 
 @wide

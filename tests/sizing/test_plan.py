@@ -69,6 +69,13 @@ def test_qlora_on_a_t4_holds_four_bits_a_weight_and_no_reference(sheet):
     assert (found["parts"]["gradients"], found["parts"]["other models"]) == (4 * adapter, 0)
 
 
+def test_a_critic_holds_its_weights_and_moments_unless_it_is_offloaded(sheet):
+    kept, offloaded = (sheet("ppo", "v5p:2x2x2", memory__offload=name) for name in ("", "critic"))
+    expected = 12 * (WEIGHTS - 151_935 * 4096) / 8
+    assert kept["parts"]["critic"] == pytest.approx(expected, 1e-3) and offloaded["parts"]["critic"] < 16
+    assert kept["estimated"]["critic"] - offloaded["estimated"]["critic"] == pytest.approx(expected * 2 / 3, 1e-3)
+
+
 def test_a_teacher_and_a_reward_model_are_counted(sheet):
     large = {"teacher__name": MODELS / "70b"}, {"reward__functions": MODELS / "70b"}
     for name, other in zip(("distill", "grpo"), large, strict=True):

@@ -28,7 +28,10 @@ def test_each_family_stays_on_policy(tmp_path, family, tied):
 @pytest.mark.parametrize("family", ["mistral", "gemma3", "gemma3_multimodal", "olmo2", "olmo3", "qwen3_moe"])
 def test_windows_norms_and_experts_stay_on_policy(tmp_path, family):
     model = reference.write_model(tmp_path / "model", family)
-    with RealServer(model, tmp_path / "log", "--skip-load") as server:
+    if family == "mistral":  # whose repositories hold a second format
+        for name in ("params.json", "consolidated.safetensors"):
+            (model / name).write_text("{}")
+    with RealServer(model, tmp_path / "log", *["--skip-load"] * (family != "mistral")) as server:
         config = through(tiny.config(model, tmp_path / "run"), server.wait().url, steps=3, mesh__expert=2, **FAST)
         assert_on_policy(fit(config, train_data=ROWS), 3)
 
