@@ -31,7 +31,7 @@ def grpo(args: argparse.Namespace) -> tuple[ConfigDict, dict[str, Any]]:
     workload, config = workloads.WORKLOADS[args.workload], jaxrl_llm.get_config("grpo")
     config.steps = args.steps or workload.steps
     config.data.train, config.data.eval, config.data.shuffle = args.train, args.eval, workload.shuffle
-    config.batch.size, config.rollout.group_size = workloads.PROMPTS_PER_STEP, workloads.GROUP_SIZE
+    config.batch.size, config.rollout.group_size = workload.prompts, workloads.GROUP_SIZE
     config.rollout.max_new_tokens, config.rollout.ignore_eos = workload.new_tokens, workload.ignore_eos
     config.optimizer.learning_rate = workload.learning_rate
     return config, {"rewards": [workload.reward]}

@@ -43,7 +43,7 @@ def grpo(args: argparse.Namespace, shared: dict[str, Any], **arguments: Any) -> 
         max_steps=args.steps or workload.steps,
         num_generations=workloads.GROUP_SIZE,
         per_device_train_batch_size=workloads.GROUP_SIZE,
-        gradient_accumulation_steps=workloads.PROMPTS_PER_STEP,
+        gradient_accumulation_steps=workload.prompts,
         max_completion_length=workload.new_tokens,
         generation_kwargs={"min_new_tokens": workload.new_tokens} if workload.ignore_eos else None,
         shuffle_dataset=workload.shuffle,

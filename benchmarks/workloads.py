@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-PROMPTS_PER_STEP = 4
 GROUP_SIZE = 8
 PAIRS_PER_STEP, DPO_STEPS, DPO_LEARNING_RATE = 8, 4, 1e-6
 Messages = list[dict[str, str]]
@@ -33,10 +32,14 @@ class Workload:
     shuffle: bool
     learning_rate: float
     reward: Callable[..., list[float]]
+    prompts: int = 4  # in a step
 
 
 WORKLOADS = {
     "step": Workload(steps=4, new_tokens=64, ignore_eos=True, shuffle=False, learning_rate=1e-6, reward=checksum),
+    "long": Workload(
+        4, new_tokens=256, ignore_eos=False, shuffle=False, learning_rate=1e-6, reward=checksum, prompts=2
+    ),
     "learn": Workload(
         steps=30, new_tokens=12, ignore_eos=False, shuffle=True, learning_rate=2e-5, reward=ends_with_answer
     ),

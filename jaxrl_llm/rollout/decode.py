@@ -1,171 +1,236 @@
-"""The sampler's two compiled programs. A prompt's keys and values are stored once, for all its samples."""
+"""The sampler's compiled programs, over slots that each hold a prompt and some lanes of replies to it.
+
+A prompt's keys and values are stored once for all its lanes. Slots begin at different times, but their replies' caches
+are rings that all turn together, so a step writes one column.
+"""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
 from jaxrl_llm.models import head
+from jaxrl_llm.models.architecture import Architecture
 from jaxrl_llm.models.attention import packed_attention
 from jaxrl_llm.models.decoder import Decoder
-from jaxrl_llm.models.layers import Heads
+from jaxrl_llm.models.layers import Heads, Layer
 from jaxrl_llm.models.ops import MASKED_SCORE, contract
 from jaxrl_llm.parallel.mesh import constrain
 from jaxrl_llm.rollout.draw import draw
 from jaxrl_llm.rollout.sampler import Sampling
 
-PromptCache = tuple[
-    Float[Array, "shard kv_heads prompt head length"], Float[Array, "shard kv_heads prompt length head"]
-]
-# `reply` is shard x kv_heads x prompt x sample. Were these apart, XLA would copy the cache to merge them for a matmul.
-ReplyCache = tuple[Float[Array, "reply new head"], Float[Array, "reply new head"]]
+PromptCache = tuple[Float[Array, "shard kv_heads slot head length"], Float[Array, "shard kv_heads slot length head"]]
+# `reply` is shard x kv_heads x slot x lane. Were these apart, XLA would copy the cache to merge them for a matmul.
+ReplyCache = tuple[Float[Array, "reply head new"], Float[Array, "reply new head"]]
+_GENERATOR = "threefry2x32"
 
 
 class Prompts(NamedTuple):
-    """Packed as in training, so a system prompt is computed once for each shard."""
+    """For some of the slots. Packed as in training, so a system prompt is computed once for each shard."""
 
     tokens: Int[ArrayLike, "shard size"]
     positions: Int[ArrayLike, "shard size"]
     span_end: Int[ArrayLike, "shard size"]
-    slots: Int[ArrayLike, "shard prompt length"]  # where each prompt's tokens are
-    lengths: Int[ArrayLike, "shard prompt"]  # 0 for padding
-    keys: UInt32[ArrayLike, "shard prompt 5"]  # a DrawKey, and the number of the first sample
+    places: Int[ArrayLike, "shard slot length"]  # where each prompt's tokens are
+    lengths: Int[ArrayLike, "shard slot"]  # 0 leaves a slot as it is
+    limits: Int[ArrayLike, "shard slot"]  # of its replies
+    keys: UInt32[ArrayLike, "shard slot 5"]  # a DrawKey, and the number of the first sample
 
 
-class Context(NamedTuple):
-    """What decoding reads and never changes."""
-
-    caches: list[PromptCache]  # by layer
-    lengths: Int[Array, "shard prompt"]
-    keys: Key[Array, "shard prompt sample"]
-
-
-class Replies(NamedTuple):
-    drawn: Int[Array, ""]
-    tokens: Int[Array, "shard prompt sample new"]
-    logprobs: Float[Array, "shard prompt sample new"]
-    lengths: Int[Array, "shard prompt sample"]
-    stopped: Bool[Array, "shard prompt sample"]
-    caches: list[ReplyCache]  # by layer
+class Lanes(NamedTuple):
+    prompt_lengths: Int[Array, "shard slot"]
+    limits: Int[Array, "shard slot"]
+    keys: UInt32[Array, "shard slot lane 2"]
+    tokens: Int[Array, "shard slot lane new"]
+    logprobs: Float[Array, "shard slot lane new"]
+    lengths: Int[Array, "shard slot lane"]
+    is_live: Bool[Array, "shard slot lane"]
 
 
-def prefill(decoder: Decoder, prompts: Prompts, sampling: Sampling) -> tuple[Context, Replies]:
-    """Reads the prompts and draws each reply's first token."""
-    arch, lengths, positions = decoder.arch, jnp.asarray(prompts.lengths), jnp.asarray(prompts.positions)
-    take = jax.vmap(lambda row, slots: row[slots])
+class State(NamedTuple):
+    lanes: Lanes
+    prompts: list[PromptCache]  # by layer
+    replies: list[ReplyCache]
+    column: Int[Array, ""]  # of the rings, to be written next
 
-    def attend(q: Heads, k: Heads, v: Heads, window: int) -> tuple[Heads, PromptCache]:
-        keys, values = (constrain(jnp.moveaxis(take(x, prompts.slots), 3, 1), "batch", "heads") for x in (k, v))
-        mixed = packed_attention(q, k, v, jnp.asarray(prompts.span_end), decoder.attention, window, positions)
-        return mixed, (keys.swapaxes(-1, -2), values)
 
-    hidden, (keys, values), _ = decoder(jnp.asarray(prompts.tokens), positions, attend)
-    last = jnp.take_along_axis(prompts.slots, jnp.maximum(lengths - 1, 0)[..., None], axis=-1)[..., 0]
-    logits = head.logits(take(hidden, last), decoder.head().astype(decoder.dtype))
+class Move(NamedTuple):
+    """Where each slot and lane of a smaller state comes from, within its shard."""
 
-    sample_keys = jax.vmap(jax.vmap(functools.partial(_sample_keys, samples=sampling.samples)))(
-        jnp.asarray(prompts.keys)
-    )
-    context = Context(list(zip(keys, values, strict=True)), lengths, sample_keys)
-    shape, new = sample_keys.shape, sampling.max_new_tokens
-    cache = jnp.zeros((sample_keys.size * arch.num_kv_heads, new, arch.head_dim), decoder.dtype)
-    replies = Replies(
-        drawn=jnp.int32(0),
+    slots: Int[ArrayLike, "shard slot"]
+    lanes: Int[ArrayLike, "shard slot lane"]
+    is_live: Bool[ArrayLike, "shard slot lane"]
+
+
+def empty(arch: Architecture, dtype: jnp.dtype, shape: tuple[int, int, int], length: int, new: int) -> State:
+    """`shape` is of the shards, slots and lanes."""
+    (shards, slots, lanes), kv_heads, size = shape, arch.num_kv_heads, arch.head_dim
+
+    def caches(*rows: int, tokens: int) -> list[tuple[Array, Array]]:
+        return [(jnp.zeros((*rows, size, tokens), dtype), jnp.zeros((*rows, tokens, size), dtype))] * arch.num_layers
+
+    idle = Lanes(
+        prompt_lengths=jnp.zeros(shape[:2], jnp.int32),
+        limits=jnp.zeros(shape[:2], jnp.int32),
+        keys=jnp.zeros((*shape, 2), jnp.uint32),
         tokens=jnp.zeros((*shape, new), jnp.int32),
         logprobs=jnp.zeros((*shape, new), jnp.float32),
         lengths=jnp.zeros(shape, jnp.int32),
-        stopped=jnp.broadcast_to((lengths == 0)[..., None], shape),
-        caches=[(cache, cache)] * arch.num_layers,
+        is_live=jnp.zeros(shape, bool),
     )
-    logits = jnp.broadcast_to(logits[:, :, None], (*shape, arch.vocab_size))
-    return context, _laid_out(_append(replies, logits, context, sampling))
+    prompts = caches(shards, kv_heads, slots, tokens=length)
+    return _laid_out(State(idle, prompts, caches(shards * kv_heads * slots * lanes, tokens=new), jnp.int32(0)))
 
 
-def decode(decoder: Decoder, context: Context, replies: Replies, until: Int[Array, ""], sampling: Sampling) -> Replies:
-    """Draws until every reply has stopped or has `until` tokens."""
-    layers, head_weight = decoder.unstack(), decoder.head()
-    shape = replies.stopped.shape
+def prefill(decoder: Decoder, state: State, prompts: Prompts, sampling: Sampling) -> State:
+    """Reads prompts into their slots, and draws each of their replies' first token."""
+    tokens, positions, span_end, places, lengths, limits, keys = map(jnp.asarray, prompts)
+    take, is_new, old = jax.vmap(lambda row, places: row[places]), lengths > 0, state.lanes
+
+    def attend(q: Heads, k: Heads, v: Heads, window: int) -> tuple[Heads, tuple[Heads, Heads]]:
+        return packed_attention(q, k, v, span_end, decoder.attention, window, positions), (k, v)
+
+    def stored(cache: PromptCache, *packed: Heads) -> PromptCache:
+        k, v = (jnp.moveaxis(take(x, places), 3, 1) for x in packed)
+        where = is_new[:, None, :, None, None]
+        return jnp.where(where, k.swapaxes(-1, -2), cache[0]), jnp.where(where, v, cache[1])
+
+    hidden, packed, _ = decoder(tokens, positions, attend)
+    last = jnp.take_along_axis(places, jnp.maximum(lengths - 1, 0)[..., None], axis=-1)[..., 0]
+    logits = head.logits(take(hidden, last), decoder.head().astype(decoder.dtype))
+
+    shape = old.is_live.shape
+    keys = jax.vmap(jax.vmap(functools.partial(_lane_keys, lanes=shape[-1])))(keys)
+    new = Lanes(lengths, limits, keys, old.tokens, old.logprobs, jnp.zeros(shape, jnp.int32), jnp.ones(shape, bool))
+    new = _append(new, jnp.broadcast_to(logits[:, :, None], (*shape, logits.shape[-1])), sampling)
+    lanes = jax.tree.map(lambda x, y: jnp.where(jnp.expand_dims(is_new, range(2, x.ndim)), x, y), new, old)
+    return _laid_out(state._replace(lanes=lanes, prompts=list(map(stored, state.prompts, *packed))))
+
+
+def decode(decoder: Decoder, layers: Sequence[Layer], state: State, steps: Int[Array, ""], sampling: Sampling) -> State:
+    """Draws up to `steps` more tokens for every live lane. `layers` are the decoder's, unstacked."""
+    shape, new = state.lanes.is_live.shape, sampling.max_new_tokens
     # Made before the loop. Inside it, XLA computes the sines again for every head of every layer.
-    tables = decoder.rotations(context.lengths[..., None] + jnp.arange(sampling.max_new_tokens))
+    tables = decoder.rotations(state.lanes.prompt_lengths[..., None] + jnp.arange(new))
 
-    def step(replies: Replies) -> Replies:
-        index = replies.drawn - 1
-        tokens = replies.tokens[..., index].reshape(shape[0], -1)
-        rotations = {
-            rope: jax.tree.map(lambda x: x[:, :, index].repeat(sampling.samples, 1), table)
-            for rope, table in tables.items()
-        }
+    def step(carry: tuple[Lanes, list[ReplyCache], Array]) -> tuple[Lanes, list[ReplyCache], Array]:
+        lanes, caches, clock = carry
+        index = jnp.maximum(lanes.lengths.max(-1) - 1, 0)  # a slot's live lanes are equally long
+
+        def current(table: Array) -> Array:
+            return jnp.take_along_axis(table, index[..., None, None, None], axis=2)[:, :, 0].repeat(shape[-1], 1)
+
+        tokens = jnp.take_along_axis(lanes.tokens, index[..., None, None], axis=-1).reshape(shape[0], -1)
+        place: dict[str, Any] = {"lengths": lanes.prompt_lengths, "index": index, "column": clock % new}
         attends = [
-            functools.partial(_attend, prompt=prompt, reply=reply, lengths=context.lengths, index=index)
-            for prompt, reply in zip(context.caches, replies.caches, strict=True)
+            functools.partial(_attend, prompt=prompt, reply=reply, **place)
+            for prompt, reply in zip(state.prompts, caches, strict=True)
         ]
+        rotations = {rope: jax.tree.map(current, table) for rope, table in tables.items()}
         hidden, caches = decoder.unrolled(layers, tokens, rotations, attends)
-        logits = head.logits(hidden, head_weight).reshape(*shape, -1)
-        return _append(replies._replace(caches=caches), logits, context, sampling)
+        return _append(lanes, head.logits(hidden, decoder.head()).reshape(*shape, -1), sampling), caches, clock + 1
 
-    return _laid_out(
-        jax.lax.while_loop(lambda replies: (replies.drawn < until) & ~replies.stopped.all(), step, replies)
+    lanes, caches, clock = jax.lax.while_loop(
+        lambda carry: (carry[2] < state.column + steps) & carry[0].is_live.any(),
+        step,
+        (state.lanes, state.replies, state.column),
     )
+    return _laid_out(State(lanes, state.prompts, caches, clock % new))
 
 
-def _sample_keys(key: UInt32[Array, "5"], samples: int) -> Key[Array, " sample"]:
-    prompt_key = functools.reduce(jax.random.fold_in, key[1:4], jax.random.key(key[0], impl="threefry2x32"))
-    return jax.vmap(jax.random.fold_in, (None, 0))(prompt_key, key[4] + jnp.arange(samples, dtype=key.dtype))
+def moved_lanes(lanes: Lanes, move: Move) -> Lanes:
+    def take(x: Array) -> Array:
+        return constrain(jax.vmap(_pick if x.ndim > 2 else lambda x, move: x[move.slots])(x, move), "batch")
+
+    moved, is_live = jax.tree.map(take, lanes), constrain(jnp.asarray(move.is_live), "batch")
+    return moved._replace(is_live=is_live, lengths=moved.lengths * is_live)
 
 
-def _append(
-    replies: Replies, logits: Float[Array, "shard prompt sample vocab"], context: Context, sampling: Sampling
-) -> Replies:
-    def draw_one(key: Array, logits: Array) -> tuple[Array, Array]:
-        return draw(jax.random.fold_in(key, replies.drawn), logits, sampling)
+def moved_layer(prompt: PromptCache, reply: ReplyCache, move: Move) -> tuple[PromptCache, ReplyCache]:
+    def take_slots(x: Array) -> Array:
+        return constrain(jax.vmap(lambda x, slots: x[:, slots])(x, move.slots), "batch", "heads")
 
-    tokens, logprobs = jax.vmap(jax.vmap(jax.vmap(draw_one)))(context.keys, logits)
-    return replies._replace(
-        drawn=replies.drawn + 1,
-        tokens=jax.lax.dynamic_update_index_in_dim(replies.tokens, tokens, replies.drawn, axis=-1),
-        logprobs=jax.lax.dynamic_update_index_in_dim(replies.logprobs, logprobs, replies.drawn, axis=-1),
-        lengths=replies.lengths + ~replies.stopped,
-        stopped=replies.stopped | (tokens[..., None] == jnp.array(sampling.stop_ids, jnp.int32)).any(-1),
+    def take_lanes(x: Array) -> Array:
+        by_lane = x.reshape(*prompt[0].shape[:3], -1, *x.shape[1:])
+        return constrain(jax.vmap(jax.vmap(_pick, (0, None)))(by_lane, move).reshape(-1, *x.shape[1:]), "batch_heads")
+
+    return jax.tree.map(take_slots, prompt), jax.tree.map(take_lanes, reply)
+
+
+def _pick(x: Array, move: Move) -> Array:
+    return x[jnp.asarray(move.slots)[:, None], move.lanes]
+
+
+def _lane_keys(key: UInt32[Array, "5"], lanes: int) -> UInt32[Array, "lane 2"]:
+    prompt_key = functools.reduce(jax.random.fold_in, key[1:4], jax.random.key(key[0], impl=_GENERATOR))
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(prompt_key, key[4] + jnp.arange(lanes, dtype=key.dtype))
+    return jax.random.key_data(keys)
+
+
+def _append(lanes: Lanes, logits: Float[Array, "shard slot lane vocab"], sampling: Sampling) -> Lanes:
+    def draw_one(key: Array, drawn: Array, logits: Array) -> tuple[Array, Array]:
+        return draw(jax.random.fold_in(jax.random.wrap_key_data(key, impl=_GENERATOR), drawn), logits, sampling)
+
+    tokens, logprobs = jax.vmap(jax.vmap(jax.vmap(draw_one)))(lanes.keys, lanes.lengths, logits)
+    is_next = lanes.is_live[..., None] & (jnp.arange(sampling.max_new_tokens) == lanes.lengths[..., None])
+    lengths, stops = lanes.lengths + lanes.is_live, jnp.array(sampling.stop_ids, jnp.int32)
+    return lanes._replace(
+        tokens=jnp.where(is_next, tokens[..., None], lanes.tokens),
+        logprobs=jnp.where(is_next, logprobs[..., None], lanes.logprobs),
+        lengths=lengths,
+        is_live=lanes.is_live & (lengths < lanes.limits[..., None]) & (tokens[..., None] != stops).all(-1),
     )
 
 
 def _attend(
-    q: Heads, k: Heads, v: Heads, window: int, *, prompt: PromptCache, reply: ReplyCache, lengths: Array, index: Array
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    window: int,
+    *,
+    prompt: PromptCache,
+    reply: ReplyCache,
+    lengths: Int[Array, "shard slot"],
+    index: Int[Array, "shard slot"],
+    column: Int[Array, ""],
 ) -> tuple[Heads, ReplyCache]:
-    """One token's attention over its prompt and its own reply, under one softmax."""
-    shards, kv_heads, prompts, length, head_dim = prompt[1].shape
-    rows, new, _ = reply[0].shape
-    by_prompt = shards, kv_heads, prompts, -1
+    """The attention of a reply's token `index` over its prompt and its own reply, under one softmax."""
+    shards, kv_heads, slots, length, head_dim = prompt[1].shape
+    rows, new, _ = reply[1].shape
+    by_slot = shards, kv_heads, slots, -1
 
     def by_reply(x: Heads) -> Float[Array, "reply query head"]:
         x = x.reshape(*x.shape[:2], kv_heads, -1, head_dim).swapaxes(1, 2)
         return constrain(x.reshape(rows, -1, head_dim), "batch_heads")
 
-    keys, values = (
-        jax.lax.dynamic_update_slice_in_dim(cache, by_reply(x), index, axis=1)
-        for cache, x in zip(reply, (k, v), strict=True)
-    )
-    queries = by_reply(q)
-    prompt_scores = contract("shpqd,shpdt->shpqt", queries.reshape(*by_prompt, head_dim), prompt[0], jnp.float32)
-    # Keys' places, from the reply's first token.
-    in_prompt, in_reply = jnp.arange(length) - lengths[:, None, :, None, None], jnp.arange(new)
-    sees_prompt, sees_reply = in_prompt < 0, in_reply <= index
+    keys = jax.lax.dynamic_update_slice_in_dim(reply[0], by_reply(k).swapaxes(1, 2), column, axis=2)
+    values = jax.lax.dynamic_update_slice_in_dim(reply[1], by_reply(v), column, axis=1)
+    queries, lengths, index = by_reply(q), lengths[:, None, :, None, None], index[:, None, :, None, None]
+    # How far back each key is.
+    in_prompt, in_reply = index + lengths - jnp.arange(length), (column - jnp.arange(new)) % new
+    sees_prompt, sees_reply = in_prompt > index, in_reply <= index
     if window:
-        sees_prompt, sees_reply = sees_prompt & (index - in_prompt < window), sees_reply & (index - in_reply < window)
-    prompt_scores = jnp.where(sees_prompt, prompt_scores, MASKED_SCORE)
-    reply_scores = jnp.where(sees_reply, contract("rqd,rtd->rqt", queries, keys, jnp.float32), MASKED_SCORE)
-    scores = jnp.concatenate([prompt_scores.reshape(rows, -1, length), reply_scores], axis=-1)
+        sees_prompt, sees_reply = sees_prompt & (in_prompt < window), sees_reply & (in_reply < window)
+    prompt_scores = contract("shpqd,shpdt->shpqt", queries.reshape(*by_slot, head_dim), prompt[0], jnp.float32)
+    reply_scores = contract("rqd,rdt->rqt", queries, keys, jnp.float32).reshape(*by_slot, new)
+    scores = jnp.concatenate(
+        [jnp.where(sees_prompt, prompt_scores, MASKED_SCORE), jnp.where(sees_reply, reply_scores, MASKED_SCORE)], -1
+    )
     weights = jax.nn.softmax(scores * head_dim**-0.5).astype(v.dtype)
-    out = contract("shpqt,shptd->shpqd", weights[..., :length].reshape(*by_prompt, length), prompt[1], jnp.float32)
-    out += contract("rqt,rtd->rqd", weights[..., length:], values, jnp.float32).reshape(out.shape)
-    out = out.astype(q.dtype).reshape(shards, kv_heads, q.shape[1], -1).swapaxes(1, 2)
+    out = contract("shpqt,shptd->shpqd", weights[..., :length], prompt[1], jnp.float32)
+    own = contract("rqt,rtd->rqd", weights[..., length:].reshape(rows, -1, new), values, jnp.float32)
+    out = (out + own.reshape(out.shape)).astype(q.dtype).reshape(shards, kv_heads, q.shape[1], -1).swapaxes(1, 2)
     return out.reshape(q.shape), (keys, values)
 
 
-def _laid_out(replies: Replies) -> Replies:
-    """One layout going in and coming out, so that decoding compiles once and updates its caches in place."""
-    rows = {name: constrain(getattr(replies, name), "batch") for name in ("tokens", "logprobs", "lengths", "stopped")}
-    caches = jax.tree.map(lambda cache: constrain(cache, "batch_heads"), replies.caches)
-    return Replies(drawn=constrain(replies.drawn), caches=caches, **rows)
+def _laid_out(state: State) -> State:
+    """One layout going in and coming out, so that each program compiles once and updates the caches in place."""
+    return State(
+        jax.tree.map(lambda x: constrain(x, "batch"), state.lanes),
+        jax.tree.map(lambda x: constrain(x, "batch", "heads"), state.prompts),
+        jax.tree.map(lambda x: constrain(x, "batch_heads"), state.replies),
+        constrain(state.column),
+    )

@@ -1,4 +1,4 @@
-"""The built-in sampler: runs on the trainer's own devices, a bounded wave of prompts at a time."""
+"""The built-in sampler: runs on the trainer's own devices, with a bounded batch that it keeps full."""
 
 import asyncio
 import concurrent.futures
@@ -8,20 +8,24 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 import jax
-import numpy as np
 
 from jaxrl_llm.background import event_loop
-from jaxrl_llm.data.packing import PrefixTree, power_of_two, sort_key
+from jaxrl_llm.data.packing import power_of_two
+from jaxrl_llm.models.decoder import Decoder
+from jaxrl_llm.models.layers import Layer
 from jaxrl_llm.models.model import Model, Params
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parallel.arrays import to_devices, to_host
 from jaxrl_llm.parallel.mesh import data_shards, sharding, without_context, without_fsdp
-from jaxrl_llm.rollout.decode import Context, Prompts, Replies, decode, prefill
+from jaxrl_llm.rollout import decode
+from jaxrl_llm.rollout.decode import Move, Prompts, State
 from jaxrl_llm.rollout.game import Game
 from jaxrl_llm.rollout.sampler import Completion, DrawKey, OnGroup, Request, Sampling, finished, wait_for
+from jaxrl_llm.rollout.schedule import Schedule
 
-_TOKENS_BETWEEN_POLLS = 128
-_FEWEST_TURNS = 8  # in a wave
+_TOKENS_BETWEEN_POLLS = 16  # and between changes to the batch
+_FEWEST_TURNS = 8  # in a batch
+_moved_layer, _moved_lanes = jax.jit(decode.moved_layer), jax.jit(decode.moved_lanes)
 
 
 class JaxSampler:
@@ -37,23 +41,23 @@ class JaxSampler:
         self._params: Params = {}
         self._version, plain = 0, model.plain
 
-        @functools.partial(jax.jit, static_argnames="sampling")
-        def prefill_prompts(params: Params, prompts: Prompts, sampling: Sampling) -> tuple[Context, Replies]:
+        @functools.partial(jax.jit, static_argnames="sampling", donate_argnames="state")
+        def prefill_prompts(params: Params, state: State, prompts: Prompts, sampling: Sampling) -> State:
             params = jax.lax.with_sharding_constraint(params, model.shardings)  # onto this mesh: nothing moves
-            return prefill(model.bind(params), prompts, sampling)
+            return decode.prefill(model.bind(params), state, prompts, sampling)
 
-        @functools.partial(jax.jit, static_argnames="sampling", donate_argnames="replies")
-        def decode_replies(
-            params: Params, context: Context, replies: Replies, until: int, sampling: Sampling
-        ) -> Replies:
+        @jax.jit
+        def ready_weights(params: Params) -> tuple[Decoder, list[Layer]]:
+            """Merged, cast, gathered and unstacked once, rather than for every token."""
             params = jax.lax.with_sharding_constraint(params, model.shardings)
-            # Merged, cast and gathered here, once, rather than for every token.
             params = {name: model.merged(model.parts(params, name), model.dtype) for name in plain.abstract}
-            if gather_weights:
-                params = jax.lax.with_sharding_constraint(params, jax.tree.map(without_fsdp, plain.shardings))
-            return decode(plain.bind(params), context, replies, jax.numpy.asarray(until), sampling)
+            layouts = jax.tree.map(without_fsdp, plain.shardings) if gather_weights else plain.shardings
+            return plain.bind(jax.lax.with_sharding_constraint(params, layouts)).unstacked()
 
-        self._prefill, self._decode = prefill_prompts, decode_replies
+        self._prefill, self._ready = prefill_prompts, ready_weights
+        # Partials, so that their programs are freed with the sampler.
+        self._empty = jax.jit(functools.partial(decode.empty, model.arch, model.dtype), static_argnums=(0, 1, 2))
+        self._decode = jax.jit(functools.partial(decode.decode), static_argnums=4, donate_argnums=2)
 
     def sync(self, params: Params, version: int) -> None:
         self._params, self._version = params, version  # the trainer's own arrays: nothing is copied
@@ -93,49 +97,36 @@ class JaxSampler:
         length = 64 if longest <= 64 else power_of_two(longest, at_least=256)
         fit = max(1, self._cache_tokens // (length + sampling.samples * sampling.max_new_tokens))
         waves = math.ceil(len(requests) / (shards * fit))
-        per_shard = math.ceil(len(requests) / (shards * waves))  # equal waves: one shape, and the least padding
+        per_shard = math.ceil(len(requests) / (shards * waves))  # the least padding, if replies are equally long
         if requests[0].max_tokens:  # every round has another number of turns
             per_shard = min(fit, power_of_two(per_shard, _FEWEST_TURNS))
 
-        order = sorted(range(len(requests)), key=lambda index: sort_key(np.asarray(requests[index].prompt_ids)))
-        groups: dict[int, list[Completion]] = {}
-        for start in range(0, len(order), shards * per_shard):
-            wave = order[start : start + shards * per_shard]
-            prompts = _pack_prompts([requests[index] for index in wave], shards, per_shard, length)
-            most = max(requests[index].max_tokens for index in wave) or sampling.max_new_tokens
-            groups.update(zip(wave, self._sample(prompts, sampling, most), strict=False))  # padding comes last
-            if on_group and hosts.is_leader():
-                for index in wave:
-                    on_group(index, groups[index])
-        return [groups[index] for index in range(len(requests))]
+        shape = shards, per_shard, sampling.samples
+        schedule, by_row = Schedule(requests, sampling, shape, length), sharding(self._mesh, "batch")
 
-    def _sample(self, prompts: Prompts, sampling: Sampling, most: int) -> list[list[Completion]]:
+        def group(number: int) -> list[Completion]:
+            return [schedule.groups[number][sample] for sample in range(sampling.samples)]
+
         with jax.set_mesh(self._mesh):
+            weights, state = self._ready(self._params), self._empty(shape, length, sampling.max_new_tokens)
+        while schedule.has_waiting or schedule.has_live:
             self._poll()
-            prompts = to_devices(prompts, sharding(self._mesh, "batch"))
-            context, replies = self._prefill(self._params, prompts, sampling)
-            while (drawn := int(replies.drawn)) < most and not to_host(replies.stopped).all():
-                self._poll()
-                until = min(drawn + _TOKENS_BETWEEN_POLLS, most)
-                replies = self._decode(self._params, context, replies, until, sampling)
-        tokens, logprobs, lengths, stopped = to_host(replies[1:5])
-
-        def completion(at: tuple[int, ...]) -> Completion:
-            n, reason = lengths[at], "stop" if stopped[at] else "length"
-            return Completion(tokens[at][:n].tolist(), logprobs[at][:n].tolist(), [self._version] * n, reason)
-
-        return [[completion((*at, n)) for n in range(sampling.samples)] for at in np.ndindex(lengths.shape[:2])]
+            with jax.set_mesh(self._mesh):
+                if prompts := schedule.admit():
+                    state = self._prefill(self._params, state, to_devices(prompts, by_row), sampling)
+                elif move := schedule.shrink():
+                    state = _moved(state, to_devices(move, by_row))
+                state = self._decode(*weights, state, _TOKENS_BETWEEN_POLLS, sampling)
+            for number in schedule.collect(to_host(state.lanes), self._version):
+                if on_group and hosts.is_leader():
+                    on_group(number, group(number))
+        return list(map(group, range(len(requests))))
 
 
-def _pack_prompts(requests: Sequence[Request], shards: int, per_shard: int, length: int) -> Prompts:
-    trees = [PrefixTree() for _ in range(shards)]
-    slots = np.zeros((shards, per_shard, length), np.int32)
-    lengths = np.zeros((shards, per_shard), np.int32)
-    keys = np.zeros((shards, per_shard, 5), np.uint32)
-    for index, request in enumerate(requests):
-        at = shard, _ = divmod(index, per_shard)
-        lengths[at], keys[at] = len(request.prompt_ids), (*request.key, request.sample)
-        slots[at][: lengths[at]] = trees[shard].add(np.asarray(request.prompt_ids))
-    size = min(power_of_two(max(tree.size for tree in trees)), per_shard * length)
-    tokens, positions, span_end = np.stack([tree.arrays(size) for tree in trees], axis=1)
-    return Prompts(tokens, positions, span_end, slots, lengths, keys)
+def _moved(state: State, move: Move) -> State:
+    """A layer at a time, and in place of the old, so that the caches are never held twice."""
+    for n in range(len(state.prompts)):
+        state.prompts[n], state.replies[n] = jax.block_until_ready(
+            _moved_layer(state.prompts[n], state.replies[n], move)
+        )
+    return state._replace(lanes=_moved_lanes(state.lanes, move))

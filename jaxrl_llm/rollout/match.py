@@ -104,9 +104,9 @@ class Match:
 
     async def take(self, reply: Completion) -> None:
         """The environment answers the last reply too, for its reward, but nothing follows that in the ids."""
-        ids = reply.ids[: self.request.max_tokens]
+        ids = reply.ids
         has_stopped, turn = ids[-1] in self._sampling.stop_ids, self.request.key.turn + 1
-        self._extend(ids, reply.logprobs[: len(ids)], reply.policy_versions[: len(ids)], sampled=True)
+        self._extend(ids, reply.logprobs, reply.policy_versions, sampled=True)
         self._ends.append(len(self._ids) - 1)
         self._messages.append(message := {"role": "assistant", "content": self._read(ids)})
         if self.opening is None:

@@ -70,6 +70,7 @@ class Table:
             self.requests.append(request)
             reply = replies[request.key.turn]
             ids = [*self.ids(reply), self.tokenizer.eos_token_id] if isinstance(reply, str) else reply
+            ids = ids[: request.max_tokens]
             return Completion(ids, [-1.0] * len(ids), [request.key.turn] * len(ids), "stop")
 
         async def rounds():

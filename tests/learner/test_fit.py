@@ -190,11 +190,11 @@ def test_each_function_compiles_once_for_each_shape(config, caplog):
     counts = Counter(re.findall(r"Compiling jit\((\w+)\)", caplog.text))
     assert counts["update"] == 1 and 1 <= counts["accumulate"] <= 2 and 1 <= counts["score"] <= 2  # two buckets
     # Training and evaluation, and for prefill the three sizes that four packed prompts can have.
-    assert counts["decode_replies"] == 2 and 2 <= counts["prefill_prompts"] <= 2 * 3
+    assert counts["decode"] == 2 and 2 <= counts["prefill_prompts"] <= 2 * 3
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("failing", ["jaxrl_llm.learner.step.combine", "jaxrl_llm.rollout.jax_sampler.Completion"])
+@pytest.mark.parametrize("failing", ["jaxrl_llm.learner.step.combine", "jaxrl_llm.rollout.schedule.Completion"])
 def test_fit_frees_its_memory_even_while_a_traceback_is_held(config, monkeypatch, failing):
     def alive():
         return sum(array.nbytes for array in jax.live_arrays())

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jaxrl_llm.rollout import jax_sampler
+from jaxrl_llm.rollout import jax_sampler, schedule
 from jaxrl_llm.rollout.jax_sampler import JaxSampler
 from jaxrl_llm.rollout.sampler import DrawKey, Request, Sampling
 from tests import tiny
@@ -75,12 +75,48 @@ def test_decoding_exits_early_and_goes_on_across_polls(model_folder, plain, monk
     expected, polls = ids(plain.generate(REQUESTS, long)), []
     monkeypatch.setattr(jax_sampler, "_TOKENS_BETWEEN_POLLS", 1)
     assert ids(sampler(model_folder, poll=lambda: polls.append(1)).generate(REQUESTS, long)) == expected
-    assert len(polls) == max(len(reply) for group in expected for reply in group) < 200
+    assert len(polls) + 1 == max(len(reply) for group in expected for reply in group) < 200
 
 
-def test_a_large_set_is_sampled_in_waves_that_fit_the_cache(model_folder, monkeypatch):
-    shapes, pack_prompts = [], jax_sampler._pack_prompts
-    monkeypatch.setattr(jax_sampler, "_pack_prompts", lambda *args: shapes.append(args[2:]) or pack_prompts(*args))
-    assert len(sampler(model_folder, cache_tokens=500).generate(REQUESTS * 20 + REQUESTS[:1], SAMPLING)) == 101
-    ((prompts, length),) = set(shapes)
-    assert prompts * (length + 4 * 8) <= 500
+def watch(made, monkeypatch):
+    """Each call's lanes, as they go in."""
+    seen, decode = [], made._decode
+    monkeypatch.setattr(made, "_decode", lambda *args: seen.append(np.array(args[2].lanes.is_live)) or decode(*args))
+    return seen
+
+
+def assert_same_replies(ours, expected):
+    assert ids(ours) == ids(expected)
+    flat = ([x for group in groups for reply in group for x in reply.logprobs] for groups in (ours, expected))
+    np.testing.assert_allclose(*flat, atol=1e-5)
+
+
+def test_a_large_set_keeps_a_batch_full_that_fits_the_cache(model_folder, plain, monkeypatch):
+    """Replies outlast a turn of the rings, beside others that began later."""
+    monkeypatch.setattr(jax_sampler, "_TOKENS_BETWEEN_POLLS", 2)
+    requests = [Request(PROMPTS[n % 5], DrawKey(0, 0, n)) for n in range(60)]
+    one, small = dataclasses.replace(SAMPLING, samples=1, max_new_tokens=24), sampler(model_folder, cache_tokens=400)
+    seen, ended = watch(small, monkeypatch), []
+    groups = small.generate(requests, one, lambda number, group: ended.append((number, group)))
+    assert_same_replies(groups, plain.generate(requests, one))
+    assert sorted(ended) == list(enumerate(groups))
+    assert {lanes.shape for lanes in seen} == {(1, 4, 1)} and np.mean(seen[:-12]) > 0.9
+
+
+@pytest.mark.parametrize("axes", [{}, pytest.param({"fsdp": 2, "tensor": 2}, marks=pytest.mark.wide)], ids=str)
+def test_the_batch_shrinks_as_its_replies_end(model_folder, plain, monkeypatch, axes):
+    long = dataclasses.replace(SAMPLING, samples=6, max_new_tokens=200)
+    monkeypatch.setattr(schedule, "_FEWEST_LANES", 1000)
+    expected = plain.generate(REQUESTS, long)
+    monkeypatch.setattr(schedule, "_FEWEST_LANES", 2)
+    monkeypatch.setattr(jax_sampler, "_TOKENS_BETWEEN_POLLS", 6)
+    seen = watch(made := sampler(model_folder, **axes), monkeypatch)
+    assert_same_replies(made.generate(REQUESTS, long), expected)
+    sizes = [lanes[0].size for lanes in seen]
+    assert sizes == sorted(sizes, reverse=True) and len(set(sizes)) > 2 and sizes[-1] <= 3
+
+
+def test_each_request_stops_at_its_own_limit(plain):
+    requests = [request._replace(max_tokens=n + 1) for n, request in enumerate(REQUESTS)]
+    groups = plain.generate(requests, Sampling(samples=1, max_new_tokens=8))
+    assert [(len(reply.ids), reply.finish_reason) for [reply] in groups] == [(n, "length") for n in range(1, 6)]

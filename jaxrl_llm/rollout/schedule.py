@@ -1,0 +1,102 @@
+"""Continuous batching, on the host: which reply each lane of the sampler is drawing, and what goes where next."""
+
+import collections
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxrl_llm.data.packing import PrefixTree, power_of_two, sort_key
+from jaxrl_llm.rollout.decode import Lanes, Move, Prompts
+from jaxrl_llm.rollout.sampler import Completion, Request, Sampling
+
+_IDLE = -1
+_REFILL_SHARE = 0.25  # of the slots are free before a prefill is worth its pass over the weights
+# A smaller batch is another program to compile. It saves nothing under this many lanes, or with fewer tokens to go.
+_FEWEST_LANES, _TOKENS_WORTH_A_MOVE = 8, 64
+
+
+class Schedule:
+    """It goes by tokens alone and never by time, so every host makes the same choices."""
+
+    def __init__(
+        self, requests: Sequence[Request], sampling: Sampling, shape: tuple[int, int, int], length: int
+    ) -> None:
+        """`shape` is of the shards, slots and lanes, and `length` the room for a prompt."""
+        self._requests, self._sampling, self._length = requests, sampling, length
+        order = sorted(range(len(requests)), key=lambda number: sort_key(np.asarray(requests[number].prompt_ids)))
+        self._waiting = collections.deque(order)
+        self._owners = np.full(shape, _IDLE)  # a request's number times the samples, plus the sample's
+        self._tokens_to_go = 0
+        self.groups: list[dict[int, Completion]] = [{} for _ in requests]
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    @property
+    def has_live(self) -> bool:
+        return bool((self._owners != _IDLE).any())
+
+    def admit(self) -> Prompts | None:
+        """The next requests, if enough slots are free."""
+        is_free, samples = (self._owners == _IDLE).all(-1), self._sampling.samples
+        if not self._waiting or is_free.sum() < min(_REFILL_SHARE * is_free.size, len(self._waiting)):
+            return None
+        trees, places = [PrefixTree() for _ in is_free], np.zeros((*is_free.shape, self._length), np.int32)
+        lengths, limits = np.zeros((2, *is_free.shape), np.int32)
+        keys = np.zeros((*is_free.shape, 5), np.uint32)
+        # Evenly over the shards, and to each a run of neighbours, which begin alike.
+        free = sorted(zip(*is_free.nonzero(), strict=True), key=lambda at: is_free[at[0], : at[1]].sum())
+        for at in sorted(free[: len(self._waiting)]):
+            request = self._requests[number := self._waiting.popleft()]
+            self._owners[at] = number * samples + np.arange(samples)
+            lengths[at], limits[at] = len(request.prompt_ids), request.max_tokens or self._sampling.max_new_tokens
+            keys[at] = (*request.key, request.sample)
+            places[at][: lengths[at]] = trees[at[0]].add(np.asarray(request.prompt_ids))
+        size = min(power_of_two(max(tree.size for tree in trees)), places[0].size)
+        tokens, positions, span_end = np.stack([tree.arrays(size) for tree in trees], axis=1)
+        return Prompts(tokens, positions, span_end, places, lengths, limits, keys)
+
+    def collect(self, lanes: Lanes, version: int) -> Iterator[int]:
+        """Takes the replies that have ended, from lanes on the host. Yields the requests that are now whole."""
+        tokens, logprobs, lengths, is_live = map(
+            np.asarray, (lanes.tokens, lanes.logprobs, lanes.lengths, lanes.is_live)
+        )
+        self._tokens_to_go = int((is_live * (np.asarray(lanes.limits)[..., None] - lengths)).max())
+        for at in zip(*((self._owners != _IDLE) & ~is_live).nonzero(), strict=True):
+            number, sample = divmod(int(self._owners[at]), self._sampling.samples)
+            ids, self._owners[at] = tokens[at][: lengths[at]].tolist(), _IDLE
+            reason = "stop" if ids[-1] in self._sampling.stop_ids else "length"
+            self.groups[number][sample] = Completion(
+                ids, logprobs[at][: len(ids)].tolist(), [version] * len(ids), reason
+            )
+            if len(self.groups[number]) == self._sampling.samples:
+                yield number
+
+    def shrink(self) -> Move | None:
+        """Once nothing waits, to the smallest batch that holds the live replies. Lanes are halved, then slots."""
+        if self._waiting or self._tokens_to_go < _TOKENS_WORTH_A_MOVE:
+            return None
+        (shards, slots, lanes), is_live, smallest = self._owners.shape, self._owners != _IDLE, None
+        while slots * lanes >= 2 * _FEWEST_LANES:
+            slots, lanes = (slots, -(-lanes // 2)) if lanes > 1 else (-(-slots // 2), 1)
+            if (-(-is_live.sum(-1) // lanes)).sum(-1).max() > slots:
+                break
+            smallest = shards, slots, lanes
+        if not smallest:
+            return None
+        from_slots, from_lanes, owners = (
+            np.zeros(smallest[:2], np.int32),
+            np.zeros(smallest, np.int32),
+            np.full(smallest, _IDLE),
+        )
+        for shard, by_slot in enumerate(is_live):
+            targets = itertools.count()
+            for slot, live in enumerate(map(np.flatnonzero, by_slot)):
+                for first in range(0, len(live), smallest[2]):  # a group that is too wide takes several slots
+                    at, taken = (shard, next(targets)), live[first : first + smallest[2]]
+                    from_slots[at], from_lanes[at][: len(taken)] = slot, taken
+                    owners[at][: len(taken)] = self._owners[shard, slot, taken]
+        self._owners = owners
+        return Move(from_slots, from_lanes, owners != _IDLE)
