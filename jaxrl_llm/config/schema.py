@@ -192,7 +192,7 @@ SCHEMA = {
     "rollout.ignore_eos": Key(False, "Training replies always run to max_new_tokens."),
     "rollout.cache_tokens": Key(
         65536,
-        "Tokens in the JAX sampler's KV cache, for each device. More prompts go in waves, of at least one group.",
+        "Tokens in the JAX sampler's KV cache, for each device. It holds at least one group, and the others wait.",
         at_least(1),
         may_change=True,
     ),
