@@ -1,7 +1,7 @@
 """All that the decoder needs to know of a model, whatever its family."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 from jaxrl_llm.models.rope import Rope
 
@@ -71,6 +71,12 @@ class Architecture:
         )
         return [(window, rope) for window, rope in kinds if rope]
 
+    def differences(self, expected: "Architecture") -> list[str]:
+        """In anything that changes a result."""
+        ours, theirs = _flat(self), _flat(expected)
+        names = (name for name in ours if name in theirs and name != "max_positions")
+        return [f"{name} is {ours[name]}, not {theirs[name]}" for name in names if ours[name] != theirs[name]]
+
     def forward_flops(self, tokens: int, attended_pairs: int, scored_tokens: int, pairs_in_window: int = 0) -> int:
         """Matrix FLOPs of one forward pass, the LM head included. A backward pass costs twice as much."""
         mlp = 3 * self.intermediate_size
@@ -80,3 +86,12 @@ class Architecture:
         pairs = self.num_layers * attended_pairs - len(self.sliding_layers) * (attended_pairs - pairs_in_window)
         layers = self.num_layers * tokens * self.hidden_size * projections + pairs * 2 * self.num_heads * self.head_dim
         return 2 * (layers + scored_tokens * self.hidden_size * (1 if self.scorer else self.vocab_size))
+
+
+def _flat(arch: Architecture) -> dict[str, Any]:
+    """A part such as `rope` is there or not, and its fields are named as `rope_theta`."""
+    flat: dict[str, Any] = {}
+    for name, value in dataclasses.asdict(arch).items():
+        parts = value if isinstance(value, dict) else {}
+        flat |= {name: "set" if parts else value} | {f"{name}_{field}": x for field, x in parts.items()}
+    return flat

@@ -1,7 +1,6 @@
 """The weighted average of models, on the host. It holds one output file's worth, however many there are."""
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,8 +18,7 @@ def write_average(sources: Sequence[Pretrained], shares: Sequence[float], folder
     """Each source's adapter is merged in first."""
     first, shapes = sources[0], weight_shapes(sources[0].arch)
     for source in sources[1:]:
-        theirs = vars(dataclasses.replace(source.arch, max_positions=first.arch.max_positions))
-        if differences := [f"{k} is {theirs[k]}, not {v}" for k, v in vars(first.arch).items() if theirs[k] != v]:
+        if differences := source.arch.differences(first.arch):
             raise UserError(
                 f"{source.key}: {source.name} has another shape or architecture than {first.name}, so the two can't be "
                 f"averaged: {'; '.join(differences)}."

@@ -59,12 +59,9 @@ def once_sleeping(settings, count, seconds=60):
 
 
 def assert_gone(settings, processes):
-    def is_alive(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
+    """A process loses its command line, and so its trace, a moment before the kernel has ended it."""
     assert machine.left_behind(settings) == []
-    assert not list(filter(is_alive, processes))
+    wait_until(lambda: not any(map(tiny.is_alive, processes)), 10, lambda: str(processes))
 
 
 def test_files_go_in_and_come_out(settings):

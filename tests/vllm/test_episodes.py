@@ -26,7 +26,7 @@ def test_a_slow_episode_holds_back_no_other(server, model_folder, tmp_path):
 
     class Slow:
         def step(self, reply):
-            return "go", float(next(steps) == 0 and all(ended.acquire(timeout=30) for _ in range(15)))
+            return "go", float(next(steps) == 0 and all(ended.acquire(timeout=30) for _ in range(15))), False
 
         def close(self):
             ended.release()

@@ -1,6 +1,5 @@
 """Whether a server samples what the trainer trains."""
 
-import dataclasses
 import statistics
 from collections.abc import Sequence
 
@@ -13,14 +12,10 @@ from jaxrl_llm.rollout.vllm.server import Facts, Unsuitable
 def check_facts(facts: Facts, arch: Architecture, longest: int) -> None:
     """Of every server, whenever it joins. `longest` is the most tokens that a prompt and its reply can have."""
     try:
-        theirs = dataclasses.replace(read_architecture(facts.config), max_positions=arch.max_positions)
+        theirs = read_architecture(facts.config)
     except UserError as error:
         raise Unsuitable(f"it serves another model than model.name: {str(error).rstrip('.')}") from None
-    if differences := [
-        f"{name} is {value}, not {vars(arch)[name]}"
-        for name, value in vars(theirs).items()
-        if value != vars(arch)[name]
-    ]:
+    if differences := theirs.differences(arch):
         raise Unsuitable(
             f"it serves another model than model.name, so its logprobs can't match: {'; '.join(differences)}"
         )
