@@ -84,7 +84,9 @@ def _container(name: str, program: str, settings: Settings) -> Launch:
     command += [f"--pids-limit={settings.processes + _SPARE_PROCESSES}", "--ulimit=nofile=1024:1024"]
     command += [f"--tmpfs={path}:rw,exec,mode=1777,size={settings.disk_mb}m" for path in WRITABLE if path != "/dev/shm"]
     command += ["--ulimit=nproc={0}:{0}".format(_most_processes())]
-    if name == "podman":
+    if name == "docker":  # its engine may be podman's, which would make these writable
+        command += ["--tmpfs=/run:ro", "--tmpfs=/var/tmp:ro"]
+    else:
         command += ["--read-only-tmpfs=false", "--image-volume=ignore", "--http-proxy=false", "--systemd=false"]
         command += ["--env-host=false", "--no-hosts", "--pid=private"]
     command += ["--entrypoint=python3", "--", settings.image, *_PYTHON_FLAGS]
