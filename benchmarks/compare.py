@@ -1,65 +1,65 @@
-"""Runs a workload in jaxrl_llm and then in TRL, on the CPU, each in a process of its own, and prints both.
+"""Runs each workload in jaxrl_llm and then in its peers, on the CPU, and prints the table.
 
-    python benchmarks/compare.py step --train gsm8k_train.jsonl
-    python benchmarks/compare.py learn --train largest_train.jsonl --eval largest_eval.jsonl
-    python benchmarks/compare.py dpo --train example_model_solutions.jsonl
+    python benchmarks/compare.py DATA --workloads step dpo
 
-The whole command's time includes start-up and compilation from an empty cache.
+`benchmarks/run` gives each trainer an environment of its own first. Other flags go to the trainers' scripts.
 """
 
-import json
-import os
-import statistics
-import subprocess
+import argparse
+import re
 import sys
-import tempfile
-import threading
-import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import workloads
+from measure import measure
 
-_DEADLINE_SECONDS = 3 * 3600
+NAMES = {"ours": "jaxrl_llm", "trl": "TRL", "tunix": "Tunix"}
+FILES = {
+    "step": {"train": "gsm8k_train.jsonl"},
+    "long": {"train": "gsm8k_train.jsonl"},
+    "learn": {"train": "largest_train.jsonl", "eval": "largest_eval.jsonl"},
+    "dpo": {"train": "gsm8k_graded_solutions.jsonl"},
+}
+HEADER = "| Workload | Trainer | Step | Whole command | Peak memory | Our speed-up: step, whole | Held-out accuracy |"
+_TABLE = re.compile(rf"^{re.escape(HEADER)}\n(?:\|.*\n)*", re.MULTILINE)
 
 
-def measure(command: list[str]) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as output:
-        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_PLATFORMS": "cpu"}
-        start = time.perf_counter()
-        process = subprocess.Popen(command, stdout=output, env=env)
-        deadline = threading.Timer(_DEADLINE_SECONDS, process.kill)
-        deadline.daemon = True
-        deadline.start()
-        _, status, usage = os.wait4(process.pid, 0)  # unlike wait(), reports this child's own peak memory
-        seconds = time.perf_counter() - start
-        deadline.cancel()
-        output.seek(0)
-        lines = output.read().splitlines()
-    print(*lines, sep="\n", file=sys.stderr)
-    if status:
-        sys.exit(f"{command[1]} failed with status {os.waitstatus_to_exitcode(status)}.")
-    result = json.loads(lines[-1])
-    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    step = statistics.median(result["step_seconds"][1:] or result["step_seconds"])
-    return result | {"step": step, "whole": seconds, "gib": peak_bytes / 2**30}
+def rows(workload: str, runs: dict[str, dict[str, Any]]) -> Iterator[str]:
+    for trainer, run in runs.items():
+        ratios = [f"{run[key] / runs['ours'][key]:.2f}x" for key in ("step", "whole") if trainer != "ours"]
+        figures = f"{run['step']:.1f} s | {run['whole']:.0f} s | {run['gib']:.2f} GiB | {', '.join(ratios)}"
+        accuracy = " → ".join(f"{value:.3f}" for value in run["accuracy"])
+        yield f"| `{workload}` | {NAMES[trainer]} | {figures} | {accuracy} |"
 
 
 def main() -> None:
-    parser = workloads.argument_parser(__doc__)
-    parser.add_argument("--trl-python", default=sys.executable, help="the Python of an environment that has TRL")
-    args = vars(parser.parse_args())
-    pythons = {"ours": sys.executable, "trl": args.pop("trl_python")}
-    flags = [args.pop("workload"), *(f"--{name}={value}" for name, value in args.items())]
-    ours, trl = (
-        measure([python, str(Path(__file__).with_name(f"run_{name}.py")), *flags]) for name, python in pythons.items()
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    print("| Trainer | Median step after the first | Whole command | Peak memory | Held-out accuracy |")
-    print("|---|---|---|---|---|")
-    for name, run in {"jaxrl_llm": ours, "TRL": trl}.items():
-        accuracy = " -> ".join(f"{value:.2f}" for value in run["accuracy"])
-        print(f"| {name} | {run['step']:.1f} s | {run['whole']:.0f} s | {run['gib']:.1f} GiB | {accuracy} |")
-    print(f"| Speed-up | {trl['step'] / ours['step']:.2f}x | {trl['whole'] / ours['whole']:.2f}x | | |")
+    parser.add_argument("data", type=Path, help="the folder of the workloads' files")
+    parser.add_argument("--workloads", nargs="+", choices=FILES, default=list(FILES))
+    parser.add_argument("--write", type=Path, metavar="PAGE", help="replaces the table in this Markdown file")
+    parser.add_argument("--ours-python", default=sys.executable)
+    parser.add_argument("--trl-python", default=sys.executable)
+    parser.add_argument("--tunix-python", help="without it, Tunix is left out")
+    args, others = parser.parse_known_args()
+    if missing := {name for x in args.workloads for name in FILES[x].values() if not (args.data / name).is_file()}:
+        parser.error(f"{args.data} lacks {', '.join(sorted(missing))}.")
+    if args.write and not (args.write.is_file() and _TABLE.search(args.write.read_text(encoding="utf-8"))):
+        parser.error(f"{args.write} has no table that begins {HEADER}")
+
+    table = [HEADER, "|---" * (HEADER.count("|") - 1) + "|"]
+    print(*table, sep="\n", flush=True)
+    for workload in args.workloads:
+        flags = [workload, *(f"--{flag}={args.data / name}" for flag, name in FILES[workload].items()), *others]
+        pythons = {"ours": args.ours_python, "trl": args.trl_python, "tunix": workload == "step" and args.tunix_python}
+        runs = {trainer: measure(trainer, *flags, python=python) for trainer, python in pythons.items() if python}
+        table += (new := list(rows(workload, runs)))
+        print(*new, sep="\n", flush=True)
+    if args.write:
+        page = args.write.read_text(encoding="utf-8")
+        args.write.write_text(_TABLE.sub("\n".join(table) + "\n", page), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,13 @@
 """The dpo workload with every weight trained, with LoRA and with QLoRA, each in a process of its own.
 
-python benchmarks/memory.py --train example_model_solutions.jsonl
+python benchmarks/memory.py --train gsm8k_graded_solutions.jsonl
 
 Other flags go to run_ours.py.
 """
 
 import sys
-from pathlib import Path
 
-from compare import measure
+from measure import measure
 
 VARIANTS = {
     "Every weight": [],
@@ -19,8 +18,8 @@ VARIANTS = {
 
 
 def main() -> None:
-    command = [sys.executable, str(Path(__file__).with_name("run_ours.py")), "dpo", *sys.argv[1:]]
-    runs = {name: measure([*command, *(f"--set={key}" for key in keys)]) for name, keys in VARIANTS.items()}
+    flags = ["dpo", *sys.argv[1:]]
+    runs = {name: measure("ours", *flags, *(f"--set={key}" for key in keys)) for name, keys in VARIANTS.items()}
     print("| Trained | Arrays held between steps | Peak memory of the process | Median step after the first |")
     print("|---|---|---|---|")
     for name, run in runs.items():

@@ -79,5 +79,5 @@ def read_pairs(path: str) -> list[dict[str, Any]]:
 
 
 def print_result(step_seconds: list[float], accuracy: list[float], **more: float) -> None:
-    """The last line of a trainer's output, which compare.py reads."""
+    """The last line of a trainer's output, which measure.py reads."""
     print("\n" + json.dumps({"step_seconds": step_seconds, "accuracy": accuracy} | more))

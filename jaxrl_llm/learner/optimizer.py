@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from ml_collections import ConfigDict
 
 from jaxrl_llm.config.validation import split_list
@@ -38,7 +38,7 @@ class Optimizer:
     schedule: optax.Schedule
     clip_norm: float = 0.0
     offload: bool = False  # the moments live in the hosts' memory
-    accumulate_dtype: str = "float32"  # of the gradients that `update` is given
+    accumulate_dtype: str = "float32"  # of the gradients that it is given
     network: str = "policy"  # the one that it trains
 
     def abstract_state(self, model: Model) -> TrainState:
@@ -57,11 +57,6 @@ class Optimizer:
         layout = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state(model))
         return jax.jit(self._init, out_shardings=layout, donate_argnums=0)({self.network: weights})
 
-    def update(self, state: TrainState, grads: Trained, loss: Float[Array, ""]) -> tuple[TrainState, UpdateInfo]:
-        """One update, or none at all if the loss or the gradient isn't finite."""
-        updates, info = self.assess(state.updates, grads, loss)
-        return TrainState(*self.advance(state.params, state.optimizers, grads, info), updates), info
-
     def assess(self, updates: Array, grads: Trained, loss: Float[Array, ""]) -> tuple[Array, UpdateInfo]:
         """The part of an update that needs the whole gradient."""
         norm = jnp.asarray(optax.tree.norm(optax.tree.cast(grads, jnp.float32)))
@@ -70,16 +65,16 @@ class Optimizer:
 
     def advance(self, params: Trained, optimizers: Any, grads: Trained, info: UpdateInfo) -> tuple[Trained, Any]:
         """The rest, for any of the weights."""
-        grads, norm = optax.tree.cast(grads, jnp.float32), info.grad_norm
+        grads = optax.tree.cast(grads, jnp.float32)
         if self.clip_norm:
-            grads = jax.tree.map(lambda x: jnp.where(norm < self.clip_norm, x, x / norm * self.clip_norm), grads)
+            grads = optax.tree.scale(jnp.minimum(1.0, self.clip_norm / info.grad_norm), grads)
         if self.offload:
             optimizers = jax.device_put(optimizers, jax.memory.Space.Device)
         moved, kept = {}, {}
         for name, weights in params.items():
             direction, kept[name] = self.direction.update(grads[name], optimizers[name], weights)
             moved[name] = jax.tree.map(lambda weight, change: weight - info.learning_rate * change, weights, direction)
-        return optax.tree.where(info.applied, (moved, kept), (params, optimizers))
+        return moved, kept
 
     def _init(self, params: dict[str, Any]) -> TrainState:
         return TrainState(
@@ -87,43 +82,52 @@ class Optimizer:
         )
 
 
-class OffloadedUpdate:
-    """`Optimizer.update` as a program for each weight. In one program, XLA fetches many weights' moments at once."""
+class Update:
+    """One update, in the memory of the state that it is given, or none at all if the loss or gradient isn't finite.
+
+    The host makes that choice: a program that may return the old state keeps copies of it. Offloaded moments get a
+    program for each weight, since in one program XLA fetches many weights' moments at once.
+    """
 
     def __init__(self, optimizer: Optimizer, layout: TrainState) -> None:
-        self._network = optimizer.network
+        names = tuple(layout.params[optimizer.network])
+        self._network, self._offload = optimizer.network, optimizer.offload
         self._assess = jax.jit(optimizer.assess, out_shardings=layout.updates)
+        # Not host memory: a checkpoint that is still being written may be reading that in place.
+        donated = (0,) if optimizer.offload else (0, 1)
         self._advance = {
-            name: jax.jit(optimizer.advance, donate_argnums=0, out_shardings=_only(name, layout[:2]))
-            for name in layout.params[optimizer.network]
+            part: jax.jit(optimizer.advance, donate_argnums=donated, out_shardings=_only(part, layout[:2]))
+            for part in ([(name,) for name in names] if optimizer.offload else [names])
         }
 
-    def __call__(self, state: TrainState, grads: Trained, loss: Float[Array, ""]) -> tuple[TrainState, UpdateInfo]:
+    def __call__(self, state: TrainState, grads: Trained, loss: Float[ArrayLike, ""]) -> tuple[TrainState, UpdateInfo]:
         updates, info = self._assess(state.updates, grads, loss)
+        if not info.applied:
+            return state, info
         parts = []
-        for name, advance in self._advance.items():
-            weight, moments, grad = _only(name, (state.params, state.optimizers, grads))
-            parts.append(jax.block_until_ready(advance(weight, moments, grad, info)))
-            # Not donated: a checkpoint that is still being written may be reading host memory in place.
-            for moment in filter(jnp.ndim, jax.tree.leaves(moments)):
-                moment.delete()
+        for names, advance in self._advance.items():
+            weights, moments, part = _only(names, (state.params, state.optimizers, grads))
+            parts.append(jax.block_until_ready(advance(weights, moments, part, info)))
+            if self._offload:
+                for moment in filter(jnp.ndim, jax.tree.leaves(moments)):
+                    moment.delete()
         params, optimizers = _joined(parts)
         return TrainState(params, optimizers, updates), info
 
-    def lower(self, state: TrainState, grads: Trained, loss: Float[Array, ""]) -> jax.stages.Lowered:
-        """The program of the largest weight."""
-        name = max(self._advance, key=lambda name: grads[self._network][name].size)
+    def lower(self, state: TrainState, grads: Trained, loss: Float[ArrayLike, ""]) -> jax.stages.Lowered:
+        """The largest of its programs."""
+        names = max(self._advance, key=lambda names: sum(grads[self._network][name].size for name in names))
         info = self._assess.eval_shape(state.updates, grads, loss)[1]
-        return self._advance[name].lower(*_only(name, (state.params, state.optimizers, grads)), info)
+        return self._advance[names].lower(*_only(names, (state.params, state.optimizers, grads)), info)
 
 
 def _by_weight(part: Any) -> bool:
     return isinstance(part, dict) and all("." in key for key in part)
 
 
-def _only(name: str, tree: Any) -> Any:
-    """What belongs to one weight, and what belongs to none, such as Adam's count."""
-    return jax.tree.map(lambda part: {name: part[name]} if _by_weight(part) else part, tree, is_leaf=_by_weight)
+def _only(names: tuple[str, ...], tree: Any) -> Any:
+    """What belongs to these weights, and what belongs to none, such as Adam's count."""
+    return jax.tree.map(lambda x: {name: x[name] for name in names} if _by_weight(x) else x, tree, is_leaf=_by_weight)
 
 
 def _joined(trees: list[Any]) -> Any:

@@ -14,7 +14,7 @@ from jaxrl_llm.algorithms.algorithm import Algorithm, Shares, Totals
 from jaxrl_llm.algorithms.outputs import Forward
 from jaxrl_llm.data.packing import Batch, Example
 from jaxrl_llm.learner.logprob_cache import LogprobCache
-from jaxrl_llm.learner.optimizer import OffloadedUpdate, Optimizer, Trained, TrainState
+from jaxrl_llm.learner.optimizer import Optimizer, Trained, TrainState, Update
 from jaxrl_llm.learner.passes import Passes, Poll
 from jaxrl_llm.models.experts import Load, balance_weights, load_metrics
 from jaxrl_llm.models.model import Model, Network
@@ -71,11 +71,7 @@ class Learner:
         self._score, self._load = jax.jit(score), jax.jit(load)
         self._measure = jax.jit(measure)
         self._zero_grads = jax.jit(zero_grads, out_shardings=layout.params)
-        self._apply: Any = (
-            OffloadedUpdate(optimizer, layout)
-            if optimizer.offload
-            else jax.jit(optimizer.update, donate_argnums=0, out_shardings=(layout, replicated))
-        )
+        self._apply = Update(optimizer, layout)
         self.accumulate = jax.jit(accumulate, donate_argnums=0, out_shardings=(layout.params, replicated))
 
     def trained(self, state: TrainState) -> Network:

@@ -188,7 +188,9 @@ def test_each_function_compiles_once_for_each_shape(config, caplog):
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         fit(config, train_data=rows, eval_data=rows[:11])
     counts = Counter(re.findall(r"Compiling jit\((\w+)\)", caplog.text))
-    assert counts["update"] == 1 and 1 <= counts["accumulate"] <= 2 and 1 <= counts["score"] <= 2  # two buckets
+    assert (
+        counts["assess"] == counts["advance"] == 1 and 1 <= counts["accumulate"] <= 2 and 1 <= counts["score"] <= 2
+    )  # two buckets
     # Training and evaluation, and for prefill the three sizes that four packed prompts can have.
     assert counts["decode"] == 2 and 2 <= counts["prefill_prompts"] <= 2 * 3
 

@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl_llm
 from jaxrl_llm.learner.checkpoints import Checkpoint, Position, Saver
-from jaxrl_llm.learner.optimizer import OffloadedUpdate, make_optimizer
+from jaxrl_llm.learner.optimizer import Update, make_optimizer
 from jaxrl_llm.learner.run_folder import Identity
 from tests import tiny
 
@@ -15,6 +15,10 @@ def optimizer(steps=10, updates_per_step=1, offload="", **options):
     config = tiny.change(jaxrl_llm.get_config(), memory__offload=offload)
     config.optimizer.update(options)
     return make_optimizer(config.optimizer, steps, updates_per_step, config.memory)
+
+
+def update_of(made, model):
+    return Update(made, jax.tree.map(lambda leaf: leaf.sharding, made.abstract_state(model)))
 
 
 def constant(model, value):
@@ -39,7 +43,7 @@ def test_clipping_and_decay_worked_by_hand(model_folder):
     model, _ = tiny.load(model_folder)
     sgd = optimizer(name="sgd", learning_rate=0.5, weight_decay=0.1, clip_norm=2.0)
     norm = np.sqrt(sum(leaf.size for leaf in model.abstract.values()))
-    state, info = jax.jit(sgd.update)(sgd.init(model, constant(model, 1.0)), {"policy": constant(model, 1.0)}, 0.0)
+    state, info = update_of(sgd, model)(sgd.init(model, constant(model, 1.0)), {"policy": constant(model, 1.0)}, 0.0)
     assert info.grad_norm == pytest.approx(norm)
     np.testing.assert_allclose(state.params["policy"]["layers.input_layernorm.weight"], 1 - 1 / norm, rtol=1e-6)
     np.testing.assert_allclose(state.params["policy"]["embed_tokens.weight"], 1 - 1 / norm - 0.05, rtol=1e-6)
@@ -48,7 +52,7 @@ def test_clipping_and_decay_worked_by_hand(model_folder):
 def test_updates_below_bfloat16_resolution_add_up_across_a_checkpoint(model_folder, tmp_path):
     model, _ = tiny.load(model_folder, dtype="bfloat16")
     sgd = optimizer(name="sgd", learning_rate=1e-5, clip_norm=0.0)
-    update, grads = jax.jit(sgd.update), {"policy": constant(model, 1.0)}
+    update, grads = update_of(sgd, model), {"policy": constant(model, 1.0)}
     state = sgd.init(model, constant(model, 1.0))
     for step in range(100):
         state, _ = update(state, grads, 0.0)
@@ -70,14 +74,13 @@ def test_offloading_gives_optaxs_updates_and_may_be_switched_at_a_checkpoint(mod
     model, params = tiny.load(model_folder, fsdp=2, tensor=2)
     options = {"learning_rate": 0.01, "weight_decay": 0.1}
     on_device, offloaded = optimizer(**options), optimizer(offload="optimizer", **options)
-    layout = jax.tree.map(lambda leaf: leaf.sharding, offloaded.abstract_state(model))
-    updates = {on_device: jax.jit(on_device.update), offloaded: OffloadedUpdate(offloaded, layout)}
+    updates = {made: update_of(made, model) for made in (on_device, offloaded)}
 
     expected, random = jax.tree.map(np.array, params), np.random.default_rng(0)
     decayed = {name: "norm" not in name for name in params}
     peer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.01, weight_decay=0.1, mask=decayed))
     peer_state, peer_update, state = peer.init(expected), jax.jit(peer.update), offloaded.init(model, params)
-    turns = [(offloaded, 1.0), (offloaded, np.nan), (on_device, 1e-3), (offloaded, 1e-3)]
+    turns = [(offloaded, 1.0), (offloaded, np.nan), (on_device, np.inf), (on_device, 1e-3), (offloaded, 1e-3)]
     for step, (chosen, scale) in enumerate(turns):
         if step > 1:
             saver = Saver(tmp_path, jaxrl_llm.get_config().checkpoint, Identity({}, {}, ""))
@@ -95,3 +98,10 @@ def test_offloading_gives_optaxs_updates_and_may_be_switched_at_a_checkpoint(mod
         kinds = {moment.sharding.memory_kind for moment in jax.tree.leaves((adam.mu, adam.nu))}
         assert kinds == {"pinned_host" if chosen.offload else "device"}
     assert state.updates == adam.count == 3
+
+
+def test_an_update_holds_no_copy_of_the_state(model_folder):
+    model, _ = tiny.load(model_folder, fsdp=1, data=4)
+    state = (adamw := optimizer()).abstract_state(model)
+    memory = update_of(adamw, model).lower(state, state.params, 0.0).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * max(leaf.size for leaf in model.abstract.values())
