@@ -18,6 +18,7 @@ from jaxrl_llm.learner.optimizer import Optimizer, Trained, TrainState, Update
 from jaxrl_llm.learner.passes import Passes, Poll
 from jaxrl_llm.models.experts import Load, balance_weights, load_metrics
 from jaxrl_llm.models.model import Model, Network
+from jaxrl_llm.parallel.devices import release_host_memory
 from jaxrl_llm.parallel.mesh import sharding
 
 Networks = Mapping[str, Network]
@@ -107,6 +108,7 @@ class Learner:
             last_use()
             return state, {"skipped": 1.0}
         totals = Totals.of(examples)._replace(balance=self._balance(state, examples, poll))
+        release_host_memory()
         grads = self._zero_grads(state.params)
 
         def accumulate(batch: Batch) -> Measured:

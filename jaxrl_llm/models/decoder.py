@@ -83,16 +83,10 @@ class Decoder(nnx.Module):
         ropes = dict.fromkeys(rope for _, rope in self.arch.layer_kinds)
         return {rope: rope.rotation(self.arch.head_dim, positions) for rope in ropes}
 
-    def unstacked(self) -> tuple["Decoder", list[Layer]]:
-        """Itself without its layers, and each of those."""
-        rest = nnx.clone(self)
-        del rest.layers
-        return rest, [jax.tree.map(lambda stack, i=i: stack[i], self.layers) for i in range(self.arch.num_layers)]
-
     def unrolled(
         self, layers: Sequence[Layer], tokens: Tokens, rotations: Mapping[Rope, Rotation], attends: Sequence[Attend]
     ) -> tuple[Hidden, list[Any]]:
-        """The same over `unstacked`'s layers. A scan copies each layer's weights, which would dominate decoding."""
+        """The same over separate layers. A scan copies each layer's weights, which would dominate decoding."""
         x, all_kept = self._scaled(constrain(self.embed_tokens.weight[...][tokens].astype(self.dtype), "batch")), []
         for layer, attend, (window, rope) in zip(layers, attends, self.arch.layer_kinds, strict=True):
             x, kept, _ = layer(x, self._mix(attend, window, rotations[rope]))

@@ -1,8 +1,10 @@
 """What the devices can do, and the compilation cache."""
 
+import ctypes
 import functools
 import os
 import re
+import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -80,6 +82,12 @@ def peak_flops(dtype: jnp.dtype) -> float:
             jnp.matmul(matrix, matrix, precision="highest").block_until_ready()
             seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
+
+
+def release_host_memory() -> None:
+    """glibc keeps what the compiler and a CPU's sampler have freed, and can't reuse it for the large arrays of a step."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def enable_compilation_cache() -> None:

@@ -25,7 +25,9 @@ from jaxrl_llm.rollout.sampler import Sampling
 PromptCache = tuple[Float[Array, "shard kv_heads slot head length"], Float[Array, "shard kv_heads slot length head"]]
 # `reply` is shard x kv_heads x slot x lane. Were these apart, XLA would copy the cache to merge them for a matmul.
 ReplyCache = tuple[Float[Array, "reply head new"], Float[Array, "reply new head"]]
+Packed = tuple[Float[Array, "layer shard size kv_heads head"], ...]  # keys and values
 _GENERATOR = "threefry2x32"
+_take = jax.vmap(lambda row, places: row[places])
 
 
 class Prompts(NamedTuple):
@@ -36,6 +38,12 @@ class Prompts(NamedTuple):
     span_end: Int[ArrayLike, "shard size"]
     places: Int[ArrayLike, "shard slot length"]  # where each prompt's tokens are
     lengths: Int[ArrayLike, "shard slot"]  # 0 leaves a slot as it is
+
+
+class Starts(NamedTuple):
+    """Apart from `Prompts`, so that drawing isn't compiled again for each size of those."""
+
+    lengths: Int[ArrayLike, "shard slot"]
     limits: Int[ArrayLike, "shard slot"]  # of its replies
     keys: UInt32[ArrayLike, "shard slot 5"]  # a DrawKey, and the number of the first sample
 
@@ -85,33 +93,43 @@ def empty(arch: Architecture, dtype: jnp.dtype, shape: tuple[int, int, int], len
     return _laid_out(State(idle, prompts, caches(shards * kv_heads * slots * lanes, tokens=new), jnp.int32(0)))
 
 
-def prefill(decoder: Decoder, state: State, prompts: Prompts, sampling: Sampling) -> State:
-    """Reads prompts into their slots, and draws each of their replies' first token."""
-    tokens, positions, span_end, places, lengths, limits, keys = map(jnp.asarray, prompts)
-    take, is_new, old = jax.vmap(lambda row, places: row[places]), lengths > 0, state.lanes
+def prefill(decoder: Decoder, prompts: Prompts) -> tuple[Float[Array, "shard slot hidden"], Packed]:
+    """The state that predicts each prompt's next token, and the keys and values of all."""
+    tokens, positions, span_end, places, lengths = map(jnp.asarray, prompts)
 
     def attend(q: Heads, k: Heads, v: Heads, window: int) -> tuple[Heads, tuple[Heads, Heads]]:
         return packed_attention(q, k, v, span_end, decoder.attention, window, positions), (k, v)
 
-    def stored(cache: PromptCache, *packed: Heads) -> PromptCache:
-        k, v = (jnp.moveaxis(take(x, places), 3, 1) for x in packed)
-        where = is_new[:, None, :, None, None]
-        return jnp.where(where, k.swapaxes(-1, -2), cache[0]), jnp.where(where, v, cache[1])
-
     hidden, packed, _ = decoder(tokens, positions, attend)
     last = jnp.take_along_axis(places, jnp.maximum(lengths - 1, 0)[..., None], axis=-1)[..., 0]
-    logits = head.logits(take(hidden, last), decoder.head().astype(decoder.dtype))
+    return constrain(_take(hidden, last), "batch"), tuple(constrain(x, None, "batch", None, "heads") for x in packed)
 
-    shape = old.is_live.shape
+
+def stored_layer(cache: PromptCache, packed: Packed, layer: Int[Array, ""], prompts: Prompts) -> PromptCache:
+    k, v = (jnp.moveaxis(_take(x[layer], prompts.places), 3, 1) for x in packed)
+    is_new = jnp.asarray(prompts.lengths)[:, None, :, None, None] > 0
+    stored = jnp.where(is_new, k.swapaxes(-1, -2), cache[0]), jnp.where(is_new, v, cache[1])
+    return jax.tree.map(lambda x: constrain(x, "batch", "heads"), stored)
+
+
+def begin(
+    decoder: Decoder, old: Lanes, hidden: Float[Array, "shard slot hidden"], starts: Starts, sampling: Sampling
+) -> Lanes:
+    """Draws the first token of each reply to a new prompt."""
+    (lengths, limits, keys), shape = map(jnp.asarray, starts), old.is_live.shape
     keys = jax.vmap(jax.vmap(functools.partial(_lane_keys, lanes=shape[-1])))(keys)
     new = Lanes(lengths, limits, keys, old.tokens, old.logprobs, jnp.zeros(shape, jnp.int32), jnp.ones(shape, bool))
+    logits = head.logits(hidden, decoder.head())
     new = _append(new, jnp.broadcast_to(logits[:, :, None], (*shape, logits.shape[-1])), sampling)
-    lanes = jax.tree.map(lambda x, y: jnp.where(jnp.expand_dims(is_new, range(2, x.ndim)), x, y), new, old)
-    return _laid_out(state._replace(lanes=lanes, prompts=list(map(stored, state.prompts, *packed))))
+
+    def choose(x: Array, y: Array) -> Array:
+        return constrain(jnp.where(jnp.expand_dims(lengths > 0, range(2, x.ndim)), x, y), "batch")
+
+    return jax.tree.map(choose, new, old)
 
 
 def decode(decoder: Decoder, layers: Sequence[Layer], state: State, steps: Int[Array, ""], sampling: Sampling) -> State:
-    """Draws up to `steps` more tokens for every live lane. `layers` are the decoder's, unstacked."""
+    """Draws up to `steps` more tokens for every live lane. `layers` stand in for the decoder's stack."""
     shape, new = state.lanes.is_live.shape, sampling.max_new_tokens
     # Made before the loop. Inside it, XLA computes the sines again for every head of every layer.
     tables = decoder.rotations(state.lanes.prompt_lengths[..., None] + jnp.arange(new))

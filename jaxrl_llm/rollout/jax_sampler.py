@@ -18,7 +18,7 @@ from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parallel.arrays import to_devices, to_host
 from jaxrl_llm.parallel.mesh import data_shards, sharding, without_context, without_fsdp
 from jaxrl_llm.rollout import decode
-from jaxrl_llm.rollout.decode import Move, Prompts, State
+from jaxrl_llm.rollout.decode import Move, Prompts, Starts, State
 from jaxrl_llm.rollout.game import Game
 from jaxrl_llm.rollout.sampler import Completion, DrawKey, OnGroup, Request, Sampling, finished, wait_for
 from jaxrl_llm.rollout.schedule import Schedule
@@ -26,6 +26,7 @@ from jaxrl_llm.rollout.schedule import Schedule
 _TOKENS_BETWEEN_POLLS = 16  # and between changes to the batch
 _FEWEST_TURNS = 8  # in a batch
 _moved_layer, _moved_lanes = jax.jit(decode.moved_layer), jax.jit(decode.moved_lanes)
+_stored_layer = jax.jit(decode.stored_layer, donate_argnums=0)
 
 
 class JaxSampler:
@@ -41,22 +42,34 @@ class JaxSampler:
         self._params: Params = {}
         self._version, plain = 0, model.plain
 
-        @functools.partial(jax.jit, static_argnames="sampling", donate_argnames="state")
-        def prefill_prompts(params: Params, state: State, prompts: Prompts, sampling: Sampling) -> State:
-            params = jax.lax.with_sharding_constraint(params, model.shardings)  # onto this mesh: nothing moves
-            return decode.prefill(model.bind(params), state, prompts, sampling)
-
         @jax.jit
-        def ready_weights(params: Params) -> tuple[Decoder, list[Layer]]:
-            """Merged, cast, gathered and unstacked once, rather than for every token."""
+        def prefill_prompts(params: Params, prompts: Prompts) -> tuple[jax.Array, decode.Packed]:
+            params = jax.lax.with_sharding_constraint(params, model.shardings)  # onto this mesh: nothing moves
+            return decode.prefill(model.bind(params), prompts)
+
+        def ready(params: Params) -> Decoder:
+            """Merged, cast and gathered once, rather than for every token."""
             params = jax.lax.with_sharding_constraint(params, model.shardings)
             params = {name: model.merged(model.parts(params, name), model.dtype) for name in plain.abstract}
             layouts = jax.tree.map(without_fsdp, plain.shardings) if gather_weights else plain.shardings
-            return plain.bind(jax.lax.with_sharding_constraint(params, layouts)).unstacked()
+            return plain.bind(jax.lax.with_sharding_constraint(params, layouts))
 
-        self._prefill, self._ready = prefill_prompts, ready_weights
+        @jax.jit
+        def ready_ends(params: Params) -> Decoder:
+            decoder = ready(params)
+            del decoder.layers
+            return decoder
+
+        @jax.jit
+        def ready_layer(params: Params, number: int) -> Layer:
+            stacks = {name: x for name, x in params.items() if name.startswith("layers.")}
+            one = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, number, 1), stacks)
+            return jax.tree.map(lambda x: x[0], ready(params | one).layers)
+
+        self._prefill, self._ready_ends, self._ready_layer = prefill_prompts, ready_ends, ready_layer
         # Partials, so that their programs are freed with the sampler.
         self._empty = jax.jit(functools.partial(decode.empty, model.arch, model.dtype), static_argnums=(0, 1, 2))
+        self._begin = jax.jit(functools.partial(decode.begin), static_argnums=4)
         self._decode = jax.jit(functools.partial(decode.decode), static_argnums=4, donate_argnums=2)
 
     def sync(self, params: Params, version: int) -> None:
@@ -108,19 +121,26 @@ class JaxSampler:
             return [schedule.groups[number][sample] for sample in range(sampling.samples)]
 
         with jax.set_mesh(self._mesh):
-            weights, state = self._ready(self._params), self._empty(shape, length, sampling.max_new_tokens)
+            ends, state = self._ready_ends(self._params), self._empty(shape, length, sampling.max_new_tokens)
+            layers = [self._ready_layer(self._params, number) for number in range(ends.arch.num_layers)]
         while schedule.has_waiting or schedule.has_live:
             self._poll()
             with jax.set_mesh(self._mesh):
-                if prompts := schedule.admit():
-                    state = self._prefill(self._params, state, to_devices(prompts, by_row), sampling)
+                if admitted := schedule.admit():
+                    state = self._admit(ends, state, *to_devices(admitted, by_row), sampling)
                 elif move := schedule.shrink():
                     state = _moved(state, to_devices(move, by_row))
-                state = self._decode(*weights, state, _TOKENS_BETWEEN_POLLS, sampling)
+                state = self._decode(ends, layers, state, _TOKENS_BETWEEN_POLLS, sampling)
             for number in schedule.collect(to_host(state.lanes), self._version):
                 if on_group and hosts.is_leader():
                     on_group(number, group(number))
         return list(map(group, range(len(requests))))
+
+    def _admit(self, ends: Decoder, state: State, prompts: Prompts, starts: Starts, sampling: Sampling) -> State:
+        """No program here has more than one layer, so another size of prompts is quick to compile."""
+        hidden, packed = self._prefill(self._params, prompts)
+        caches = [_stored_layer(cache, packed, number, prompts) for number, cache in enumerate(state.prompts)]
+        return state._replace(lanes=self._begin(ends, state.lanes, hidden, starts, sampling), prompts=caches)
 
 
 def _moved(state: State, move: Move) -> State:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxrl_llm.data.packing import PrefixTree, power_of_two, sort_key
-from jaxrl_llm.rollout.decode import Lanes, Move, Prompts
+from jaxrl_llm.rollout.decode import Lanes, Move, Prompts, Starts
 from jaxrl_llm.rollout.sampler import Completion, Request, Sampling
 
 _IDLE = -1
@@ -38,7 +38,7 @@ class Schedule:
     def has_live(self) -> bool:
         return bool((self._owners != _IDLE).any())
 
-    def admit(self) -> Prompts | None:
+    def admit(self) -> tuple[Prompts, Starts] | None:
         """The next requests, if enough slots are free."""
         is_free, samples = (self._owners == _IDLE).all(-1), self._sampling.samples
         if not self._waiting or is_free.sum() < min(_REFILL_SHARE * is_free.size, len(self._waiting)):
@@ -56,7 +56,7 @@ class Schedule:
             places[at][: lengths[at]] = trees[at[0]].add(np.asarray(request.prompt_ids))
         size = min(power_of_two(max(tree.size for tree in trees)), places[0].size)
         tokens, positions, span_end = np.stack([tree.arrays(size) for tree in trees], axis=1)
-        return Prompts(tokens, positions, span_end, places, lengths, limits, keys)
+        return Prompts(tokens, positions, span_end, places, lengths), Starts(lengths, limits, keys)
 
     def collect(self, lanes: Lanes, version: int) -> Iterator[int]:
         """Takes the replies that have ended, from lanes on the host. Yields the requests that are now whole."""
