@@ -66,6 +66,12 @@ def test_importing_the_package_and_its_rewards_does_not_import_jax():
     assert tiny.run([sys.executable, "-c", code]).stdout == "False\n"
 
 
+@pytest.mark.parametrize(("flag", "status"), [("--help", 0), ("--config.stpes=1", 2), ("--config.steps=-1", 2)])
+def test_help_and_config_errors_do_not_wait_for_jax(flag, status):
+    code = "import sys; sys.modules['jax'] = None; from jaxrl_llm import cli; sys.exit(cli.main())"
+    assert tiny.run([sys.executable, "-c", code, "train", "--config=grpo", flag]).returncode == status
+
+
 SMALL_CONFIGS = [name for name in bundled_configs() if "_8b_" not in name]  # tests/sizing has the others
 
 

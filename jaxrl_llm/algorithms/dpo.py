@@ -10,11 +10,11 @@ from jaxrl_llm import losses
 from jaxrl_llm.algorithms.algorithm import Algorithm, Reader, Shares, Totals, token_means
 from jaxrl_llm.algorithms.offline import Groups, check_distinct, policy_logprobs, with_reference, with_values
 from jaxrl_llm.algorithms.outputs import Outputs
+from jaxrl_llm.choices import WITHOUT_REFERENCE
 from jaxrl_llm.data import formats
 from jaxrl_llm.data.packing import Batch, Example
 from jaxrl_llm.data.replies import ReplyEncoder
 from jaxrl_llm.data.rows import Row
-from jaxrl_llm.losses.preference import WITHOUT_REFERENCE
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

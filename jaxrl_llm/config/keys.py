@@ -7,7 +7,7 @@ import string
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxrl_llm.models.lora import PROJECTIONS
+from jaxrl_llm.choices import PROJECTIONS
 
 
 class Rule(NamedTuple):

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from jaxrl_llm.losses.objective import PRESETS
-from jaxrl_llm.losses.preference import SMOOTHED, WITH_REFERENCE, WITHOUT_REFERENCE
+from jaxrl_llm.choices import PRESETS, SMOOTHED, WITH_REFERENCE, WITHOUT_REFERENCE
 
 ONLINE_PAIRS = {"online_dpo": "sigmoid", "online_ipo": "ipo"}  # and DPO's loss that each uses
 LOSS_TYPES = {

@@ -10,6 +10,7 @@ from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
+from jaxrl_llm.choices import CHOICES, PRESETS, PROJECTIONS, SMOOTHED
 from jaxrl_llm.config.keys import (
     AXIS,
     DECAY,
@@ -30,9 +31,6 @@ from jaxrl_llm.config.keys import (
 )
 from jaxrl_llm.config.methods import LOSS_TYPES, OFFLINE_DEFAULTS, ONLINE_PAIRS
 from jaxrl_llm.envs.limits import Limits
-from jaxrl_llm.losses.objective import CHOICES, PRESETS
-from jaxrl_llm.losses.preference import SMOOTHED
-from jaxrl_llm.models.lora import PROJECTIONS
 from jaxrl_llm.sandbox.settings import BACKENDS, Settings
 
 _GRPO, _ENV, _SANDBOX = PRESETS["grpo"], Limits(), Settings()

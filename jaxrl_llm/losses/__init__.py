@@ -1,11 +1,12 @@
 """Pure-function losses and their parts: arrays in, arrays out, under `jit`, `grad` and `vmap`."""
 
+from jaxrl_llm.choices import PRESETS, Objective
 from jaxrl_llm.losses.advantages import gae, group_advantages, leave_one_out_advantages, whiten, whitened_returns
 from jaxrl_llm.losses.correction import sampler_correction
 from jaxrl_llm.losses.distillation import distillation_loss
 from jaxrl_llm.losses.inputs import LossInputs
 from jaxrl_llm.losses.kl import kl_estimate
-from jaxrl_llm.losses.objective import PRESETS, Objective, grpo_loss, policy_loss, rloo_loss
+from jaxrl_llm.losses.objective import grpo_loss, policy_loss, rloo_loss
 from jaxrl_llm.losses.preference import bradley_terry_loss, dpo_loss
 from jaxrl_llm.losses.reduction import reduce_loss, sequence_mean, sequence_sum
 from jaxrl_llm.losses.surrogates import cispo_surrogate, clipped_surrogate

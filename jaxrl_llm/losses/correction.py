@@ -3,10 +3,9 @@
 import jax
 import jax.numpy as jnp
 
+from jaxrl_llm.choices import CORRECTIONS
 from jaxrl_llm.losses.inputs import LossInputs, Metrics, PerToken, bounded_exp
 from jaxrl_llm.losses.reduction import sequence_sum
-
-CORRECTIONS = ("none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 
 
 def sampler_correction(

@@ -2,9 +2,8 @@
 
 import jax.numpy as jnp
 
+from jaxrl_llm.choices import KL_ESTIMATORS
 from jaxrl_llm.losses.inputs import PerToken, bounded_exp, check_same_shape
-
-KL_ESTIMATORS = ("k1", "k2", "k3")
 
 
 def kl_estimate(logprobs: PerToken, ref_logprobs: PerToken, estimator: str = "k3") -> PerToken:

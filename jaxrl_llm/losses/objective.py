@@ -1,68 +1,20 @@
-"""The policy loss, composed from its parts, and the published methods as presets of it."""
+"""The policy loss, composed from its parts."""
 
 import dataclasses
-import types
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxrl_llm.losses.correction import CORRECTIONS, sampler_correction
+from jaxrl_llm.choices import PRESETS, Objective
+from jaxrl_llm.losses.correction import sampler_correction
 from jaxrl_llm.losses.inputs import LossInputs, Metrics, PerToken, bounded_exp
-from jaxrl_llm.losses.kl import KL_ESTIMATORS, kl_estimate
-from jaxrl_llm.losses.reduction import REDUCTIONS, sequence_length, sequence_mean, sequence_sum
+from jaxrl_llm.losses.kl import kl_estimate
+from jaxrl_llm.losses.reduction import sequence_length, sequence_mean, sequence_sum
 from jaxrl_llm.losses.surrogates import cispo_surrogate, clipped_surrogate
 
 Surrogate = Callable[[LossInputs], tuple[PerToken, Metrics]]
-CHOICES = {
-    "surrogate": ("clipped", "cispo"),
-    "ratio": ("token", "sequence_mean", "sequence_sum"),
-    "kl_estimator": KL_ESTIMATORS,
-    "kl_in": ("loss", "reward"),
-    "reduction": REDUCTIONS,
-    "correction": CORRECTIONS,
-}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Objective:
-    """The independent choices that make a method. Each field is the config key `loss.<field>`."""
-
-    advantage: str = "group"
-    surrogate: str = "clipped"
-    ratio: str = "token"
-    clip_low: float = 0.2
-    clip_high: float = 0.2
-    dual_clip: float = 0.0
-    beta: float = 0.0
-    kl_estimator: str = "k3"
-    kl_in: str = "loss"
-    kl_times_ratio: bool = False
-    entropy_bonus: float = 0.0
-    reduction: str = "token"
-    correction: str = "none"
-    correction_floor: float = 0.0
-    correction_cap: float = 2.0
-
-    def __post_init__(self) -> None:
-        for field, choices in CHOICES.items():
-            if getattr(self, field) not in choices:
-                raise ValueError(f"Unknown {field} {getattr(self, field)!r}; choose from {choices}.")
-
-
-PRESETS = types.MappingProxyType(
-    {
-        "grpo": Objective(),
-        "rloo": Objective(advantage="leave_one_out", ratio="sequence_sum", kl_estimator="k1", kl_in="reward"),
-        "dapo": Objective(clip_high=0.28),
-        "dr_grpo": Objective(advantage="centered", reduction="constant"),
-        "gspo": Objective(ratio="sequence_mean", clip_low=3e-4, clip_high=4e-4, reduction="sequence"),
-        "cispo": Objective(surrogate="cispo", clip_low=1.0, clip_high=4.0),
-        "reinforce_pp": Objective(advantage="whitened_returns", kl_estimator="k1", kl_in="reward"),
-        "ppo": Objective(advantage="gae", kl_estimator="k1", kl_in="reward"),
-    }
-)
 
 
 def grpo_loss(inputs: LossInputs, **options: Any) -> tuple[PerToken, Metrics]:

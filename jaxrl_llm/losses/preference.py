@@ -5,12 +5,10 @@ import jax.numpy as jnp
 from jax.nn import log_sigmoid, sigmoid
 from jaxtyping import Array, Float
 
+from jaxrl_llm.choices import WITH_REFERENCE, WITHOUT_REFERENCE
 from jaxrl_llm.losses.inputs import check_same_shape
 
 PerPair = Float[Array, "*pairs"]
-WITH_REFERENCE = ("sigmoid", "robust", "ipo", "hinge", "bco_pair", "apo_zero", "apo_down", "sigmoid_norm")
-WITHOUT_REFERENCE = ("simpo", "orpo", "cpo")
-SMOOTHED = ("sigmoid", "robust", "sigmoid_norm", "simpo", "cpo")
 _BY_LENGTH = ("ipo", "sigmoid_norm", "simpo", "orpo")
 
 

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, ScalarLike
 
+from jaxrl_llm.choices import REDUCTIONS
 from jaxrl_llm.losses.inputs import PerToken, check_same_shape
 
-REDUCTIONS = ("token", "sequence", "constant")
 Mask = Bool[Array, "*tokens"]
 Ids = Int[Array, "*tokens"]
 

@@ -11,10 +11,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxrl_llm.choices import PROJECTIONS
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models import hub
 from jaxrl_llm.models.architecture import Scorer
-from jaxrl_llm.models.lora import PROJECTIONS, Lora
+from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.names import as_text_only
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

@@ -85,7 +85,7 @@ def peak_flops(dtype: jnp.dtype) -> float:
 
 
 def release_host_memory() -> None:
-    """glibc keeps what the compiler and a CPU's sampler have freed, and can't reuse it for the large arrays of a step."""
+    """glibc keeps what the compiler and a CPU's sampler have freed, and can't reuse it for a step's large arrays."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

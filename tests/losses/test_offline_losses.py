@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl_llm import losses
-from jaxrl_llm.losses.preference import WITH_REFERENCE, WITHOUT_REFERENCE
+from jaxrl_llm.choices import WITH_REFERENCE, WITHOUT_REFERENCE
 
 TYPES = WITH_REFERENCE + WITHOUT_REFERENCE
 LENGTHS = {"chosen_length": 2.0, "rejected_length": 4.0}

@@ -1,0 +1,67 @@
+"""The choices that a config makes among losses and adapters, and the published methods as presets of them.
+
+They are apart from the code that acts on them, so that `--help` and a config's mistakes don't wait for JAX's import.
+"""
+
+import dataclasses
+import types
+
+KL_ESTIMATORS = ("k1", "k2", "k3")
+REDUCTIONS = ("token", "sequence", "constant")
+CORRECTIONS = ("none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
+CHOICES = {
+    "surrogate": ("clipped", "cispo"),
+    "ratio": ("token", "sequence_mean", "sequence_sum"),
+    "kl_estimator": KL_ESTIMATORS,
+    "kl_in": ("loss", "reward"),
+    "reduction": REDUCTIONS,
+    "correction": CORRECTIONS,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Objective:
+    """The independent choices that make a method. Each field is the config key `loss.<field>`."""
+
+    advantage: str = "group"
+    surrogate: str = "clipped"
+    ratio: str = "token"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    dual_clip: float = 0.0
+    beta: float = 0.0
+    kl_estimator: str = "k3"
+    kl_in: str = "loss"
+    kl_times_ratio: bool = False
+    entropy_bonus: float = 0.0
+    reduction: str = "token"
+    correction: str = "none"
+    correction_floor: float = 0.0
+    correction_cap: float = 2.0
+
+    def __post_init__(self) -> None:
+        for field, choices in CHOICES.items():
+            if getattr(self, field) not in choices:
+                raise ValueError(f"Unknown {field} {getattr(self, field)!r}; choose from {choices}.")
+
+
+PRESETS = types.MappingProxyType(
+    {
+        "grpo": Objective(),
+        "rloo": Objective(advantage="leave_one_out", ratio="sequence_sum", kl_estimator="k1", kl_in="reward"),
+        "dapo": Objective(clip_high=0.28),
+        "dr_grpo": Objective(advantage="centered", reduction="constant"),
+        "gspo": Objective(ratio="sequence_mean", clip_low=3e-4, clip_high=4e-4, reduction="sequence"),
+        "cispo": Objective(surrogate="cispo", clip_low=1.0, clip_high=4.0),
+        "reinforce_pp": Objective(advantage="whitened_returns", kl_estimator="k1", kl_in="reward"),
+        "ppo": Objective(advantage="gae", kl_estimator="k1", kl_in="reward"),
+    }
+)
+
+# Of the losses on pairs.
+WITH_REFERENCE = ("sigmoid", "robust", "ipo", "hinge", "bco_pair", "apo_zero", "apo_down", "sigmoid_norm")
+WITHOUT_REFERENCE = ("simpo", "orpo", "cpo")
+SMOOTHED = ("sigmoid", "robust", "sigmoid_norm", "simpo", "cpo")
+
+# That LoRA can adapt.
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
