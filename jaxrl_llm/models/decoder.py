@@ -84,12 +84,25 @@ class Decoder(nnx.Module):
         return {rope: rope.rotation(self.arch.head_dim, positions) for rope in ropes}
 
     def unrolled(
-        self, layers: Sequence[Layer], tokens: Tokens, rotations: Mapping[Rope, Rotation], attends: Sequence[Attend]
+        self,
+        layers: Sequence[Layer],
+        tokens: Tokens,
+        rotations: Mapping[Rope, Rotation],
+        attend: Callable[..., tuple[Heads, Any]],
+        caches: Sequence[Any],
     ) -> tuple[Hidden, list[Any]]:
-        """The same over separate layers. A scan copies each layer's weights, which would dominate decoding."""
+        """The same over separate layers: a scan copies each layer's weights, which would dominate decoding.
+
+        `attend` is an `Attend` that first takes the layer's cache.
+        """
+
+        @functools.partial(jax.jit, static_argnums=0)  # so that it is traced once, and not for every layer
+        def apply(window: int, layer: Layer, x: Hidden, rotation: Rotation, cache: Any) -> tuple[Hidden, Any]:
+            return layer(x, self._mix(functools.partial(attend, cache), window, rotation))[:2]
+
         x, all_kept = self._scaled(constrain(self.embed_tokens.weight[...][tokens].astype(self.dtype), "batch")), []
-        for layer, attend, (window, rope) in zip(layers, attends, self.arch.layer_kinds, strict=True):
-            x, kept, _ = layer(x, self._mix(attend, window, rotations[rope]))
+        for layer, cache, (window, rope) in zip(layers, caches, self.arch.layer_kinds, strict=True):
+            x, kept = apply(window, layer, x, rotations[rope], cache)
             all_kept.append(kept)
         return self.norm(x), all_kept
 

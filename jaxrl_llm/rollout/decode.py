@@ -6,7 +6,7 @@ are rings that all turn together, so a step writes one column.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -142,13 +142,9 @@ def decode(decoder: Decoder, layers: Sequence[Layer], state: State, steps: Int[A
             return jnp.take_along_axis(table, index[..., None, None, None], axis=2)[:, :, 0].repeat(shape[-1], 1)
 
         tokens = jnp.take_along_axis(lanes.tokens, index[..., None, None], axis=-1).reshape(shape[0], -1)
-        place: dict[str, Any] = {"lengths": lanes.prompt_lengths, "index": index, "column": clock % new}
-        attends = [
-            functools.partial(_attend, prompt=prompt, reply=reply, **place)
-            for prompt, reply in zip(state.prompts, caches, strict=True)
-        ]
+        attend = functools.partial(_attend, lengths=lanes.prompt_lengths, index=index, column=clock % new)
         rotations = {rope: jax.tree.map(current, table) for rope, table in tables.items()}
-        hidden, caches = decoder.unrolled(layers, tokens, rotations, attends)
+        hidden, caches = decoder.unrolled(layers, tokens, rotations, attend, [*zip(state.prompts, caches, strict=True)])
         return _append(lanes, head.logits(hidden, decoder.head()).reshape(*shape, -1), sampling), caches, clock + 1
 
     lanes, caches, clock = jax.lax.while_loop(
@@ -204,18 +200,18 @@ def _append(lanes: Lanes, logits: Float[Array, "shard slot lane vocab"], samplin
 
 
 def _attend(
+    caches: tuple[PromptCache, ReplyCache],
     q: Heads,
     k: Heads,
     v: Heads,
     window: int,
     *,
-    prompt: PromptCache,
-    reply: ReplyCache,
     lengths: Int[Array, "shard slot"],
     index: Int[Array, "shard slot"],
     column: Int[Array, ""],
 ) -> tuple[Heads, ReplyCache]:
     """The attention of a reply's token `index` over its prompt and its own reply, under one softmax."""
+    prompt, reply = caches
     shards, kv_heads, slots, length, head_dim = prompt[1].shape
     rows, new, _ = reply[1].shape
     by_slot = shards, kv_heads, slots, -1
