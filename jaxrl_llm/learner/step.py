@@ -1,6 +1,7 @@
 """The one step: pack, score, accumulate gradients over micro-batches, update."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from jaxrl_llm.learner.optimizer import Optimizer, Trained, TrainState, Update
 from jaxrl_llm.learner.passes import Passes, Poll
 from jaxrl_llm.models.experts import Load, balance_weights, load_metrics
 from jaxrl_llm.models.model import Model, Network
-from jaxrl_llm.parallel.devices import release_host_memory
+from jaxrl_llm.parallel.devices import compiler_options, release_host_memory
 from jaxrl_llm.parallel.mesh import sharding
 
 Networks = Mapping[str, Network]
@@ -69,11 +70,11 @@ class Learner:
         def zero_grads(params: Trained) -> Trained:
             return optax.tree.zeros_like(params, optimizer.accumulate_dtype)
 
-        self._score, self._load = jax.jit(score), jax.jit(load)
-        self._measure = jax.jit(measure)
+        jit = functools.partial(jax.jit, compiler_options=compiler_options(model.mesh.devices.flat[0].platform))
+        self._score, self._load, self._measure = jit(score), jit(load), jit(measure)
         self._zero_grads = jax.jit(zero_grads, out_shardings=layout.params)
         self._apply = Update(optimizer, layout)
-        self.accumulate = jax.jit(accumulate, donate_argnums=0, out_shardings=(layout.params, replicated))
+        self.accumulate = jit(accumulate, donate_argnums=0, out_shardings=(layout.params, replicated))
 
     def trained(self, state: TrainState) -> Network:
         return _join(self.frozen, state.params)[self._name]

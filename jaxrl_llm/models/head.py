@@ -75,15 +75,12 @@ def _forward(
 
     def chunk(n: Array, outputs: tuple[Array, ...]) -> tuple[Array, ...]:
         scores = logits(_take_hidden(hidden, n, size), whole) / temperature
-        if platform() == "cpu":  # whose matmul is slowed by a reduction fused into it
-            scores = jax.lax.optimization_barrier(scores)
         peak = scores.max(-1)
         shifted = scores - peak[..., None]
         weights = jnp.exp(shifted)
         total = weights.sum(-1)
         logprob = jnp.where(_is_target(_take(targets, n, size), whole), shifted, 0.0).sum(-1) - jnp.log(total)
-        # The choice changes nothing, but keeps XLA from a CPU kernel for sums of products that is five times slower.
-        entropy = jnp.log(total) - jnp.where(weights > 0, weights * shifted, 0.0).sum(-1) / total
+        entropy = jnp.log(total) - (weights * shifted).sum(-1) / total
         new = logprob, entropy, peak + jnp.log(total)
         return tuple(_put(output, n, value) for output, value in zip(outputs, new, strict=True))
 
