@@ -92,7 +92,7 @@ class Update:
     def __init__(self, optimizer: Optimizer, layout: TrainState) -> None:
         names = tuple(layout.params[optimizer.network])
         self._network, self._offload = optimizer.network, optimizer.offload
-        self._assess = jax.jit(optimizer.assess, out_shardings=layout.updates)
+        self._assess = jax.jit(optimizer.assess, donate_argnums=0, out_shardings=layout.updates)
         # Not host memory: a checkpoint that is still being written may be reading that in place.
         donated = (0,) if optimizer.offload else (0, 1)
         self._advance = {
@@ -103,7 +103,7 @@ class Update:
     def __call__(self, state: TrainState, grads: Trained, loss: Float[ArrayLike, ""]) -> tuple[TrainState, UpdateInfo]:
         updates, info = self._assess(state.updates, grads, loss)
         if not info.applied:
-            return state, info
+            return state._replace(updates=updates), info
         parts = []
         for names, advance in self._advance.items():
             weights, moments, part = _only(names, (state.params, state.optimizers, grads))

@@ -127,7 +127,8 @@ class JaxSampler:
             self._poll()
             with jax.set_mesh(self._mesh):
                 if admitted := schedule.admit():
-                    state = self._admit(ends, state, *to_devices(admitted, by_row), sampling)
+                    prompts, starts = to_devices(admitted, by_row)
+                    state = self._admit(ends, state, prompts, starts, sampling)
                 elif move := schedule.shrink():
                     state = _moved(state, to_devices(move, by_row))
                 state = self._decode(ends, layers, state, _TOKENS_BETWEEN_POLLS, sampling)
