@@ -65,7 +65,7 @@ def read_rows(path: str) -> list[dict[str, Any]]:
 
 
 def read_pairs(path: str) -> list[dict[str, Any]]:
-    """From GSM8K's example_model_solutions.jsonl: each problem's first right and first wrong solution."""
+    """From GSM8K's graded solutions: each problem's first right and first wrong solution."""
     pairs = []
     for row in map(json.loads, Path(path).read_text(encoding="utf-8").splitlines()):
         graded = [value for value in row.values() if isinstance(value, dict)]

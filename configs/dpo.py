@@ -6,15 +6,8 @@ import jaxrl_llm
 
 
 def get_config() -> ConfigDict:
-    config = jaxrl_llm.get_config()
+    config = jaxrl_llm.get_config("sft")
     config.workdir = "runs/dpo"
     config.method = "dpo"
-    config.steps = 30
     config.data.train = "largest_pairs"
-    config.batch.size = 16
-    config.batch.micro_tokens = 1024
-    config.optimizer.learning_rate = 2e-5
-    config.checkpoint.every = 10
-    config.eval.every = 10
-    config.export.dtype = "float32"  # bfloat16 would round away much of so short a run
     return config

@@ -1,9 +1,16 @@
-"""As a script, rewrites docs/config.md from the schema."""
+"""The manual is current, and nothing in it goes untried. As a script, rewrites docs/config.md from the schema."""
 
 import json
+import re
+import shlex
 
+import pytest
+
+from jaxrl_llm.config.flags import parse_flags
+from jaxrl_llm.config.loading import get_config, override
 from jaxrl_llm.config.schema import SCHEMA
-from tests import tiny
+from jaxrl_llm.config.validation import resolve
+from tests import manual, tiny
 
 REFERENCE = tiny.ROOT / "docs" / "config.md"
 
@@ -27,6 +34,31 @@ def config_reference():
 
 def test_the_config_reference_is_current():
     assert REFERENCE.read_text() == config_reference(), "run: python -m tests.test_docs"
+
+
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+def test_every_block_is_run_or_says_what_it_needs(page):
+    for block in manual.blocks(page):
+        assert block.language in ("sh", "python", "json", "yaml", "text"), block.code
+        for command in block.commands:
+            if not block.needs_hardware:
+                assert manual.runner(command) in ("runs", "clusters", ".ci/run"), command
+                assert manual.runner(command) != ".ci/run" or command in (tiny.ROOT / ".ci" / "run").read_text()
+            elif flags := [word for word in shlex.split(command, comments=True) if word.startswith("--config")]:
+                name, values = parse_flags(flags)
+                resolve(override(get_config(name), values))
+
+
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / path if path else page).exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"(docs/{page.name})" in manual.PAGES[0].read_text() for page in manual.PAGES[1:])
 
 
 if __name__ == "__main__":

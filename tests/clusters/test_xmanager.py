@@ -39,6 +39,7 @@ def home(tmp_path):
     return {"HOME": str(tmp_path)}
 
 
+@pytest.mark.wide  # test_manual.py runs a plainer one
 def test_the_local_executor_runs_a_sweep(machine, model_folder, tmp_path, home):
     workdir = tmp_path / AWKWARD.replace("\\", "")
     flags = tiny.command(model_folder, workdir, steps=1)[3:]

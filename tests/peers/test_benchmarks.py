@@ -1,61 +1,77 @@
-"""The benchmarks run, at a tiny size. No timing is asserted."""
+"""The benchmarks' commands in the docs run, at a tiny size. No timing is asserted."""
 
 import json
 import re
-import sys
+import shutil
+import subprocess
 
 import pytest
 
-from tests import tiny
+from tests import manual, tiny
 
 pytestmark = pytest.mark.wide
 
 
-def table(*arguments):
-    finished = tiny.run([sys.executable, *map(str, arguments)])
-    assert finished.returncode == 0, finished.stderr
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in finished.stdout.splitlines()[2:]]
-    return {row[0]: [float(x) for x in re.findall(r"(?<![\w.])\d+\.?\d*", " ".join(row[1:]))] for row in rows}
-
-
-def test_accelerator():
-    flags = "--size=tiny --prompts=2 --prompt-tokens=32 --new-tokens=32 --micro-tokens=256 --repeats=1"
-    rows = table("benchmarks/accelerator.py", *flags.split())
-    assert list(rows) == ["jaxrl_llm", "transformers + torch"]
-    assert all(len(figures) == 4 and min(figures) > 0 for figures in rows.values())
-
-
-def test_compare(model_folder, tmp_path):
-    rows = tmp_path / "rows.jsonl"
-    rows.write_text("".join(json.dumps({"question": f"say {n}", "answer": str(n)}) + "\n" for n in range(8)))
-    got = table("benchmarks/compare.py", "learn", "--train", rows, "--eval", rows, "--model", model_folder, "--steps=2")
-    assert {name: len(figures) for name, figures in got.items()} == {"jaxrl_llm": 5, "TRL": 5, "Speed-up": 2}
-
-
-def test_rows(model_folder, tmp_path):
-    (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "say 1", "answer": "1"}))
-    got = table("benchmarks/rows.py", tmp_path / "rows.jsonl", "--rows", 8, 80, "--model", model_folder)
-    assert {name: len(figures) for name, figures in got.items()} == {"8": 4, "80": 4}
-
-
-def test_episodes(model_folder):
-    got = table("benchmarks/episodes.py", f"--config.model.name={model_folder}")
-    assert {name: figures[0] for name, figures in got.items()} == {"function": 256, "coroutine": 256, "sandbox": 256}
-
-
 @pytest.fixture
-def solutions(model_folder, tmp_path):
+def table(tmp_path):
+    """Runs the docs' command that names `script`. Gives each printed row's words, and how many figures it has."""
+    (data := tmp_path / "data").mkdir()
+    questions = [{"question": f"say {n}", "answer": str(n)} for n in range(16)]
     graded = {name: {"is_correct": name == "b", "solution": name} for name in "abc"}
-    (tmp_path / "rows.jsonl").write_text(
-        "".join(json.dumps({"question": f"say {n}"} | graded) + "\n" for n in range(16))
-    )
-    return "--train", tmp_path / "rows.jsonl", "--model", model_folder, "--steps=2"
+    for name in ("gsm8k_train", "largest_train", "largest_eval", "gsm8k_graded_solutions"):
+        rows = [row | graded for row in questions] if "graded" in name else questions
+        (data / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def run(script, *flags):
+        [command] = [command for command in manual.commands("benchmarks", needs_hardware=True) if script in command]
+        words = manual.as_typed(command, flags, tmp_path)
+        finished = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path, env=tiny.environment())
+        assert finished.returncode == 0, finished.stderr
+        run.printed, rows = finished.stdout, [line.split("|")[1:-1] for line in finished.stdout.splitlines()[2:]]
+        return [(row[0].strip(), re.findall(r"(?<![\w.])\d+\.?\d*", " ".join(row[1:]))) for row in rows]
+
+    return run
 
 
-def test_compare_dpo(solutions):
-    got = table("benchmarks/compare.py", "dpo", *solutions)
-    assert {name: len(figures) for name, figures in got.items()} == {"jaxrl_llm": 3, "TRL": 3, "Speed-up": 2}
+def counts(rows):
+    return [len(figures) for _, figures in rows]
 
 
-def test_memory(solutions):
-    assert [len(figures) for figures in table("benchmarks/memory.py", *solutions).values()] == [3] * 4
+@pytest.mark.timeout(1800)
+def test_every_workload_beside_its_peers(table, model_folder, tmp_path):
+    (tmp_path / "docs").mkdir()
+    page = shutil.copy(tiny.ROOT / "docs" / "benchmarks.md", tmp_path / "docs")
+    rows = table("benchmarks/run ", f"--model={model_folder}", "--steps=2")
+    assert [name for name, _ in rows] == ["`step`"] * 3 + ["`long`"] * 2 + ["`learn`"] * 2 + ["`dpo`"] * 2
+    assert counts(rows) == [3, 5, 5, 3, 5, 5, 7, 3, 5]
+    before, after = (tiny.ROOT / "docs" / "benchmarks.md").read_text(), (tmp_path / page).read_text()
+    assert table.printed in after and after.count("\n") == before.count("\n")
+
+
+def test_start(table, model_folder):
+    small = manual.SMALL | {"model.name": model_folder, "steps": 10_000}
+    assert counts(table("start.py", *(f"--config.{key}={value}" for key, value in small.items()))) == [1, 1, 2, 2, 2]
+
+
+def test_scale(table, model_folder):
+    assert counts(table("scale.py", f"--model={model_folder}", "--prompts", 1, 10)) == [2, 2]
+
+
+def test_accelerator(table):
+    flags = "--size=tiny --prompts=2 --prompt-tokens=32 --new-tokens=32 --micro-tokens=256 --repeats=1"
+    rows = dict(table("accelerator.py", *flags.split()))
+    assert list(rows) == ["jaxrl_llm", "transformers + torch"]
+    assert all(len(figures) == 4 and min(map(float, figures)) > 0 for figures in rows.values())
+
+
+def test_rows(table, model_folder):
+    assert counts(table("rows.py", "--rows", 8, 80, f"--model={model_folder}")) == [4, 4]
+
+
+def test_episodes(table, model_folder):
+    rows = table("episodes.py", f"--config.model.name={model_folder}")
+    assert {name: figures[0] for name, figures in rows} == {"function": "256", "coroutine": "256", "sandbox": "256"}
+
+
+def test_memory(table, model_folder):
+    assert counts(table("memory.py", f"--model={model_folder}")) == [3] * 4

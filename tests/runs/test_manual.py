@@ -8,43 +8,49 @@ import pytest
 
 import jaxrl_llm
 from jaxrl_llm import cli
-from jaxrl_llm.config.flags import parse_flags
-from jaxrl_llm.config.loading import override
-from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.data.sources import load_dataset
-from tests import tiny
+from jaxrl_llm.models import families
+from jaxrl_llm.models.hf_config import read_architecture
+from jaxrl_llm.rollout.vllm.addresses import Addresses
+from tests import manual, tiny
 
-PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-COMMAND = re.compile(r"(?:jaxrl_llm\.train|jaxrl-llm (train|check|eval|generate|export|merge|report)) (.*)")
 TAKE_KEYS = ("train", "check", "eval", "generate")
+PLANNED = {"--config.model.name": tiny.ROOT / "tests" / "sizing" / "models" / "8b", "--compile-seconds": 0}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_links_commands_and_code(page, model_folder, tmp_path, monkeypatch):
-    small = {key: value for key, value in tiny.SETTINGS.items() if key.startswith(("batch", "rollout", "data.max"))}
-    small |= {"model.name": str(model_folder), "eval.max_rows": 4}
-    get_config = jaxrl_llm.get_config
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+def test_a_pages_commands_and_code(page, model_folder, tmp_path, monkeypatch):
+    small, get_config = manual.SMALL | {"model.name": str(model_folder)}, jaxrl_llm.get_config
     monkeypatch.setattr(jaxrl_llm, "get_config", lambda *name: tiny.change(get_config(*name), **small))
     monkeypatch.chdir(tmp_path)
     Path("configs").symlink_to(tiny.ROOT / "configs")
 
-    text = page.read_text()
-    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
-    for language, code in BLOCK.findall(text):
-        if named := re.match(r"# (\S+\.\w+)\n", code):
-            Path(named[1]).write_text(code)
-        elif language == "python":
-            exec(code, {})
-        elif language == "json":
-            Path("rows.jsonl").write_text(code)
-            assert len(load_dataset("rows.jsonl", "data.train").rows) == code.count("\n")
-        for command, text in COMMAND.findall(code.replace("\\\n", "")):
-            flags = shlex.split(text, comments=True)
-            if "rollout.urls" in text:  # tests/vllm has the servers
-                resolve(override(get_config(), parse_flags(flags)[1]))
-                continue
-            given = {flag.partition("=")[0] for flag in flags}
-            added = {f"--config.{key}": value for key, value in small.items() if command in ("", *TAKE_KEYS)}
-            flags += [f"{flag}={value}" for flag, value in added.items() if flag not in given]
-            assert cli.main([command or "train", *flags]) == 0
+    for block in manual.blocks(page):
+        if named := re.match(r"# (\S+\.\w+)\b", block.code):
+            Path(named[1]).write_text(block.code)
+            assert named[1] != "servers.txt" or len(Addresses([], named[1]).current()) == 2
+        elif block.code.startswith("# In families.py"):
+            run_as_olmo3(block.code, monkeypatch)
+        elif block.language == "python":
+            exec(block.code, {})
+        elif block.language == "json":
+            Path("rows.jsonl").write_text(block.code)
+            assert len(load_dataset("rows.jsonl", "data.train").rows) == block.code.count("\n")
+        for command in block.commands:
+            if manual.runner(command) == "runs" and not block.needs_hardware:
+                run_small(command.replace("python -m jaxrl_llm.train", "jaxrl-llm train"), small)
+
+
+def run_small(command, small):
+    _, name, *flags = shlex.split(command, comments=True)
+    added = {f"--config.{key}": value for key, value in small.items() if name in TAKE_KEYS}
+    added, given = PLANNED if name == "plan" else added, {flag.partition("=")[0] for flag in flags}
+    assert cli.main([name, *flags, *(f"{flag}={value}" for flag, value in added.items() if flag not in given)]) == 0
+
+
+def run_as_olmo3(code, monkeypatch):
+    config = tiny.CONFIG | {"model_type": "olmo3", "architectures": ["Olmo3ForCausalLM"], "num_hidden_layers": 8}
+    expected = read_architecture(config)
+    monkeypatch.setitem(families.FAMILIES, "olmo3", None)
+    exec(code, dict(vars(families)))
+    assert read_architecture(config) == expected
