@@ -43,11 +43,16 @@ def main() -> None:
     parser.add_argument("--ours-python", default=sys.executable)
     parser.add_argument("--trl-python", default=sys.executable)
     parser.add_argument("--tunix-python", help="without it, Tunix is left out")
+    parser.add_argument("--check", action="store_true", help="only check these flags and the files")
     args, others = parser.parse_known_args()
     if missing := {name for x in args.workloads for name in FILES[x].values() if not (args.data / name).is_file()}:
         parser.error(f"{args.data} lacks {', '.join(sorted(missing))}.")
+    if args.write and not (args.tunix_python and args.workloads == list(FILES)):
+        parser.error("--write replaces the whole table, so it needs every workload, and Tunix.")
     if args.write and not (args.write.is_file() and _TABLE.search(args.write.read_text(encoding="utf-8"))):
         parser.error(f"{args.write} has no table that begins {HEADER}")
+    if args.check:
+        return
 
     table = [HEADER, "|---" * (HEADER.count("|") - 1) + "|"]
     print(*table, sep="\n", flush=True)

@@ -24,16 +24,20 @@ def answer_seconds(flag: str, status: int) -> float:
     return time.perf_counter() - start
 
 
-def step_seconds(workdir: Path, step: int, cache: Path) -> tuple[float, float]:
-    """From the process's start until `step` begins, and until it is logged. The run is then stopped, and saves."""
+def logged(metrics: Path) -> list[dict[str, float]]:
+    return list(map(json.loads, metrics.read_text().split("\n")[:-1])) if metrics.exists() else []
+
+
+def step_seconds(workdir: Path, cache: Path) -> tuple[float, float]:
+    """From the process's start until its first step begins, and until that is logged. Then it is stopped."""
     env, metrics = os.environ | {"XDG_CACHE_HOME": str(cache)}, workdir / "metrics.jsonl"
     env.pop("JAX_COMPILATION_CACHE_DIR", None)
     env.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "huggingface"))
-    start = time.perf_counter()
+    step, start = 1 + max((line["step"] for line in logged(metrics)), default=0), time.perf_counter()
     process = subprocess.Popen(command(f"--config.workdir={workdir}"), stdout=sys.stderr, env=env)
     try:
         while process.poll() is None and (now := time.perf_counter() - start) < _DEADLINE_SECONDS:
-            for line in map(json.loads, metrics.read_text().split("\n")[:-1] if metrics.exists() else ()):
+            for line in logged(metrics):
                 if line["step"] == step:
                     return now - line["time/step"], now
             time.sleep(0.05)
@@ -48,8 +52,8 @@ def main() -> None:
     print(f"| `--help` | {answer_seconds('--help', 0):.2f} | |")
     print(f"| A wrong value | {answer_seconds('--config.steps=-1', 2):.2f} | |")
     with tempfile.TemporaryDirectory() as folder:
-        for name, workdir, step in ("First start", "a", 1), ("Second start", "b", 1), ("Resume", "b", 2):
-            begins, ends = step_seconds(Path(folder, workdir), step, Path(folder, "cache"))
+        for name, workdir in ("First start", "a"), ("Second start", "b"), ("Resume", "b"):
+            begins, ends = step_seconds(Path(folder, workdir), Path(folder, "cache"))
             print(f"| {name} | {begins:.1f} | {ends:.1f} |", flush=True)
 
 

@@ -1,11 +1,12 @@
-"""Event loops that run beside the trainer's own thread."""
+"""Event loops that run beside the trainer's own thread, and how that one waits."""
 
 import asyncio
 import functools
 import threading
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
+Poll = Callable[[], None]  # called during long work or a wait; it may raise, to abandon that
 _making = threading.Lock()
 
 

@@ -9,7 +9,7 @@ import inspect
 import sys
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -103,15 +103,16 @@ def _parts(function: Any) -> tuple[Any, ...]:
         owner = getattr(function, "__self__", function)
         method = getattr(function, "__func__", type(function).__call__)
         return method if inspect.isfunction(method) else None, tuple(getattr(owner, "__dict__", {}).values())
-    used = [function.__globals__.get(name) for name in _global_names(function.__code__)]
+    used = [function.__globals__.get(x.argval) for x in instructions(function.__code__) if x.opname == "LOAD_GLOBAL"]
     # An imported function is a library's, and may change with its version.
     own = (value for value in used if not callable(value) or getattr(value, "__module__", "") == function.__module__)
     bound = (*inspect.getclosurevars(function).nonlocals.values(), *(function.__kwdefaults__ or {}).values())
     return function.__code__, function.__defaults__, bound, tuple(own)
 
 
-def _global_names(code: types.CodeType) -> list[str]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    return names + [
-        name for inner in code.co_consts if isinstance(inner, types.CodeType) for name in _global_names(inner)
-    ]
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Its own, then those of the functions inside it."""
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from instructions(inner)

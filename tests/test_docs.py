@@ -38,12 +38,13 @@ def test_the_config_reference_is_current():
 
 @pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
 def test_every_block_is_run_or_says_what_it_needs(page):
+    in_ci = [line.partition(" #")[0] for line in (tiny.ROOT / ".ci" / "run").read_text().splitlines()]
     for block in manual.blocks(page):
         assert block.language in ("sh", "python", "json", "yaml", "text"), block.code
         for command in block.commands:
             if not block.needs_hardware:
                 assert manual.runner(command) in ("runs", "clusters", ".ci/run"), command
-                assert manual.runner(command) != ".ci/run" or command in (tiny.ROOT / ".ci" / "run").read_text()
+                assert manual.runner(command) != ".ci/run" or command in in_ci
             elif flags := [word for word in shlex.split(command, comments=True) if word.startswith("--config")]:
                 name, values = parse_flags(flags)
                 resolve(override(get_config(name), values))
@@ -52,7 +53,8 @@ def test_every_block_is_run_or_says_what_it_needs(page):
 @pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (target := page.parent / path if path else page).exists(), path
+        target = page.parent / path if path else page
+        assert target.exists(), path
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
 

@@ -32,7 +32,7 @@ def at_least(low: float) -> Rule:
 
 
 def some_of(*choices: str) -> Rule:
-    return Rule(f"some of {', '.join(choices)}", lambda text: {x.strip() for x in text.split(",")} <= {"", *choices})
+    return Rule(f"some of {', '.join(choices)}", lambda text: set(split_list(text)) <= set(choices))
 
 
 def split_list(text: str) -> list[str]:

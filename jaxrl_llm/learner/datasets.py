@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ml_collections import FrozenConfigDict
 
-from jaxrl_llm.config.validation import split_list
+from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.data.layouts import Layout, Parse, template_fields
 from jaxrl_llm.data.locations import split_sources
 from jaxrl_llm.data.rows import make_row

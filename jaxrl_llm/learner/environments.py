@@ -11,8 +11,8 @@ from typing import Any
 from ml_collections import FrozenConfigDict
 
 from jaxrl_llm import sandbox, user_code
+from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.config.schema import SCHEMA
-from jaxrl_llm.config.validation import split_list
 from jaxrl_llm.data.dialogue import Dialogue
 from jaxrl_llm.data.prompts import PromptEncoder
 from jaxrl_llm.data.sources import Dataset

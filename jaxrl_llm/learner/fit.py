@@ -12,7 +12,9 @@ from ml_collections import ConfigDict, FrozenConfigDict
 
 from jaxrl_llm.algorithms.policy_gradient import AdvantageFunction
 from jaxrl_llm.algorithms.user_loss import LossFunction
-from jaxrl_llm.config.validation import profiled_steps, resolve, split_list
+from jaxrl_llm.background import Poll
+from jaxrl_llm.config.keys import split_list
+from jaxrl_llm.config.validation import profiled_steps, resolve
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.learner.checkpoints import Saver
 from jaxrl_llm.learner.datasets import Sources
@@ -22,7 +24,6 @@ from jaxrl_llm.learner.frozen import load_frozen
 from jaxrl_llm.learner.loop import Loop
 from jaxrl_llm.learner.offline import OfflineFeed, Rows
 from jaxrl_llm.learner.online import OnlineFeed, Prompts
-from jaxrl_llm.learner.passes import Poll
 from jaxrl_llm.learner.plan import Given, Plan, make_plan
 from jaxrl_llm.learner.run_folder import RunFolder
 from jaxrl_llm.learner.samplers import SamplerSource, verify
@@ -32,7 +33,7 @@ from jaxrl_llm.learner.step import Learner
 from jaxrl_llm.models.export import export
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parallel.cluster import joined
-from jaxrl_llm.parallel.devices import enable_compilation_cache
+from jaxrl_llm.parallel.compilation import enable_compilation_cache
 from jaxrl_llm.report.live import LiveReport
 from jaxrl_llm.report.loggers import Logger, LoggerFactory, RunInfo, find_logger
 from jaxrl_llm.report.profiler import Profiler

@@ -180,6 +180,11 @@ def _budget(gib: float, model: Model) -> float:
             f"model.remat=auto needs a limit to go by, and a {device.platform} device reports none. "
             "Set memory.budget_gb, or name a policy."
         )
+    return within_budget(limit, gib)
+
+
+def within_budget(limit: float, gib: float) -> float:
+    """`gib` is `memory.budget_gb`."""
     return min(gib * GIB or math.inf, limit)
 
 

@@ -9,14 +9,15 @@ from pathlib import Path
 
 from ml_collections import FrozenConfigDict
 
-from jaxrl_llm.config.validation import split_list
+from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.learner.datasets import open_held_out, set_chat_template
 from jaxrl_llm.learner.environments import open_rules
 from jaxrl_llm.learner.model_rewards import open_rewards
 from jaxrl_llm.learner.online import HeldOutPrompts
 from jaxrl_llm.learner.samplers import SamplerSource
 from jaxrl_llm.learner.saved import open_saved
-from jaxrl_llm.parallel.devices import compute_dtype, enable_compilation_cache
+from jaxrl_llm.parallel.compilation import enable_compilation_cache
+from jaxrl_llm.parallel.devices import compute_dtype
 from jaxrl_llm.parallel.mesh import make_mesh
 from jaxrl_llm.rewards.scoring import close_rewards
 from jaxrl_llm.rollout.episodes import Episode

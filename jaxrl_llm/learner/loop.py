@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_llm.background import Poll
 from jaxrl_llm.data.packing import Example
 from jaxrl_llm.errors import StorageError
 from jaxrl_llm.learner.checkpoints import Position, Saver
 from jaxrl_llm.learner.feed import Evaluation, Feed
 from jaxrl_llm.learner.optimizer import TrainState
-from jaxrl_llm.learner.passes import Poll
 from jaxrl_llm.learner.plan import Plan
 from jaxrl_llm.learner.run_folder import RunFolder
 from jaxrl_llm.learner.step import Learner, combine

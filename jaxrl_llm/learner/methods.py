@@ -19,9 +19,10 @@ from jaxrl_llm.algorithms.reward_model import RewardModel
 from jaxrl_llm.algorithms.sft import Sft
 from jaxrl_llm.algorithms.user_loss import LossFunction, with_user_loss
 from jaxrl_llm.choices import PROJECTIONS
+from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.config.methods import ONLINE_PAIRS
 from jaxrl_llm.config.schema import SCHEMA
-from jaxrl_llm.config.validation import has_critic, split_list
+from jaxrl_llm.config.validation import has_critic
 from jaxrl_llm.data import formats
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.architecture import Architecture, Scorer

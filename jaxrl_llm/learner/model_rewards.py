@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 from ml_collections import FrozenConfigDict
@@ -15,8 +14,9 @@ from ml_collections import FrozenConfigDict
 from jaxrl_llm import sandbox, storage
 from jaxrl_llm.algorithms.outputs import Forward
 from jaxrl_llm.algorithms.reward_model import read_at, read_at_end
+from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.config.schema import SCHEMA
-from jaxrl_llm.config.validation import reward_weights, split_list
+from jaxrl_llm.config.validation import reward_weights
 from jaxrl_llm.data.dialogue import as_written
 from jaxrl_llm.data.packing import Example
 from jaxrl_llm.data.prompts import PromptEncoder
@@ -51,10 +51,8 @@ class ModelReward:
         self.__name__ = "_".join(part for part in Path(name).parts[-2:] if part not in ("export", "/", ".."))
         self.saved, self._scorer, source = saved, scorer, saved.source
         self._encoder = ReplyEncoder(PromptEncoder(source.tokenizer, source.arch.vocab_size), source.stop_ids)
-        self._passes, self._rewards = (
-            Passes(saved.model.mesh, micro_tokens),
-            jax.jit(lambda network, batch: Forward(network, batch).scores()),
-        )
+        self._passes = Passes(saved.model.mesh, micro_tokens)
+        self._rewards = self._passes.jit(lambda network, batch: Forward(network, batch).scores())
 
     @functools.cached_property
     def _network(self) -> Network:

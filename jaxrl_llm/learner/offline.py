@@ -11,6 +11,7 @@ import numpy as np
 from ml_collections import FrozenConfigDict
 
 from jaxrl_llm.algorithms.algorithm import Algorithm
+from jaxrl_llm.background import Poll
 from jaxrl_llm.data.packing import Example, room_needed
 from jaxrl_llm.data.prompts import PromptEncoder
 from jaxrl_llm.data.replies import ReplyEncoder
@@ -22,7 +23,6 @@ from jaxrl_llm.learner.checkpoints import Position
 from jaxrl_llm.learner.feed import Drawn, Evaluation
 from jaxrl_llm.learner.logprob_cache import LogprobCache, Logprobs
 from jaxrl_llm.learner.optimizer import TrainState
-from jaxrl_llm.learner.passes import Poll
 from jaxrl_llm.learner.step import Learner
 from jaxrl_llm.models.pretrained import Pretrained
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from ml_collections import FrozenConfigDict
 
+from jaxrl_llm.background import Poll
 from jaxrl_llm.data.prompts import Prompt, PromptEncoder, PromptStream
 from jaxrl_llm.data.sources import Dataset
 from jaxrl_llm.learner.checkpoints import Position
 from jaxrl_llm.learner.feed import Drawn, Evaluation
 from jaxrl_llm.learner.optimizer import TrainState
-from jaxrl_llm.learner.passes import Poll
 from jaxrl_llm.learner.run_folder import RunFolder
 from jaxrl_llm.learner.step import Learner
 from jaxrl_llm.models.pretrained import Pretrained

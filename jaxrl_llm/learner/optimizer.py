@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from ml_collections import ConfigDict
 
-from jaxrl_llm.config.validation import split_list
+from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.models.model import Model, Params
 from jaxrl_llm.parallel.mesh import sharding
 
@@ -155,8 +155,11 @@ def make_optimizer(
     }.get(options.schedule, optax.constant_schedule(peak))
     # The first update is not wasted at a rate of 0.
     schedule = optax.join_schedules([lambda count: peak * (count + 1) / max(warmup, 1), after_warmup], [warmup])
-    kept = ("optimizer" in split_list(memory.offload), memory.accumulate_dtype) if memory else ()
-    return Optimizer(optax.named_chain(*parts), schedule, options.clip_norm, *kept)
+    optimizer = Optimizer(optax.named_chain(*parts), schedule, options.clip_norm)
+    if not memory:
+        return optimizer
+    offload = "optimizer" in split_list(memory.offload)
+    return dataclasses.replace(optimizer, offload=offload, accumulate_dtype=memory.accumulate_dtype)
 
 
 def _is_decayed(params: Any) -> dict[str, bool]:

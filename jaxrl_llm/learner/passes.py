@@ -10,13 +10,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from jaxrl_llm.background import Poll
 from jaxrl_llm.data.packing import Batch, Example, Places, pack, power_of_two
 from jaxrl_llm.models.architecture import Architecture
 from jaxrl_llm.models.model import Network
 from jaxrl_llm.parallel.arrays import to_devices, to_host
+from jaxrl_llm.parallel.compilation import compiler_options
 from jaxrl_llm.parallel.mesh import data_shards, sharding
-
-Poll = Callable[[], None]  # may raise, to abandon the work
 
 
 @dataclasses.dataclass
@@ -24,6 +24,9 @@ class Passes:
     mesh: Mesh
     micro_tokens: int
     flops: int = 0  # of all the passes so far, on real tokens: no padding and no recomputation
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> jax.stages.Wrapped:
+        return jax.jit(function, compiler_options=compiler_options(self.mesh.devices.flat[0].platform), **options)
 
     def run(
         self,

@@ -11,7 +11,8 @@ from jaxrl_llm import user_code
 from jaxrl_llm.algorithms.algorithm import Algorithm
 from jaxrl_llm.algorithms.policy_gradient import AdvantageFunction
 from jaxrl_llm.algorithms.user_loss import LossFunction
-from jaxrl_llm.config.validation import doubts, split_list
+from jaxrl_llm.config.keys import split_list
+from jaxrl_llm.config.validation import doubts
 from jaxrl_llm.data.rows import make_row
 from jaxrl_llm.data.sources import Dataset
 from jaxrl_llm.envs import catalog

@@ -8,7 +8,7 @@ import os
 import shlex
 import socket
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from ml_collections import FrozenConfigDict
 
 from jaxrl_llm import storage
 from jaxrl_llm.algorithms.policy_gradient import as_example
-from jaxrl_llm.config.validation import split_list
+from jaxrl_llm.background import Poll
+from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.learner.online import Prompts
 from jaxrl_llm.learner.step import Learner
@@ -57,7 +58,7 @@ class SamplerSource:
 
     @contextlib.contextmanager
     def open(
-        self, source: Pretrained, model: Model, new_tokens: int, folder: Path, poll: Callable[[], None] = lambda: None
+        self, source: Pretrained, model: Model, new_tokens: int, folder: Path, poll: Poll = lambda: None
     ) -> Iterator[Sampler]:
         """It doesn't wait for servers to start, so that the model loads meanwhile. A local one logs to `folder`."""
         rollout = self._rollout

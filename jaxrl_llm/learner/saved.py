@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from ml_collections import FrozenConfigDict
 
 from jaxrl_llm import storage
-from jaxrl_llm.config.validation import resolve, split_list
+from jaxrl_llm.config.keys import split_list
+from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.learner.checkpoints import Checkpoint, find_checkpoint, names_a_checkpoint
 from jaxrl_llm.learner.methods import check_writes_text, policy_architecture, policy_lora

@@ -1,7 +1,6 @@
 """The one step: pack, score, accumulate gradients over micro-batches, update."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,13 +12,14 @@ from jaxtyping import Array, Float
 
 from jaxrl_llm.algorithms.algorithm import Algorithm, Shares, Totals
 from jaxrl_llm.algorithms.outputs import Forward
+from jaxrl_llm.background import Poll
 from jaxrl_llm.data.packing import Batch, Example
 from jaxrl_llm.learner.logprob_cache import LogprobCache
 from jaxrl_llm.learner.optimizer import Optimizer, Trained, TrainState, Update
-from jaxrl_llm.learner.passes import Passes, Poll
+from jaxrl_llm.learner.passes import Passes
 from jaxrl_llm.models.experts import Load, balance_weights, load_metrics
 from jaxrl_llm.models.model import Model, Network
-from jaxrl_llm.parallel.devices import compiler_options, release_host_memory
+from jaxrl_llm.parallel.devices import release_host_memory
 from jaxrl_llm.parallel.mesh import sharding
 
 Networks = Mapping[str, Network]
@@ -70,7 +70,7 @@ class Learner:
         def zero_grads(params: Trained) -> Trained:
             return optax.tree.zeros_like(params, optimizer.accumulate_dtype)
 
-        jit = functools.partial(jax.jit, compiler_options=compiler_options(model.mesh.devices.flat[0].platform))
+        jit = self.passes.jit
         self._score, self._load, self._measure = jit(score), jit(load), jit(measure)
         self._zero_grads = jax.jit(zero_grads, out_shardings=layout.params)
         self._apply = Update(optimizer, layout)

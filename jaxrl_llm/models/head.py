@@ -47,11 +47,10 @@ def compare_logits(
     own: tuple[Float[Array, "shard token hidden"], Weight],
     other: tuple[Float[Array, "shard token other_hidden"], Weight],
     count: Int[Array, ""],
-    chunk_size: int = 0,
 ) -> PerToken:
     """`compare` of two models' logits, each given by its hidden states and head. Only `own` gets a gradient."""
     (hidden, weight), (other_hidden, other_weight), tokens = own, jax.lax.stop_gradient(other), own[0].shape[1]
-    size = min(chunk_size or _chunk_size(weight), tokens)
+    size = min(_chunk_size(weight), tokens)
     other = _pad(other_hidden, size), _gathered(other_weight, other_hidden)
     return _compared(_pad(hidden, size), weight, other, -(-count // size), compare, size)[:, :tokens]
 

@@ -1,12 +1,10 @@
-"""What the devices can do, and the compilation cache."""
+"""What the devices can do."""
 
 import ctypes
 import functools
-import os
 import re
 import sys
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -84,29 +82,8 @@ def peak_flops(dtype: jnp.dtype) -> float:
     return 2 * size**3 / min(seconds)
 
 
-@functools.cache
-def compiler_options(platform: str) -> dict[str, str]:
-    """For passes over a micro-batch. XLA's CPU library is fast at plain matmuls, and slow at the sums it also takes."""
-    if platform != "cpu":
-        return {}
-    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-    try:
-        with jax.set_mesh(jax.sharding.Mesh(jax.local_devices(backend="cpu")[:1], ("device",))):
-            jax.jit(jnp.negative).lower(0.0).compile(dict(options))
-    except (ValueError, jax.errors.JaxRuntimeError):  # this release of XLA has no such option
-        return {}
-    return options
-
-
 def release_host_memory() -> None:
     """glibc keeps what the compiler and a CPU's sampler have freed, and can't reuse it for a step's large arrays."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    is_used = sys.platform == "linux" and jax.default_backend() == "cpu"
+    if is_used and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-
-
-def enable_compilation_cache() -> None:
-    """Turns on JAX's persistent cache, unless the user has already chosen a folder for it."""
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "jaxrl_llm" / "xla"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

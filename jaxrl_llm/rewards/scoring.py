@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from jaxrl_llm.background import Poll
 from jaxrl_llm.errors import RewardError, UserError
 from jaxrl_llm.rewards.forms import Form
 from jaxrl_llm.rewards.runners import Late, Runner
@@ -77,7 +78,7 @@ class Scoring:
             if reward.form.unit != "batch":
                 self._start(reward, group)
 
-    def finish(self, samples: Samples, poll: Callable[[], None] = lambda: None) -> list[Scores]:
+    def finish(self, samples: Samples, poll: Poll = lambda: None) -> list[Scores]:
         """Raises a reward's own error once it has failed on too many of them. `poll` may raise."""
         self._size = len(samples)
         try:

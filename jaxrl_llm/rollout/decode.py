@@ -58,6 +58,17 @@ class Lanes(NamedTuple):
     is_live: Bool[Array, "shard slot lane"]
 
 
+class Recent(NamedTuple):
+    """The end of each lane's reply: all that the hosts need to fetch."""
+
+    columns: Int[ArrayLike, "shard slot lane recent"]
+    tokens: Int[ArrayLike, "shard slot lane recent"]
+    logprobs: Float[ArrayLike, "shard slot lane recent"]
+    lengths: Int[ArrayLike, "shard slot lane"]
+    limits: Int[ArrayLike, "shard slot"]
+    is_live: Bool[ArrayLike, "shard slot lane"]
+
+
 class State(NamedTuple):
     lanes: Lanes
     prompts: list[PromptCache]  # by layer
@@ -153,6 +164,12 @@ def decode(decoder: Decoder, layers: Sequence[Layer], state: State, steps: Int[A
         (state.lanes, state.replies, state.column),
     )
     return _laid_out(State(lanes, state.prompts, caches, clock % new))
+
+
+def recent(lanes: Lanes, count: int) -> Recent:
+    columns = jnp.maximum(lanes.lengths[..., None] - 1 - jnp.arange(count), 0)
+    tokens, logprobs = (jnp.take_along_axis(x, columns, axis=-1) for x in (lanes.tokens, lanes.logprobs))
+    return Recent(columns, tokens, logprobs, lanes.lengths, lanes.limits, lanes.is_live)
 
 
 def moved_lanes(lanes: Lanes, move: Move) -> Lanes:

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxrl_llm.background import Poll
 from jaxrl_llm.data.dialogue import with_opening
 from jaxrl_llm.data.prompts import Prompt
 from jaxrl_llm.data.rows import Messages, Row
@@ -114,7 +115,7 @@ class Collector:
             for index, episode in enumerate(episodes, start=first)
         }
 
-    def score(self, episodes: Sequence[Episode], scoring: Scoring, poll: Callable[[], None]) -> list[Scores]:
+    def score(self, episodes: Sequence[Episode], scoring: Scoring, poll: Poll) -> list[Scores]:
         samples = self.samples(episodes)
         found = hosts.lead(lambda: scoring.finish(samples, poll))
         for reward in self.rewards:

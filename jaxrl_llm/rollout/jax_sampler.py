@@ -4,12 +4,12 @@ import asyncio
 import concurrent.futures
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 
 import jax
 
-from jaxrl_llm.background import event_loop
+from jaxrl_llm.background import Poll, event_loop
 from jaxrl_llm.data.packing import power_of_two
 from jaxrl_llm.models.decoder import Decoder
 from jaxrl_llm.models.layers import Layer
@@ -21,12 +21,13 @@ from jaxrl_llm.rollout import decode
 from jaxrl_llm.rollout.decode import Move, Prompts, Starts, State
 from jaxrl_llm.rollout.game import Game
 from jaxrl_llm.rollout.sampler import Completion, DrawKey, OnGroup, Request, Sampling, finished, wait_for
-from jaxrl_llm.rollout.schedule import Schedule
+from jaxrl_llm.rollout.schedule import Schedule, prompt_room, slots_that_fit
 
 _TOKENS_BETWEEN_POLLS = 16  # and between changes to the batch
 _FEWEST_TURNS = 8  # in a batch
 _moved_layer, _moved_lanes = jax.jit(decode.moved_layer), jax.jit(decode.moved_lanes)
 _stored_layer = jax.jit(decode.stored_layer, donate_argnums=0)
+_recent = jax.jit(decode.recent, static_argnums=1)
 
 
 class JaxSampler:
@@ -34,9 +35,7 @@ class JaxSampler:
 
     is_stranded = False
 
-    def __init__(
-        self, model: Model, cache_tokens: int, gather_weights: bool = True, poll: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, model: Model, cache_tokens: int, gather_weights: bool = True, poll: Poll = lambda: None) -> None:
         model = model.replace(mesh=without_context(model.mesh))  # decoding has no long rows to split, but many prompts
         self._mesh, self._cache_tokens, self._poll = model.mesh, cache_tokens, poll
         self._params: Params = {}
@@ -67,7 +66,7 @@ class JaxSampler:
             return jax.tree.map(lambda x: x[0], ready(params | one).layers)
 
         self._prefill, self._ready_ends, self._ready_layer = prefill_prompts, ready_ends, ready_layer
-        # Partials, so that their programs are freed with the sampler.
+        # Partials, so that these larger programs are freed with the sampler.
         self._empty = jax.jit(functools.partial(decode.empty, model.arch, model.dtype), static_argnums=(0, 1, 2))
         self._begin = jax.jit(functools.partial(decode.begin), static_argnums=4)
         self._decode = jax.jit(functools.partial(decode.decode), static_argnums=4, donate_argnums=2)
@@ -105,10 +104,8 @@ class JaxSampler:
         self, requests: Sequence[Request], sampling: Sampling, on_group: OnGroup | None = None
     ) -> list[list[Completion]]:
         shards = data_shards(self._mesh)
-        # Decoding is slow to compile, and padding its prompts is cheap: chat prompts, around 128, share one length.
-        longest = max(len(request.prompt_ids) for request in requests)
-        length = 64 if longest <= 64 else power_of_two(longest, at_least=256)
-        fit = max(1, self._cache_tokens // (length + sampling.samples * sampling.max_new_tokens))
+        length = prompt_room(max(len(request.prompt_ids) for request in requests))
+        fit = slots_that_fit(self._cache_tokens, length, sampling.samples * sampling.max_new_tokens)
         waves = math.ceil(len(requests) / (shards * fit))
         per_shard = math.ceil(len(requests) / (shards * waves))  # the least padding, if replies are equally long
         if requests[0].max_tokens:  # every round has another number of turns
@@ -126,19 +123,21 @@ class JaxSampler:
         while schedule.has_waiting or schedule.has_live:
             self._poll()
             with jax.set_mesh(self._mesh):
-                if admitted := schedule.admit():
+                if move := schedule.shrink():
+                    state = _moved(state, to_devices(move, by_row))
+                while admitted := schedule.admit():
                     prompts, starts = to_devices(admitted, by_row)
                     state = self._admit(ends, state, prompts, starts, sampling)
-                elif move := schedule.shrink():
-                    state = _moved(state, to_devices(move, by_row))
                 state = self._decode(ends, layers, state, _TOKENS_BETWEEN_POLLS, sampling)
-            for number in schedule.collect(to_host(state.lanes), self._version):
+                recent = _recent(state.lanes, 1 + _TOKENS_BETWEEN_POLLS)  # a prefill draws one too
+            for number in schedule.collect(to_host(recent), self._version):
                 if on_group and hosts.is_leader():
                     on_group(number, group(number))
         return list(map(group, range(len(requests))))
 
     def _admit(self, ends: Decoder, state: State, prompts: Prompts, starts: Starts, sampling: Sampling) -> State:
         """No program here has more than one layer, so another size of prompts is quick to compile."""
+        jax.block_until_ready(state)  # so that one admission's keys and values are gone before the next's are made
         hidden, packed = self._prefill(self._params, prompts)
         caches = [_stored_layer(cache, packed, number, prompts) for number, cache in enumerate(state.prompts)]
         return state._replace(lanes=self._begin(ends, state.lanes, hidden, starts, sampling), prompts=caches)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple
 
+from jaxrl_llm.background import Poll
 from jaxrl_llm.data.prompts import Prompt, PromptStream
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.rewards.samples import Scores
@@ -51,14 +52,14 @@ class Job:
             sampled = sampler.submit(collector.requests(prompts), collector.sampling, on_group)
         return cls(collector, prompts, sampled, scoring)
 
-    def collect(self, poll: Callable[[], None]) -> None:
+    def collect(self, poll: Poll) -> None:
         if not self.is_collected:
             groups = wait_for(self.sampled, poll)
             if not self.sampled.done():
                 self.sampled.set_result([[Completion(*fields) for fields in group] for group in groups])
             self.is_collected = True
 
-    def score(self, known: Sequence[Any] | None = None, poll: Callable[[], None] = lambda: None) -> None:
+    def score(self, known: Sequence[Any] | None = None, poll: Poll = lambda: None) -> None:
         episodes = self.collector.episodes(self.prompts, self.sampled.result())
         scoring, self.scoring = self.scoring or self.collector.scoring(), None
         self.collector.assign(episodes, known or self.collector.score(episodes, scoring, poll))
@@ -104,8 +105,8 @@ class Pipeline:
         size: int,
         max_lag: int,
         max_refills: int,
-        poll: Callable[[], None],
-        interrupt: Callable[[], None],
+        poll: Poll,
+        interrupt: Poll,
     ) -> None:
         self._sampler, self._stream, self._collector, self._poll = sampler, stream, collector, poll
         self._interrupt = interrupt

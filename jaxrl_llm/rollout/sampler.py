@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypedDict, TypeVar
 
+from jaxrl_llm.background import Poll
 from jaxrl_llm.models.model import Params
 from jaxrl_llm.parallel import hosts
 
@@ -105,7 +106,7 @@ def finished(result: T) -> Future[T]:
     return future
 
 
-def wait_for(future: Future[T], poll: Callable[[], None], share: Callable[[T], Any] = lambda result: result) -> Any:
+def wait_for(future: Future[T], poll: Poll, share: Callable[[T], Any] = lambda result: result) -> Any:
     """Every host gets `share` of the leader's result. `poll` is called meanwhile, and may raise to abandon the wait."""
     while hosts.lead(lambda: bool(concurrent.futures.wait([future], timeout=0.1).not_done)):
         poll()

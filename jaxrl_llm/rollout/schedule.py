@@ -7,13 +7,28 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxrl_llm.data.packing import PrefixTree, power_of_two, sort_key
-from jaxrl_llm.rollout.decode import Lanes, Move, Prompts, Starts
+from jaxrl_llm.rollout.decode import Move, Prompts, Recent, Starts
 from jaxrl_llm.rollout.sampler import Completion, Request, Sampling
 
 _IDLE = -1
 _REFILL_SHARE = 0.25  # of the slots are free before a prefill is worth its pass over the weights
 # A smaller batch is another program to compile. It saves nothing under this many lanes, or with fewer tokens to go.
 _FEWEST_LANES, _TOKENS_WORTH_A_MOVE = 8, 64
+_PREFILL_TOKENS = 8192  # for each shard: enough to keep an accelerator busy, and little beside the caches
+
+
+def prompt_room(longest: int) -> int:
+    """Decoding is slow to compile, and padding its prompts is cheap: chat prompts, around 128, share one length."""
+    return 64 if longest <= 64 else power_of_two(longest, at_least=256)
+
+
+def slots_that_fit(cache_tokens: int, length: int, reply_tokens: int) -> int:
+    return max(1, cache_tokens // (length + reply_tokens))
+
+
+def prefill_tokens(slots: int, length: int) -> int:
+    """The most that a shard reads at once."""
+    return min(slots * length, max(length, _PREFILL_TOKENS))
 
 
 class Schedule:
@@ -27,6 +42,7 @@ class Schedule:
         order = sorted(range(len(requests)), key=lambda number: sort_key(np.asarray(requests[number].prompt_ids)))
         self._waiting = collections.deque(order)
         self._owners = np.full(shape, _IDLE)  # a request's number times the samples, plus the sample's
+        self._tokens, self._logprobs = (np.zeros((*shape, sampling.max_new_tokens), x) for x in (np.int32, np.float32))
         self._tokens_to_go = 0
         self.groups: list[dict[int, Completion]] = [{} for _ in requests]
 
@@ -39,7 +55,7 @@ class Schedule:
         return bool((self._owners != _IDLE).any())
 
     def admit(self) -> tuple[Prompts, Starts] | None:
-        """The next requests, if enough slots are free."""
+        """The next requests, if enough slots are free. There may be more to admit after them."""
         is_free, samples = (self._owners == _IDLE).all(-1), self._sampling.samples
         if not self._waiting or is_free.sum() < min(_REFILL_SHARE * is_free.size, len(self._waiting)):
             return None
@@ -48,22 +64,27 @@ class Schedule:
         keys = np.zeros((*is_free.shape, 5), np.uint32)
         # Evenly over the shards, and to each a run of neighbours, which begin alike.
         free = sorted(zip(*is_free.nonzero(), strict=True), key=lambda at: is_free[at[0], : at[1]].sum())
+        most = prefill_tokens(is_free.shape[1], self._length)
         for at in sorted(free[: len(self._waiting)]):
+            tree, ids = trees[at[0]], np.asarray(self._requests[self._waiting[0]].prompt_ids)
+            if tree.size + tree.growth(ids) > most:
+                continue
             request = self._requests[number := self._waiting.popleft()]
             self._owners[at] = number * samples + np.arange(samples)
-            lengths[at], limits[at] = len(request.prompt_ids), request.max_tokens or self._sampling.max_new_tokens
+            lengths[at], limits[at] = len(ids), request.max_tokens or self._sampling.max_new_tokens
             keys[at] = (*request.key, request.sample)
-            places[at][: lengths[at]] = trees[at[0]].add(np.asarray(request.prompt_ids))
-        size = min(power_of_two(max(tree.size for tree in trees)), places[0].size)
+            places[at][: lengths[at]] = tree.add(ids)
+        size = min(power_of_two(max(tree.size for tree in trees)), most)
         tokens, positions, span_end = np.stack([tree.arrays(size) for tree in trees], axis=1)
         return Prompts(tokens, positions, span_end, places, lengths), Starts(lengths, limits, keys)
 
-    def collect(self, lanes: Lanes, version: int) -> Iterator[int]:
-        """Takes the replies that have ended, from lanes on the host. Yields the requests that are now whole."""
-        tokens, logprobs, lengths, is_live = map(
-            np.asarray, (lanes.tokens, lanes.logprobs, lanes.lengths, lanes.is_live)
-        )
-        self._tokens_to_go = int((is_live * (np.asarray(lanes.limits)[..., None] - lengths)).max())
+    def collect(self, recent: Recent, version: int) -> Iterator[int]:
+        """Takes what was drawn, on the host. Yields the requests that are now whole."""
+        columns, *drawn, lengths, limits, is_live = map(np.asarray, recent)
+        tokens, logprobs = self._tokens, self._logprobs
+        for whole, part in zip((tokens, logprobs), drawn, strict=True):
+            np.put_along_axis(whole, columns, part, axis=-1)
+        self._tokens_to_go = int((is_live * (limits[..., None] - lengths)).max())
         for at in zip(*((self._owners != _IDLE) & ~is_live).nonzero(), strict=True):
             number, sample = divmod(int(self._owners[at]), self._sampling.samples)
             ids, self._owners[at] = tokens[at][: lengths[at]].tolist(), _IDLE
@@ -98,5 +119,6 @@ class Schedule:
                     at, taken = (shard, next(targets)), live[first : first + smallest[2]]
                     from_slots[at], from_lanes[at][: len(taken)] = slot, taken
                     owners[at][: len(taken)] = self._owners[shard, slot, taken]
-        self._owners = owners
+        self._owners, at_old = owners, (np.arange(shards)[:, None, None], from_slots[..., None], from_lanes)
+        self._tokens, self._logprobs = self._tokens[at_old], self._logprobs[at_old]
         return Move(from_slots, from_lanes, owners != _IDLE)

@@ -6,8 +6,9 @@ from typing import Any
 
 from ml_collections import FrozenConfigDict
 
+from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.config.loading import flatten
-from jaxrl_llm.config.validation import has_critic, longest_unit, resolve, split_list
+from jaxrl_llm.config.validation import has_critic, longest_unit, resolve
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.sizing.estimate import estimate
 from jaxrl_llm.sizing.target import Target

@@ -13,7 +13,7 @@ from ml_collections import FrozenConfigDict
 
 from jaxrl_llm.config.loading import flatten
 from jaxrl_llm.config.validation import resolve
-from jaxrl_llm.learner.footprint import GIB, lightest_remat
+from jaxrl_llm.learner.footprint import lightest_remat, within_budget
 from jaxrl_llm.parallel.devices import find_chip
 from jaxrl_llm.parallel.gpus import visible_gpus
 from jaxrl_llm.sizing.target import Target
@@ -78,8 +78,8 @@ def _compile_here(values: dict[str, Any], topology: str) -> Compiled:
         sys.exit(f"the devices here are {devices[0].device_kind}")
     outline, phases = target.outline(config, devices), {}
     if config.model.remat == "auto":
-        limit = target.limit(config)
-        remat, phases["gradient"] = lightest_remat(outline, min(limit, config.memory.budget_gb * GIB or limit))
+        limit = within_budget(target.limit(config), config.memory.budget_gb)
+        remat, phases["gradient"] = lightest_remat(outline, limit)
         outline = outline.with_remat(remat)
     phases |= outline.compiled(*{"scoring", "gradient", "update"} - phases.keys())
     return Compiled(outline.policy.model.remat, outline.policy.model.attention, phases)

@@ -1,16 +1,16 @@
 """A device's memory by formula: the arrays that each phase of a step has to hold at its fullest moment."""
 
 import dataclasses
-import math
+import sys
 
 import jax
 
-from jaxrl_llm.data.packing import power_of_two
-from jaxrl_llm.learner.footprint import GIB, Outline, shard_bytes
+from jaxrl_llm.learner.footprint import Outline, shard_bytes, within_budget
 from jaxrl_llm.models.decoder import REMAT_POLICIES
 from jaxrl_llm.models.gather import cut
 from jaxrl_llm.models.model import Model, Network
-from jaxrl_llm.parallel.mesh import shards, without_fsdp
+from jaxrl_llm.parallel.mesh import shards, without_context, without_fsdp
+from jaxrl_llm.rollout.schedule import prefill_tokens, prompt_room, slots_that_fit
 
 _CHUNK = 1024  # tokens: of the head, and of the XLA kernel's blocks
 
@@ -43,7 +43,7 @@ def estimate(outline: Outline, limit: float) -> Estimate:
         if critic:
             working = outline.critic_working() + critic.saved(remat) + critic.layer(backward=True)
             turns["critic"] = always + held["gradients"] + working
-        if max(turns.values()) <= min(limit, config.memory.budget_gb * GIB or limit):
+        if max(turns.values()) <= within_budget(limit, config.memory.budget_gb):
             break
 
     phases = {
@@ -139,11 +139,19 @@ def _sampler(outline: Outline) -> dict[str, float]:
     rollout, arch, tensor = config.rollout, model.arch, shards(model.mesh, "heads")
     layout = without_fsdp if rollout.gather_weights else lambda same: same
     weights = [leaf.update(dtype=model.dtype, sharding=layout(leaf.sharding)) for leaf in model.plain.abstract.values()]
-    longest = config.data.max_prompt_tokens
-    group = (64 if longest <= 64 else power_of_two(longest, 256)) + rollout.group_size * rollout.max_new_tokens
-    groups = min(max(1, rollout.cache_tokens // group), math.ceil(config.batch.size * tensor / model.mesh.size))
-    logits = groups * rollout.group_size * arch.vocab_size * 4 * 2  # and the noise that draws from them
+    length, tokens, slots, lanes = prompt_room(config.data.max_prompt_tokens), 0, 0, 0
+    calls = [(config.batch.size, rollout.group_size, rollout.max_new_tokens)]
+    if config.data.eval:
+        new = config.eval.max_new_tokens or rollout.max_new_tokens
+        calls.append((config.eval.max_rows or sys.maxsize, config.eval.samples, new))
+    for prompts, samples, new in calls:
+        fit = min(slots_that_fit(rollout.cache_tokens, length, samples * new), -(-prompts * tensor // model.mesh.size))
+        tokens, slots, lanes = max(tokens, fit * (length + samples * new)), max(slots, fit), max(lanes, fit * samples)
+    logits = lanes * arch.vocab_size * 4 * 2  # and the noise that draws from them
+    packed = prefill_tokens(slots, length)
+    prefill = _Pass(Network(model.replace(mesh=without_context(model.mesh)), outline.frozen()["policy"].params), packed)
     return {
         "sampler's weights": shard_bytes(weights),
-        "KV cache": (groups * group * cache_bytes_per_token(model) + logits) / tensor,
+        "KV cache": (tokens * cache_bytes_per_token(model) + logits) / tensor,
+        "prefill": packed * cache_bytes_per_token(model) / tensor + prefill.layer(),
     }

@@ -9,7 +9,7 @@ from ml_collections import FrozenConfigDict
 from jaxrl_llm.config.loading import flatten
 from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.learner.footprint import GIB, Outline
+from jaxrl_llm.learner.footprint import GIB, Outline, within_budget
 from jaxrl_llm.sizing.advice import suggest
 from jaxrl_llm.sizing.compiler import NotCompiled, compile_step
 from jaxrl_llm.sizing.estimate import cache_bytes_per_token, estimate
@@ -35,8 +35,8 @@ def make_sheet(config: FrozenConfigDict, target: Target, rollout_gpu: str, compi
         attention, compiled, why_not = model.attention, {}, str(reason)
 
     peak = max((guess.phases | compiled).values())
-    if config.model.remat == "auto" and config.memory.budget_gb:
-        limit = min(limit, config.memory.budget_gb * GIB)  # train would refuse more
+    if config.model.remat == "auto":
+        limit = within_budget(limit, config.memory.budget_gb)  # train would refuse more
     # Where the compiler found more than the estimate, a suggestion has to leave that much room.
     shortfall = peak / guess.peak if math.isfinite(peak) else max(limit / guess.peak, 1) * (1 + _ESTIMATE_ERROR)
     changes = suggest(config, target, limit / max(shortfall, 1)) if peak > limit else []

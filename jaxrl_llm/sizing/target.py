@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from ml_collections import FrozenConfigDict
 
-from jaxrl_llm.config.validation import split_list
+from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.errors import UserError, did_you_mean
 from jaxrl_llm.learner import methods
 from jaxrl_llm.learner.critic import Critic

@@ -40,7 +40,7 @@ def plain(model_folder):
     ],
     ids=str,
 )
-def test_replies_do_not_depend_on_waves_or_the_mesh(model_folder, plain, options):
+def test_replies_do_not_depend_on_the_batch_or_the_mesh(model_folder, plain, options):
     assert ids(sampler(model_folder, **options).generate(REQUESTS, SAMPLING)) == ids(plain.generate(REQUESTS, SAMPLING))
 
 
@@ -114,6 +114,17 @@ def test_the_batch_shrinks_as_its_replies_end(model_folder, plain, monkeypatch, 
     assert_same_replies(made.generate(REQUESTS, long), expected)
     sizes = [lanes[0].size for lanes in seen]
     assert sizes == sorted(sizes, reverse=True) and len(set(sizes)) > 2 and sizes[-1] <= 3
+
+
+@pytest.mark.parametrize("axes", [{}, pytest.param({"fsdp": 2}, marks=pytest.mark.wide)], ids=str)
+def test_long_prompts_are_read_a_few_at_a_time_and_decoded_together(model_folder, plain, monkeypatch, axes):
+    requests = [Request([n + 3] * 30, DrawKey(0, 0, n)) for n in range(10)]
+    expected, made = plain.generate(requests, SAMPLING), sampler(model_folder, **axes)
+    monkeypatch.setattr(schedule, "_PREFILL_TOKENS", 64)
+    seen, sizes, prefill = watch(made, monkeypatch), [], made._prefill
+    monkeypatch.setattr(made, "_prefill", lambda *args: sizes.append(args[1].tokens.shape[1]) or prefill(*args))
+    assert_same_replies(made.generate(requests, SAMPLING), expected)
+    assert sizes == [64] * (3 if axes else 5) and len(seen) == 1
 
 
 def test_each_request_stops_at_its_own_limit(plain):

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import random
 import signal
-import statistics
 import subprocess
 import time
 
@@ -62,7 +61,9 @@ def test_every_step_and_row_comes_once_and_nothing_grows(model_folder, tmp_path,
                 assert trainer.wait(120) in (-number, 128 + number)
                 trainer = start()
                 continue
-            for server in draw.sample(servers, 1 if victim == "server" else 2):
+            wait_until(lambda: any(server.is_healthy() for server in servers), 500)
+            order = sorted(draw.sample(servers, 2), key=lambda server: not server.is_healthy())  # one at work is hit
+            for server in order[: 1 if victim == "server" else 2]:
                 server.kill()
                 server.start()
         assert trainer.wait(1800) == 0, (tmp_path / "trainer.log").read_text()[-5000:]
@@ -74,13 +75,13 @@ def test_every_step_and_row_comes_once_and_nothing_grows(model_folder, tmp_path,
     used = [episode["row_id"] for step in range(1, STEPS + 1) for episode in tiny.rollouts(run, step)[::4]]
     assert used == [n % ROWS for n in range(4 * STEPS)]
 
-    # From when a process has evaluated and saved twice. Connections and the files of a save come and go.
+    # From when a process has evaluated and saved twice. A save's files come and go, so the least is compared.
     lives = (list(life)[2 * EVERY :] for _, life in itertools.groupby(read_vitals(vitals), lambda line: line["pid"]))
     settled = [life for life in lives if len(life) >= 4 * EVERY]
     assert len(settled) >= 3
     for life in settled:
         halves = life[: len(life) // 2], life[len(life) // 2 :]
-        early, late = ({name: statistics.median(x[name] for x in half) for name in life[0]} for half in halves)
+        early, late = ({name: min(x[name] for x in half) for name in life[0]} for half in halves)
         print(f"\nFrom step {life[0]['step']} to {life[-1]['step']}: {early} -> {late}")
         assert life[0]["compiles"] == life[-1]["compiles"] > 0 and late["mib"] < 1.05 * early["mib"]
-        assert late["files"] <= early["files"] + 16 and late["threads"] <= early["threads"] + 8
+        assert late["files"] <= early["files"] + 2 and late["threads"] <= early["threads"] + 2

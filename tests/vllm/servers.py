@@ -54,14 +54,15 @@ class RealServer:
             self._process = subprocess.Popen(self._command, stdout=log, stderr=log, env=environment, process_group=0)
         return self
 
-    def wait(self):
-        def is_healthy():
-            assert self._process.poll() is None, self._log.read_text()[-5000:]
-            with contextlib.suppress(OSError), urllib.request.urlopen(f"{self.url}/health", timeout=5):
-                return True
-            time.sleep(0.3)
+    def is_healthy(self):
+        assert self._process.poll() is None, self._log.read_text()[-5000:]
+        with contextlib.suppress(OSError), urllib.request.urlopen(f"{self.url}/health", timeout=5):
+            return True
+        time.sleep(0.3)
+        return False
 
-        wait_until(is_healthy, 500)
+    def wait(self):
+        wait_until(self.is_healthy, 500)
         return self
 
     def kill(self):

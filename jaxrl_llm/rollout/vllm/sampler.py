@@ -2,10 +2,11 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from jaxrl_llm.background import Poll
 from jaxrl_llm.models.model import Params
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.rollout.game import Game
@@ -25,7 +26,7 @@ class VllmSampler:
     Only the leader has servers. The other hosts take part in gathering the weights.
     """
 
-    def __init__(self, options: Options, transport: Transport, poll: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, options: Options, transport: Transport, poll: Poll = lambda: None) -> None:
         self._fleet, self._transport, self._poll = Fleet(options), transport, poll
         self._dispatcher = Dispatcher(self._fleet)
         self._version: int | None = None
