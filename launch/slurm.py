@@ -22,6 +22,7 @@ from sweeps import Run, count, new_parser, run_launcher
 
 from jaxrl_llm import storage
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.learner.checkpoint_names import saved_steps
 
 _SRUN = ("srun", "--overlap", "--cpu-bind=none", "--export=ALL", "--wait=0")
 # Without these, each task sees all the job's GPUs on its node. Under Slurm 22.05, --gpu-bind=none would name none.
@@ -179,8 +180,7 @@ def _show(run: Run, trainers: Sequence[Role], servers: Sequence[Role]) -> None:
 
 
 def _newest_checkpoint(run: Run) -> float:
-    names = (path.name for path in storage.children(storage.locate(run.config.workdir) / "checkpoints"))
-    return max((int(name) for name in names if name.isdecimal()), default=-math.inf)
+    return max(saved_steps(storage.locate(run.config.workdir) / "checkpoints"), default=-math.inf)
 
 
 def _count_fruitless(run: Run, job: Job, made_progress: bool) -> int:

@@ -1,7 +1,6 @@
 """Gives each GPU of an allocation to one trainer process or one vLLM server."""
 
 import dataclasses
-import shlex
 import sys
 from collections.abc import Sequence
 
@@ -10,8 +9,7 @@ from sweeps import Run
 
 from jaxrl_llm.config.schema import SCHEMA
 from jaxrl_llm.errors import UserError
-
-_SERVER_START_SECONDS = 1800  # a first start compiles the model and captures CUDA graphs
+from jaxrl_llm.rollout.vllm.command import START_SECONDS, serve_command
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +72,7 @@ def _trainers(nodes: Sequence[Node], run: Run, urls: Sequence[str]) -> list[Role
     if urls:
         words.append(f"--config.rollout.urls={','.join(urls)}")
         if run.config.rollout.wait_seconds == SCHEMA["rollout.wait_seconds"].default:
-            words.append(f"--config.rollout.wait_seconds={_SERVER_START_SECONDS}")  # one that exits ends the job
+            words.append(f"--config.rollout.wait_seconds={START_SECONDS}")  # one that exits ends the job
     coordinator = f"{nodes[0].address if len(nodes) > 1 else '127.0.0.1'}:{nodes[0].ports[0]}"
     shared = {"JAX_COORDINATOR_ADDRESS": coordinator, "JAX_NUM_PROCESSES": str(len(places))}
     if len(nodes) == 1:
@@ -94,11 +92,9 @@ def _servers(node: Node, first: Node, run: Run) -> dict[str, Role]:
         )
     listen, address = ("127.0.0.1", "127.0.0.1") if node.name == first.name else ("0.0.0.0", node.address)
     longest = config.data.max_prompt_tokens + max(config.rollout.max_new_tokens, config.eval.max_new_tokens)
-    servers = {}
+    python, servers = config.rollout.server_python or sys.executable, {}
     for gpus, port in zip(_split(node.gpus, len(node.gpus) // size or 1), node.ports[1:], strict=False):
-        words = [config.rollout.server_python or sys.executable, "-m", "jaxrl_llm.cli", "serve", config.model.name]
-        words += ["--skip-load", "--dtype", config.model.dtype, "--max-model-len", str(longest)]
-        words += ["--tensor-parallel-size", str(len(gpus) or 1), *shlex.split(config.rollout.server_flags)]
+        words = serve_command(python, config.model.name, config.model.dtype, longest, len(gpus), config.rollout)
         words += ["--host", listen, "--port", str(port)]
         servers[f"http://{address}:{port}"] = Role(node.name, node.tasks[-1], Command(words, _visible(gpus)))
     return servers

@@ -23,7 +23,7 @@ from typing import Any
 from processes import FINISHED, MISTAKE, STOPPED, TRAIN, say, telling_status
 from sweeps import CLONE, Run, count, new_parser, run_launcher
 
-from jaxrl_llm.config.validation import split_list
+from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.errors import UserError
 
 _BUNDLE, _WORKER = "jaxrl-llm.tar.gz", "bash jaxrl-llm/code/launch/tpu_worker.sh"

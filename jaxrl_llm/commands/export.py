@@ -16,7 +16,8 @@ def main(flags: Sequence[str]) -> None:
     args = parser.parse_args(flags)
     output = new_path(args.output)
 
-    from jaxrl_llm.learner.checkpoints import find_checkpoint, saved_steps
+    from jaxrl_llm.learner.checkpoint_names import saved_steps
+    from jaxrl_llm.learner.checkpoints import find_checkpoint
     from jaxrl_llm.learner.saved import config_of, from_checkpoint
     from jaxrl_llm.models.export import export
     from jaxrl_llm.parallel.devices import compute_dtype

@@ -18,7 +18,7 @@ def main(flags: Sequence[str]) -> None:
     args = parser.parse_args(flags)
     output, shares = new_path(args.output), _shares(args.weights, len(args.models))
 
-    from jaxrl_llm.learner.checkpoints import names_a_checkpoint
+    from jaxrl_llm.learner.checkpoint_names import names_a_checkpoint
     from jaxrl_llm.models.average import write_average
     from jaxrl_llm.models.pretrained import open_pretrained
 

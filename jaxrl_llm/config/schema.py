@@ -164,7 +164,7 @@ SCHEMA = {
     "batch.size": Key(4, "Prompts, pairs or rows in a step.", at_least(1)),
     "batch.micro_tokens": Key(
         4096,
-        "Tokens in a micro-batch, for each device. Changes memory and speed, not the update.",
+        "Tokens in a micro-batch, for each data shard. Changes memory and speed, not the update.",
         at_least(1),
         may_change=True,
     ),

@@ -20,12 +20,12 @@ from orbax.checkpoint import v1 as ocp
 from jaxrl_llm import storage
 from jaxrl_llm.config.schema import SCHEMA
 from jaxrl_llm.errors import UserError, brief, writing
+from jaxrl_llm.learner.checkpoint_names import MARKER, saved_steps
 from jaxrl_llm.learner.optimizer import TrainState
 from jaxrl_llm.learner.run_folder import FORMAT_VERSION, Identity, check_format, finite_or_null
 from jaxrl_llm.parallel import hosts
 
 _WRITE_BUFFER_BYTES = 2**28
-_MARKER = "commit_success.txt"  # Orbax's
 
 
 @dataclasses.dataclass
@@ -79,22 +79,6 @@ class Checkpoint:
         context.pytree.loading.partial_load = True
         with context:
             return _load(self.path, "state", wanted)
-
-
-def saved_steps(folder: Path) -> list[int]:
-    """The complete ones. A local checkpoint gets its bare number as a name only then, and one in a bucket a marker."""
-    return sorted(
-        int(path.name)
-        for path in storage.children(folder)
-        if path.name.isdecimal() and (storage.version_of(path / _MARKER) if storage.is_url(folder) else path.is_dir())
-    )
-
-
-def names_a_checkpoint(spec: str) -> bool:
-    if not spec.rstrip("/").rpartition("/")[2].isdecimal():
-        return False
-    named = storage.locate(spec)
-    return named.parent.name == "checkpoints" or (named.parent / "checkpoints").is_dir()
 
 
 def find_checkpoint(spec: str, key: str) -> Checkpoint:
@@ -160,8 +144,8 @@ class Saver:
             with scratch or contextlib.nullcontext():
                 saving.result()
                 if scratch:
-                    (written / _MARKER).touch()
-                    storage.upload(written, self._folder / written.name, last=_MARKER)
+                    (written / MARKER).touch()
+                    storage.upload(written, self._folder / written.name, last=MARKER)
             if is_leader:
                 self._remove_old(best)
 
@@ -204,7 +188,7 @@ class Saver:
             path = self._folder / str(step)
             # First of all it stops counting as complete.
             if storage.is_url(path):
-                (path / _MARKER).unlink()
+                (path / MARKER).unlink()
             else:
                 path = path.rename(path.with_suffix(".deleted"))
             storage.remove(path)

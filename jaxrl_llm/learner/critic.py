@@ -12,7 +12,8 @@ from ml_collections import ConfigDict, FrozenConfigDict
 from jaxrl_llm.algorithms.algorithm import Algorithm
 from jaxrl_llm.background import Poll
 from jaxrl_llm.data.packing import Example
-from jaxrl_llm.learner.checkpoints import find_checkpoint, names_a_checkpoint
+from jaxrl_llm.learner.checkpoint_names import names_a_checkpoint
+from jaxrl_llm.learner.checkpoints import find_checkpoint
 from jaxrl_llm.learner.methods import policy_lora
 from jaxrl_llm.learner.optimizer import Optimizer, TrainState, make_optimizer
 from jaxrl_llm.learner.run_folder import CRITIC_WEIGHTS

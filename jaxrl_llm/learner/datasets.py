@@ -57,6 +57,12 @@ def open_held_out(config: FrozenConfigDict) -> Dataset:
     return load_dataset(name, "data.eval", held_out=True, layout=_layout(config)).first(config.eval.max_rows)
 
 
+def count_held_out_sets(config: FrozenConfigDict) -> int:
+    """At most, and without reading any."""
+    data = config.data
+    return len(split_sources(data.train if data.held_out else _evaluation_source(data.eval, data.train)))
+
+
 def set_chat_template(config: FrozenConfigDict, source: Pretrained) -> None:
     """On the tokenizer, so that the export has it too."""
     if not (template := config.data.chat_template):

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import logging
 import os
-import shlex
 import socket
 import statistics
 from collections.abc import Iterator
@@ -30,6 +29,7 @@ from jaxrl_llm.rollout.jax_sampler import JaxSampler
 from jaxrl_llm.rollout.sampler import Completion, Sampler
 from jaxrl_llm.rollout.vllm import checks, local
 from jaxrl_llm.rollout.vllm.addresses import Addresses
+from jaxrl_llm.rollout.vllm.command import serve_command
 from jaxrl_llm.rollout.vllm.fleet import Options
 from jaxrl_llm.rollout.vllm.sampler import VllmSampler
 from jaxrl_llm.rollout.vllm.server import Facts
@@ -79,11 +79,10 @@ class SamplerSource:
             if self._addresses:
                 chosen = options(addresses=self._addresses, key=_api_key())
             else:
-                flags = ["--dtype", str(model.dtype), "--max-model-len", str(longest)]
-                flags += ["--gpu-memory-utilization", str(rollout.server_memory)] if rollout.server_memory else []
-                flags += shlex.split(rollout.server_flags)
+                name = str(source.folder.resolve())
+                command = serve_command(self._python, name, str(model.dtype), longest, len(self._gpus), rollout)
                 folder = stack.enter_context(storage.staged(folder))
-                server = local.LocalServer(self._python, source.folder, flags, self._gpus, folder / "vllm.log")
+                server = local.LocalServer(command, self._gpus, folder / "vllm.log")
                 stack.callback(server.close)
                 chosen = options(addresses=Addresses([server.url]), key=server.key, local_poll=server.poll)
             transport = HttpTransport(model, int(rollout.snapshot_gb * 2**30))

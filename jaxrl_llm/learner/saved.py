@@ -14,7 +14,8 @@ from jaxrl_llm import storage
 from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.learner.checkpoints import Checkpoint, find_checkpoint, names_a_checkpoint
+from jaxrl_llm.learner.checkpoint_names import names_a_checkpoint
+from jaxrl_llm.learner.checkpoints import Checkpoint, find_checkpoint
 from jaxrl_llm.learner.methods import check_writes_text, policy_architecture, policy_lora
 from jaxrl_llm.learner.run_folder import CRITIC_BASE, START_WEIGHTS
 from jaxrl_llm.models import weights

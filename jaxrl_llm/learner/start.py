@@ -9,7 +9,8 @@ from ml_collections import FrozenConfigDict
 from jaxrl_llm import storage
 from jaxrl_llm.config.loading import flatten
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.learner.checkpoints import Checkpoint, Position, check_can_save, find_checkpoint, saved_steps
+from jaxrl_llm.learner.checkpoint_names import saved_steps
+from jaxrl_llm.learner.checkpoints import Checkpoint, Position, check_can_save, find_checkpoint
 from jaxrl_llm.learner.optimizer import TrainState
 from jaxrl_llm.learner.plan import Plan
 from jaxrl_llm.learner.run_folder import CRITIC_BASE, CRITIC_WEIGHTS, START_WEIGHTS, Identity, RunFolder, versions

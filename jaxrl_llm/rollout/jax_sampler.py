@@ -10,7 +10,6 @@ from concurrent.futures import Future
 import jax
 
 from jaxrl_llm.background import Poll, event_loop
-from jaxrl_llm.data.packing import power_of_two
 from jaxrl_llm.models.decoder import Decoder
 from jaxrl_llm.models.layers import Layer
 from jaxrl_llm.models.model import Model, Params
@@ -21,10 +20,9 @@ from jaxrl_llm.rollout import decode
 from jaxrl_llm.rollout.decode import Move, Prompts, Starts, State
 from jaxrl_llm.rollout.game import Game
 from jaxrl_llm.rollout.sampler import Completion, DrawKey, OnGroup, Request, Sampling, finished, wait_for
-from jaxrl_llm.rollout.schedule import Schedule, prompt_room, slots_that_fit
+from jaxrl_llm.rollout.schedule import Schedule, prompt_room, slots_to_hold
 
 _TOKENS_BETWEEN_POLLS = 16  # and between changes to the batch
-_FEWEST_TURNS = 8  # in a batch
 _moved_layer, _moved_lanes = jax.jit(decode.moved_layer), jax.jit(decode.moved_lanes)
 _stored_layer = jax.jit(decode.stored_layer, donate_argnums=0)
 _recent = jax.jit(decode.recent, static_argnums=1)
@@ -105,13 +103,12 @@ class JaxSampler:
     ) -> list[list[Completion]]:
         shards = data_shards(self._mesh)
         length = prompt_room(max(len(request.prompt_ids) for request in requests))
-        fit = slots_that_fit(self._cache_tokens, length, sampling.samples * sampling.max_new_tokens)
-        waves = math.ceil(len(requests) / (shards * fit))
-        per_shard = math.ceil(len(requests) / (shards * waves))  # the least padding, if replies are equally long
-        if requests[0].max_tokens:  # every round has another number of turns
-            per_shard = min(fit, power_of_two(per_shard, _FEWEST_TURNS))
+        each, slot_tokens = math.ceil(len(requests) / shards), length + sampling.samples * sampling.max_new_tokens
+        waves = math.ceil(each / slots_to_hold(each, self._cache_tokens, slot_tokens))
+        wave = math.ceil(each / waves)  # the least padding, if replies are equally long
+        slots = slots_to_hold(wave, self._cache_tokens, slot_tokens, are_turns=bool(requests[0].max_tokens))
 
-        shape = shards, per_shard, sampling.samples
+        shape = shards, slots, sampling.samples
         schedule, by_row = Schedule(requests, sampling, shape, length), sharding(self._mesh, "batch")
 
         def group(number: int) -> list[Completion]:
@@ -125,7 +122,7 @@ class JaxSampler:
             with jax.set_mesh(self._mesh):
                 if move := schedule.shrink():
                     state = _moved(state, to_devices(move, by_row))
-                while admitted := schedule.admit():
+                for admitted in schedule.refill():
                     prompts, starts = to_devices(admitted, by_row)
                     state = self._admit(ends, state, prompts, starts, sampling)
                 state = self._decode(ends, layers, state, _TOKENS_BETWEEN_POLLS, sampling)

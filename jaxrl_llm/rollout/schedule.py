@@ -14,6 +14,7 @@ _IDLE = -1
 _REFILL_SHARE = 0.25  # of the slots are free before a prefill is worth its pass over the weights
 # A smaller batch is another program to compile. It saves nothing under this many lanes, or with fewer tokens to go.
 _FEWEST_LANES, _TOKENS_WORTH_A_MOVE = 8, 64
+_FEWEST_TURNS = 8  # in a batch
 _PREFILL_TOKENS = 8192  # for each shard: enough to keep an accelerator busy, and little beside the caches
 
 
@@ -22,8 +23,9 @@ def prompt_room(longest: int) -> int:
     return 64 if longest <= 64 else power_of_two(longest, at_least=256)
 
 
-def slots_that_fit(cache_tokens: int, length: int, reply_tokens: int) -> int:
-    return max(1, cache_tokens // (length + reply_tokens))
+def slots_to_hold(prompts: int, cache_tokens: int, slot_tokens: int, are_turns: bool = False) -> int:
+    """Or as many as fit the cache. Every round has another number of turns, so those are rounded up."""
+    return min(power_of_two(prompts, _FEWEST_TURNS) if are_turns else prompts, max(1, cache_tokens // slot_tokens))
 
 
 def prefill_tokens(slots: int, length: int) -> int:
@@ -54,11 +56,18 @@ class Schedule:
     def has_live(self) -> bool:
         return bool((self._owners != _IDLE).any())
 
-    def admit(self) -> tuple[Prompts, Starts] | None:
-        """The next requests, if enough slots are free. There may be more to admit after them."""
-        is_free, samples = (self._owners == _IDLE).all(-1), self._sampling.samples
-        if not self._waiting or is_free.sum() < min(_REFILL_SHARE * is_free.size, len(self._waiting)):
-            return None
+    @property
+    def _is_free(self) -> np.ndarray:
+        return (self._owners == _IDLE).all(-1)
+
+    def refill(self) -> Iterator[tuple[Prompts, Starts]]:
+        """Once enough slots are free, the requests for all of them, a prefill at a time."""
+        if self._is_free.sum() >= min(_REFILL_SHARE * self._is_free.size, len(self._waiting)):
+            while self._waiting and self._is_free.any():
+                yield self._admit()
+
+    def _admit(self) -> tuple[Prompts, Starts]:
+        is_free, samples = self._is_free, self._sampling.samples
         trees, places = [PrefixTree() for _ in is_free], np.zeros((*is_free.shape, self._length), np.int32)
         lengths, limits = np.zeros((2, *is_free.shape), np.int32)
         keys = np.zeros((*is_free.shape, 5), np.uint32)

@@ -2,15 +2,18 @@
 
 import dataclasses
 import sys
+from collections.abc import Iterator
 
 import jax
+from ml_collections import FrozenConfigDict
 
+from jaxrl_llm.learner.datasets import count_held_out_sets
 from jaxrl_llm.learner.footprint import Outline, shard_bytes, within_budget
 from jaxrl_llm.models.decoder import REMAT_POLICIES
 from jaxrl_llm.models.gather import cut
 from jaxrl_llm.models.model import Model, Network
 from jaxrl_llm.parallel.mesh import shards, without_context, without_fsdp
-from jaxrl_llm.rollout.schedule import prefill_tokens, prompt_room, slots_that_fit
+from jaxrl_llm.rollout.schedule import prefill_tokens, prompt_room, slots_to_hold
 
 _CHUNK = 1024  # tokens: of the head, and of the XLA kernel's blocks
 
@@ -139,19 +142,29 @@ def _sampler(outline: Outline) -> dict[str, float]:
     rollout, arch, tensor = config.rollout, model.arch, shards(model.mesh, "heads")
     layout = without_fsdp if rollout.gather_weights else lambda same: same
     weights = [leaf.update(dtype=model.dtype, sharding=layout(leaf.sharding)) for leaf in model.plain.abstract.values()]
-    length, tokens, slots, lanes = prompt_room(config.data.max_prompt_tokens), 0, 0, 0
-    calls = [(config.batch.size, rollout.group_size, rollout.max_new_tokens)]
-    if config.data.eval:
-        new = config.eval.max_new_tokens or rollout.max_new_tokens
-        calls.append((config.eval.max_rows or sys.maxsize, config.eval.samples, new))
-    for prompts, samples, new in calls:
-        fit = min(slots_that_fit(rollout.cache_tokens, length, samples * new), -(-prompts * tensor // model.mesh.size))
-        tokens, slots, lanes = max(tokens, fit * (length + samples * new)), max(slots, fit), max(lanes, fit * samples)
+    tokens = packed = lanes = 0
+    for slots, length, samples, new in _sampler_batches(config, model.mesh.size // tensor):
+        tokens, lanes = max(tokens, slots * (length + samples * new)), max(lanes, slots * samples)
+        packed = max(packed, prefill_tokens(slots, length))
     logits = lanes * arch.vocab_size * 4 * 2  # and the noise that draws from them
-    packed = prefill_tokens(slots, length)
     prefill = _Pass(Network(model.replace(mesh=without_context(model.mesh)), outline.frozen()["policy"].params), packed)
     return {
         "sampler's weights": shard_bytes(weights),
         "KV cache": (tokens * cache_bytes_per_token(model) + logits) / tensor,
         "prefill": packed * cache_bytes_per_token(model) / tensor + prefill.layer(),
     }
+
+
+def _sampler_batches(config: FrozenConfigDict, data_shards: int) -> Iterator[tuple[int, int, int, int]]:
+    """The largest of training, and of evaluation: a shard's slots, a prompt's room, its replies and their tokens."""
+    rollout, env, has_turns = config.rollout, config.env, bool(config.env.name or config.env.tools)
+    calls = [(config.batch.size, rollout.group_size, rollout.max_new_tokens)]
+    if sets := count_held_out_sets(config):
+        rows = sets * config.eval.max_rows or sys.maxsize
+        calls.append((rows, config.eval.samples, config.eval.max_new_tokens or rollout.max_new_tokens))
+    for prompts, samples, new in calls:
+        length = prompt_room(config.data.max_prompt_tokens + has_turns * (new - 1))
+        if has_turns:  # each episode's history is a prompt of its own
+            prompts, samples, new = min(prompts * samples, env.concurrency), 1, min(new, env.turn_tokens or new)
+        slots = slots_to_hold(-(-prompts // data_shards), rollout.cache_tokens, length + samples * new, has_turns)
+        yield slots, length, samples, new

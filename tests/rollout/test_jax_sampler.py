@@ -127,6 +127,13 @@ def test_long_prompts_are_read_a_few_at_a_time_and_decoded_together(model_folder
     assert sizes == [64] * (3 if axes else 5) and len(seen) == 1
 
 
+def test_a_refill_of_several_prefills_leaves_no_slot_empty(monkeypatch):
+    monkeypatch.setattr(schedule, "_PREFILL_TOKENS", 128)
+    requests = [Request([n + 3] * 30, DrawKey(0, 0, n)) for n in range(20)]
+    refill = schedule.Schedule(requests, SAMPLING, shape=(1, 10, 4), length=64).refill()
+    assert [np.count_nonzero(starts.limits) for _, starts in refill] == [4, 4, 2]
+
+
 def test_each_request_stops_at_its_own_limit(plain):
     requests = [request._replace(max_tokens=n + 1) for n, request in enumerate(REQUESTS)]
     groups = plain.generate(requests, Sampling(samples=1, max_new_tokens=8))

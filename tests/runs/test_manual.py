@@ -18,8 +18,14 @@ TAKE_KEYS = ("train", "check", "eval", "generate")
 PLANNED = {"--config.model.name": tiny.ROOT / "tests" / "sizing" / "models" / "8b", "--compile-seconds": 0}
 
 
+@pytest.fixture(scope="module")
+def workdirs():
+    """Of the pages so far. A reader follows them all in one folder."""
+    return set()
+
+
 @pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
-def test_a_pages_commands_and_code(page, model_folder, tmp_path, monkeypatch):
+def test_a_pages_commands_and_code(page, workdirs, model_folder, tmp_path, monkeypatch):
     small, get_config = manual.SMALL | {"model.name": str(model_folder)}, jaxrl_llm.get_config
     monkeypatch.setattr(jaxrl_llm, "get_config", lambda *name: tiny.change(get_config(*name), **small))
     monkeypatch.chdir(tmp_path)
@@ -39,6 +45,9 @@ def test_a_pages_commands_and_code(page, model_folder, tmp_path, monkeypatch):
         for command in block.commands:
             if manual.runner(command) == "runs" and not block.needs_hardware:
                 run_small(command.replace("python -m jaxrl_llm.train", "jaxrl-llm train"), small)
+    own = set(Path().glob("runs/*"))
+    assert not workdirs & own
+    workdirs |= own
 
 
 def run_small(command, small):

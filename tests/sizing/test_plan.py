@@ -60,6 +60,21 @@ def test_sizes_worked_by_hand(sheet):
     assert lean["host"]["offloaded"] == pytest.approx(10 * WEIGHTS, 1e-3)
 
 
+@pytest.mark.parametrize(
+    ("changes", "slots", "tokens_each", "lanes"),
+    [
+        ({}, 4, 256 + 8 * 100, 32),
+        ({"data__held_out": 0.1, "eval__max_rows": 30}, 30, 256 + 100, 32),
+        ({"data__eval": "a.jsonl,b.jsonl", "eval__max_rows": 30}, 60, 256 + 100, 60),
+        ({"env__tools": "python", "env__turn_tokens": 50}, 32, 512 + 50, 32),
+    ],
+)
+def test_the_samplers_cache_is_that_of_its_largest_batch(sheet, changes, slots, tokens_each, lanes):
+    sizes = {"batch__size": 4, "rollout__group_size": 8, "rollout__max_new_tokens": 100, "data__max_prompt_tokens": 200}
+    found = sheet("grpo", "h100:1", data__train="mine.jsonl", rollout__cache_tokens=65536, **sizes | changes)
+    assert found["parts"]["KV cache"] == slots * tokens_each * 147_456 + lanes * 151_936 * 8
+
+
 def test_qlora_on_a_t4_holds_four_bits_a_weight_and_no_reference(sheet):
     found = sheet("dpo", "t4:1", lora__rank=16, lora__base_bits=4)
     embeddings = 2 * 151_936 * 4096

@@ -16,8 +16,8 @@ from jax._src import xla_bridge
 
 from jaxrl_llm.errors import ServerError, UserError, writing
 from jaxrl_llm.parallel.gpus import visible_gpus
+from jaxrl_llm.rollout.vllm.command import START_SECONDS
 
-_START_SECONDS = 1800  # a first start compiles the model and captures CUDA graphs
 _STOP_SECONDS = 30
 _LOG_LINES = 15
 
@@ -91,16 +91,15 @@ def find_python(name: str) -> str:
 
 
 class LocalServer:
-    def __init__(self, python: str, model: Path, flags: Sequence[str], gpus: Sequence[str], log: Path) -> None:
+    def __init__(self, command: Sequence[str], gpus: Sequence[str], log: Path) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url, self.key, self._log = f"http://127.0.0.1:{port}", secrets.token_urlsafe(), log
-        self._deadline = time.monotonic() + _START_SECONDS
+        self._deadline = time.monotonic() + START_SECONDS
         environment = os.environ | {"VLLM_API_KEY": self.key}
         if gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        serve = [python, "-m", "jaxrl_llm.cli", "serve", str(model.resolve()), "--skip-load"]
-        serve += ["--tensor-parallel-size", str(len(gpus) or 1), *flags, "--host", "127.0.0.1", "--port", str(port)]
+        serve = [*command, "--host", "127.0.0.1", "--port", str(port)]
         with writing(log), log.open("wb") as output:
             self._guard = subprocess.Popen(
                 [sys.executable, "-I", str(Path(__file__).with_name("guard.py")), str(os.getpid()), *serve],
@@ -115,7 +114,7 @@ class LocalServer:
         if (status := self._guard.poll()) is not None:
             problem = f"exited with status {status}"
         elif not has_answered and time.monotonic() > self._deadline:
-            problem = f"didn't start in {_START_SECONDS} s"
+            problem = f"didn't start in {START_SECONDS} s"
         else:
             return
         lines = self._log.read_text(errors="replace").splitlines()

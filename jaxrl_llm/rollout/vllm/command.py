@@ -1,0 +1,16 @@
+"""The command of a vLLM server that a run, or its launcher, starts."""
+
+import shlex
+
+from ml_collections import ConfigDict
+
+START_SECONDS = 1800  # a first start compiles the model and captures CUDA graphs
+
+
+def serve_command(python: str, model: str, dtype: str, longest: int, gpus: int, rollout: ConfigDict) -> list[str]:
+    """But for its host and port. The user's flags come last, and so win."""
+    words = [python, "-m", "jaxrl_llm.cli", "serve", model, "--skip-load", "--tensor-parallel-size", str(gpus or 1)]
+    words += ["--dtype", dtype, "--max-model-len", str(longest)]
+    if rollout.server_memory:
+        words += ["--gpu-memory-utilization", str(rollout.server_memory)]
+    return words + shlex.split(rollout.server_flags)
