@@ -59,8 +59,8 @@ def open_held_out(config: FrozenConfigDict) -> Dataset:
 
 def count_held_out_sets(config: FrozenConfigDict) -> int:
     """At most, and without reading any."""
-    data = config.data
-    return len(split_sources(data.train if data.held_out else _evaluation_source(data.eval, data.train)))
+    sources = config.data.train if config.data.held_out else _evaluation_source(config.data.eval, config.data.train)
+    return len(split_sources(sources)) if sources else 0
 
 
 def set_chat_template(config: FrozenConfigDict, source: Pretrained) -> None:
