@@ -76,7 +76,8 @@ class Machine:
         self._started = []
 
     def start(self, *words, cwd=tiny.ROOT, **options):
-        enter = ["nsenter", f"--target={self._init.pid}", "--net", "--uts", "--pid", "--mount", f"--wd={cwd}"]
+        enter = ["nsenter", f"--target={self._init.pid}", "--net", "--uts", "--pid", "--mount"]
+        enter += ["env", f"--chdir={cwd}"]  # nsenter's --wd is on the old mount, so renames from it fail
         self._started.append(subprocess.Popen([*enter, *map(str, words)], stdin=subprocess.DEVNULL, **options))
         return self._started[-1]
 
