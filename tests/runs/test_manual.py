@@ -26,7 +26,7 @@ def workdirs():
 
 @pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
 def test_a_pages_commands_and_code(page, workdirs, model_folder, tmp_path, monkeypatch):
-    small, get_config = manual.SMALL | {"model.name": str(model_folder)}, jaxrl_llm.get_config
+    small, get_config = manual.SMALL | {"model.name": str(model_folder), "steps": 3}, jaxrl_llm.get_config
     monkeypatch.setattr(jaxrl_llm, "get_config", lambda *name: tiny.change(get_config(*name), **small))
     monkeypatch.chdir(tmp_path)
     Path("configs").symlink_to(tiny.ROOT / "configs")
@@ -53,6 +53,8 @@ def test_a_pages_commands_and_code(page, workdirs, model_folder, tmp_path, monke
 def run_small(command, small):
     _, name, *flags = shlex.split(command, comments=True)
     added = {f"--config.{key}": value for key, value in small.items() if name in TAKE_KEYS}
+    if re.search(r"--config=sft\b|checkpoint\.fork", command):  # the pages name late checkpoints
+        del added["--config.steps"]
     added, given = PLANNED if name == "plan" else added, {flag.partition("=")[0] for flag in flags}
     assert cli.main([name, *flags, *(f"{flag}={value}" for flag, value in added.items() if flag not in given)]) == 0
 
