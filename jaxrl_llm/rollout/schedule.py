@@ -16,6 +16,7 @@ _REFILL_SHARE = 0.25  # of the slots are free before a prefill is worth its pass
 _FEWEST_LANES, _TOKENS_WORTH_A_MOVE = 8, 64
 _FEWEST_TURNS = 8  # in a batch
 _PREFILL_TOKENS = 8192  # for each shard: enough to keep an accelerator busy, and little beside the caches
+_LARGE_PREFILL = 1024
 
 
 def prompt_room(longest: int) -> int:
@@ -31,6 +32,12 @@ def slots_to_hold(prompts: int, cache_tokens: int, slot_tokens: int, are_turns: 
 def prefill_tokens(slots: int, length: int) -> int:
     """The most that a shard reads at once."""
     return min(slots * length, max(length, _PREFILL_TOKENS))
+
+
+def _prefill_size(tokens: int) -> int:
+    """A power of two, or three quarters of one where the padding would cost more than another program does."""
+    size = power_of_two(tokens)
+    return size * 3 // 4 if _LARGE_PREFILL < tokens <= size * 3 // 4 else size
 
 
 class Schedule:
@@ -83,7 +90,7 @@ class Schedule:
             lengths[at], limits[at] = len(ids), request.max_tokens or self._sampling.max_new_tokens
             keys[at] = (*request.key, request.sample)
             places[at][: lengths[at]] = tree.add(ids)
-        size = min(power_of_two(max(tree.size for tree in trees)), most)
+        size = min(_prefill_size(max(tree.size for tree in trees)), most)
         tokens, positions, span_end = np.stack([tree.arrays(size) for tree in trees], axis=1)
         return Prompts(tokens, positions, span_end, places, lengths), Starts(lengths, limits, keys)
 

@@ -134,6 +134,13 @@ def test_a_refill_of_several_prefills_leaves_no_slot_empty(monkeypatch):
     assert [np.count_nonzero(starts.limits) for _, starts in refill] == [4, 4, 2]
 
 
+@pytest.mark.parametrize(("count", "size"), [(20, 1024), (32, 1024), (33, 1536), (48, 1536), (49, 2048), (65, 3072)])
+def test_a_large_prefill_is_padded_by_less_than_a_half(count, size):
+    requests = [Request([n + 3] * 32, DrawKey(0, 0, n)) for n in range(count)]
+    [(prompts, _)] = schedule.Schedule(requests, SAMPLING, shape=(1, count, 4), length=64).refill()
+    assert prompts.tokens.shape == (1, size)
+
+
 def test_each_request_stops_at_its_own_limit(plain):
     requests = [request._replace(max_tokens=n + 1) for n, request in enumerate(REQUESTS)]
     groups = plain.generate(requests, Sampling(samples=1, max_new_tokens=8))
