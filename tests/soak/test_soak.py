@@ -1,5 +1,6 @@
 """A long run through two real servers, while the trainer and the servers are killed at seeded random moments."""
 
+import bisect
 import contextlib
 import itertools
 import random
@@ -33,7 +34,7 @@ def test_every_step_and_row_comes_once_and_nothing_grows(model_folder, tmp_path,
     changes |= {"data__train": rows, "data__eval": rows, "data__shuffle": False, "eval__max_rows": 4, "loss__beta": 0.1}
     changes |= {"eval__every": EVERY, "checkpoint__every": EVERY, "log__loggers": "tests.soak.vitals:Vitals"}
     command = tiny.command(model_folder, run := tmp_path / "run", steps=STEPS, **changes)
-    draw, vitals = random.Random(0), tmp_path / "vitals.jsonl"
+    draw, vitals, kill_times = random.Random(0), tmp_path / "vitals.jsonl", []
     victims = [name for name, count in KILLS.items() for _ in range(count)]
     draw.shuffle(victims)
 
@@ -56,6 +57,7 @@ def test_every_step_and_row_comes_once_and_nothing_grows(model_folder, tmp_path,
         for step, victim in zip(sorted(draw.sample(range(STEPS - 5 * EVERY), len(victims))), victims, strict=True):
             wait_until(lambda step=step: has_reached(step), 900)
             time.sleep(draw.random())
+            kill_times.append(time.time())
             if victim in ("trainer", "terminate"):
                 trainer.send_signal(number := signal.SIGKILL if victim == "trainer" else signal.SIGTERM)
                 assert trainer.wait(120) in (-number, 128 + number)
@@ -74,14 +76,37 @@ def test_every_step_and_row_comes_once_and_nothing_grows(model_folder, tmp_path,
     assert all(line["rollout/lag"] <= 2 and line["grad_norm"] > 0 for line in lines[1:])
     used = [episode["row_id"] for step in range(1, STEPS + 1) for episode in tiny.rollouts(run, step)[::4]]
     assert used == [n % ROWS for n in range(4 * STEPS)]
+    assert_flat(read_vitals(vitals), kill_times)
 
-    # From when a process has evaluated and saved twice. A save's files come and go, so the least is compared.
-    lives = (list(life)[2 * EVERY :] for _, life in itertools.groupby(read_vitals(vitals), lambda line: line["pid"]))
-    settled = [life for life in lives if len(life) >= 4 * EVERY]
-    assert len(settled) >= 3
-    for life in settled:
-        halves = life[: len(life) // 2], life[len(life) // 2 :]
-        early, late = ({name: min(x[name] for x in half) for name in life[0]} for half in halves)
-        print(f"\nFrom step {life[0]['step']} to {life[-1]['step']}: {early} -> {late}")
-        assert life[0]["compiles"] == life[-1]["compiles"] > 0 and late["mib"] < 1.05 * early["mib"]
-        assert late["files"] <= early["files"] + 2 and late["threads"] <= early["threads"] + 2
+
+def assert_flat(vitals, kill_times):
+    lives = [life for life in settled(vitals, lambda line: line["pid"]) if len(life) >= 4 * EVERY]
+    assert len(lives) >= 3
+    for life in lives:
+        early, late = compare(life, "mib", "threads", "compiles")
+        assert life[0]["compiles"] == life[-1]["compiles"] > 0
+        assert late["mib"] < 1.05 * early["mib"] and late["threads"] <= early["threads"] + 2
+
+    # A server's pool of sockets stays as large as its greatest load, which grows when the other server is killed.
+    # So files are compared between kills, and across them only while one server has all the load.
+    calm = settled(vitals, lambda line: (line["pid"], line["servers"], bisect.bisect(kill_times, line["time"])))
+    lone = (line for lines in calm for line in lines if line["servers"] == 1)
+    across = [list(lines) for _, lines in itertools.groupby(lone, lambda line: line["pid"])]
+    stretches = [lines for lines in calm + across if len(lines) >= 4 * EVERY]
+    assert len(stretches) >= 3
+    for lines in stretches:
+        early, late = compare(lines, "files", "servers")
+        assert late["files"] <= early["files"] + 2
+
+
+def settled(vitals, key):
+    """Each run of lines with one key, from when it has evaluated and saved twice."""
+    return [list(lines)[2 * EVERY :] for _, lines in itertools.groupby(vitals, key)]
+
+
+def compare(lines, *names):
+    """Of each half, the least: a save's files and threads come and go."""
+    halves = lines[: len(lines) // 2], lines[len(lines) // 2 :]
+    early, late = ({name: min(line[name] for line in half) for name in names} for half in halves)
+    print(f"\nFrom step {lines[0]['step']} to {lines[-1]['step']}: {early} -> {late}")
+    return early, late

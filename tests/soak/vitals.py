@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 import jax
 import psutil
@@ -18,6 +19,7 @@ class Vitals:
     def log(self, step, metrics):
         own = psutil.Process()
         line = {"pid": os.getpid(), "step": step, "compiles": self._compiles, "mib": own.memory_info().rss / 2**20}
+        line |= {"time": time.time(), "servers": metrics.get("rollout/servers", 0)}
         with self._path.open("a") as file:
             print(json.dumps(line | {"files": own.num_fds(), "threads": own.num_threads()}), file=file)
 
