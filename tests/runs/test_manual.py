@@ -27,7 +27,6 @@ def workdirs():
 @pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
 def test_a_pages_commands_and_code(page, workdirs, model_folder, tmp_path, monkeypatch):
     small, get_config = manual.SMALL | {"model.name": str(model_folder), "steps": 3}, jaxrl_llm.get_config
-    monkeypatch.setattr(jaxrl_llm, "get_config", lambda *name: tiny.change(get_config(*name), **small))
     monkeypatch.chdir(tmp_path)
     Path("configs").symlink_to(tiny.ROOT / "configs")
 
@@ -38,7 +37,9 @@ def test_a_pages_commands_and_code(page, workdirs, model_folder, tmp_path, monke
         elif block.code.startswith("# In families.py"):
             run_as_olmo3(block.code, monkeypatch)
         elif block.language == "python":
-            exec(block.code, {})
+            with monkeypatch.context() as patch:
+                patch.setattr(jaxrl_llm, "get_config", lambda *name: tiny.change(get_config(*name), **small))
+                exec(block.code, {})
         elif block.language == "json":
             Path("rows.jsonl").write_text(block.code)
             assert len(load_dataset("rows.jsonl", "data.train").rows) == block.code.count("\n")
