@@ -23,6 +23,7 @@ from jaxrl_llm.models.weights import load_weights
 from jaxrl_llm.parallel.mesh import make_mesh
 
 ROOT = Path(__file__).parents[1]
+GSM8K = Path(os.environ.get("GSM8K_DATA", ROOT.parent / "shared" / "data")).resolve()  # not in the repository
 UNK, BOS, EOS = 0, 1, 2
 TEMPLATE = (
     "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}"

@@ -190,7 +190,7 @@ SCHEMA = {
     "rollout.ignore_eos": Key(False, "Training replies always run to max_new_tokens."),
     "rollout.cache_tokens": Key(
         65536,
-        "Tokens in the JAX sampler's KV cache, for each device. It holds at least one group, and the others wait.",
+        "Tokens in the JAX sampler's KV cache, for each data shard. It holds at least one group, and the others wait.",
         at_least(1),
         may_change=True,
     ),

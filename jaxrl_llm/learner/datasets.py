@@ -1,6 +1,7 @@
 """From a config's `data` keys to its datasets."""
 
 import json
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -57,10 +58,13 @@ def open_held_out(config: FrozenConfigDict) -> Dataset:
     return load_dataset(name, "data.eval", held_out=True, layout=_layout(config)).first(config.eval.max_rows)
 
 
-def count_held_out_sets(config: FrozenConfigDict) -> int:
-    """At most, and without reading any."""
-    sources = config.data.train if config.data.held_out else _evaluation_source(config.data.eval, config.data.train)
-    return len(split_sources(sources)) if sources else 0
+def most_held_out_rows(config: FrozenConfigDict) -> int:
+    """Without reading any."""
+    data, each = config.data, config.eval.max_rows or sys.maxsize
+    if data.held_out:
+        return min(each, int(data.held_out)) if data.held_out >= 1 else each
+    sources = _evaluation_source(data.eval, data.train)
+    return each * len(split_sources(sources)) if sources else 0
 
 
 def set_chat_template(config: FrozenConfigDict, source: Pretrained) -> None:

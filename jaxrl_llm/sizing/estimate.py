@@ -1,13 +1,12 @@
 """A device's memory by formula: the arrays that each phase of a step has to hold at its fullest moment."""
 
 import dataclasses
-import sys
 from collections.abc import Iterator
 
 import jax
 from ml_collections import FrozenConfigDict
 
-from jaxrl_llm.learner.datasets import count_held_out_sets
+from jaxrl_llm.learner.datasets import most_held_out_rows
 from jaxrl_llm.learner.footprint import Outline, shard_bytes, within_budget
 from jaxrl_llm.models.decoder import REMAT_POLICIES
 from jaxrl_llm.models.gather import cut
@@ -156,15 +155,16 @@ def _sampler(outline: Outline) -> dict[str, float]:
 
 
 def _sampler_batches(config: FrozenConfigDict, data_shards: int) -> Iterator[tuple[int, int, int, int]]:
-    """The largest of training, and of evaluation: a shard's slots, a prompt's room, its replies and their tokens."""
+    """The fullest of training and evaluation: a shard's slots, a prompt's room, its replies and their tokens."""
     rollout, env, has_turns = config.rollout, config.env, bool(config.env.name or config.env.tools)
     calls = [(config.batch.size, rollout.group_size, rollout.max_new_tokens)]
-    if sets := count_held_out_sets(config):
-        rows = sets * config.eval.max_rows or sys.maxsize
+    if rows := most_held_out_rows(config):
         calls.append((rows, config.eval.samples, config.eval.max_new_tokens or rollout.max_new_tokens))
     for prompts, samples, new in calls:
-        length = prompt_room(config.data.max_prompt_tokens + has_turns * (new - 1))
+        longest = config.data.max_prompt_tokens + has_turns * (new - 1)
         if has_turns:  # each episode's history is a prompt of its own
             prompts, samples, new = min(prompts * samples, env.concurrency), 1, min(new, env.turn_tokens or new)
-        slots = slots_to_hold(-(-prompts // data_shards), rollout.cache_tokens, length + samples * new, has_turns)
-        yield slots, length, samples, new
+        # Shorter prompts may fill more of the cache, since more of them fit.
+        for length in {prompt_room(longest >> n) for n in range(longest.bit_length())}:
+            slots = slots_to_hold(-(-prompts // data_shards), rollout.cache_tokens, length + samples * new, has_turns)
+            yield slots, length, samples, new

@@ -75,6 +75,11 @@ def test_an_example_gives_the_stock_model_something_to_learn_from(config, tmp_pa
     assert any(line.get("grad_norm") for line in tiny.read_lines(tmp_path / "metrics.jsonl"))
 
 
+def test_sft_learns_its_replies(tmp_path):
+    first, *_, last = curve("sft", tmp_path, metric="eval/loss")
+    assert last < first / 10
+
+
 def test_distillation_nears_the_teacher(tmp_path):
     first, *_, last = curve("distill", tmp_path, metric="eval/kl")
     assert last < first / 2

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.peers import reference
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROBLEMS = tiny.ROOT.parent / "shared" / "data" / "gsm8k_test.jsonl"
+PROBLEMS = tiny.GSM8K / "gsm8k_test.jsonl"
 ROWS, NEW_TOKENS = 100, 256
 RECORDER = """
 import json
@@ -36,7 +36,7 @@ def their_replies(questions):
 
 @pytest.mark.wide
 @pytest.mark.timeout(3600)
-@pytest.mark.skipif(not PROBLEMS.exists(), reason=f"{PROBLEMS} is absent")
+@pytest.mark.skipif(not PROBLEMS.exists(), reason=f"{PROBLEMS} is absent; set GSM8K_DATA")
 def test_eval_gives_the_greedy_replies_of_transformers(tmp_path):
     (recorder := tmp_path / "recorder.py").write_text(RECORDER)
     flags = [f"--data={PROBLEMS}", f"--max-rows={ROWS}", f"--max-new-tokens={NEW_TOKENS}", "--max-prompt-tokens=256"]

@@ -5,8 +5,6 @@ from hypothesis import strategies as st
 from jaxrl_llm import rewards
 from tests import tiny
 
-DATA = tiny.ROOT.parent / "shared" / "data"
-
 
 @pytest.mark.parametrize(
     ("reply", "gold", "last", "gsm8k"),
@@ -50,12 +48,12 @@ def test_a_number_passes_however_it_is_written_and_its_neighbour_fails(number, s
     assert rewards.gsm8k([reply, reply], answer=[str(number), number + 1]) == [1.0, 0.0]
 
 
-@pytest.mark.skipif(not DATA.exists(), reason="needs GSM8K's published solutions, which are not in the repository")
+@pytest.mark.skipif(not tiny.GSM8K.exists(), reason="needs GSM8K's published solutions; set GSM8K_DATA")
 def test_gsm8k_agrees_with_the_published_verdicts():
-    rows = tiny.read_lines(DATA / "gsm8k_graded_solutions.jsonl")
+    rows = tiny.read_lines(tiny.GSM8K / "gsm8k_graded_solutions.jsonl")
     graded = [(value, row["ground_truth"]) for row in rows for value in row.values() if isinstance(value, dict)]
     scores = rewards.gsm8k([value["solution"] for value, _ in graded], answer=[gold for _, gold in graded])
     agreed = sum(score == value["is_correct"] for score, (value, _) in zip(scores, graded, strict=True))
     assert len(graded) == 1600 and agreed / 1600 >= 0.998
-    golds = [row["answer"] for row in tiny.read_lines(DATA / "gsm8k_test.jsonl")]
+    golds = [row["answer"] for row in tiny.read_lines(tiny.GSM8K / "gsm8k_test.jsonl")]
     assert rewards.gsm8k(golds, answer=[gold.rpartition("#### ")[2] for gold in golds]) == [1.0] * 1319

@@ -67,10 +67,14 @@ def test_sizes_worked_by_hand(sheet):
         ({"data__held_out": 0.1, "eval__max_rows": 30}, 30, 256 + 100, 32),
         ({"data__eval": "a.jsonl,b.jsonl", "eval__max_rows": 30}, 60, 256 + 100, 60),
         ({"env__tools": "python", "env__turn_tokens": 50}, 32, 512 + 50, 32),
+        ({"data__held_out": 20, "eval__max_rows": 0}, 20, 256 + 100, 32),
+        # At their longest one episode fits the cache, with 33,024 tokens. Earlier, 15 do.
+        ({"env__tools": "python", "env__turn_tokens": 256, "rollout__max_new_tokens": 16384}, 15, 4096 + 256, 32),
     ],
 )
 def test_the_samplers_cache_is_that_of_its_largest_batch(sheet, changes, slots, tokens_each, lanes):
     sizes = {"batch__size": 4, "rollout__group_size": 8, "rollout__max_new_tokens": 100, "data__max_prompt_tokens": 200}
+    sizes |= {"batch__micro_tokens": 32768}
     found = sheet("grpo", "h100:1", data__train="mine.jsonl", rollout__cache_tokens=65536, **sizes | changes)
     assert found["parts"]["KV cache"] == slots * tokens_each * 147_456 + lanes * 151_936 * 8
 

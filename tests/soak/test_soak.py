@@ -92,9 +92,10 @@ def assert_flat(vitals, kill_times):
     calm = settled(vitals, lambda line: (line["pid"], line["servers"], bisect.bisect(kill_times, line["time"])))
     lone = (line for lines in calm for line in lines if line["servers"] == 1)
     across = [list(lines) for _, lines in itertools.groupby(lone, lambda line: line["pid"])]
-    stretches = [lines for lines in calm + across if len(lines) >= 4 * EVERY]
-    assert len(stretches) >= 3
-    for lines in stretches:
+    calm, across = ([lines for lines in found if len(lines) >= 4 * EVERY] for found in (calm, across))
+    assert len(calm) >= 3 and max(map(len, calm)) >= 8 * EVERY
+    assert any(lines[0]["time"] < kill < lines[-1]["time"] for lines in across for kill in kill_times)
+    for lines in calm + across:
         early, late = compare(lines, "files", "servers")
         assert late["files"] <= early["files"] + 2
 
