@@ -4,8 +4,9 @@ import asyncio
 import concurrent.futures
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from typing import TypeVar
 
 import jax
 
@@ -22,6 +23,7 @@ from jaxrl_llm.rollout.game import Game
 from jaxrl_llm.rollout.sampler import Completion, DrawKey, OnGroup, Request, Sampling, finished, wait_for
 from jaxrl_llm.rollout.schedule import Schedule, prompt_room, slots_to_hold
 
+T = TypeVar("T")
 _TOKENS_BETWEEN_POLLS = 16  # and between changes to the batch
 _moved_layer, _moved_lanes = jax.jit(decode.moved_layer), jax.jit(decode.moved_lanes)
 _stored_layer = jax.jit(decode.stored_layer, donate_argnums=0)
@@ -116,7 +118,7 @@ class JaxSampler:
 
         with jax.set_mesh(self._mesh):
             ends, state = self._ready_ends(self._params), self._empty(shape, length, sampling.max_new_tokens)
-            layers = [self._ready_layer(self._params, number) for number in range(ends.arch.num_layers)]
+            layers = _in_turn(self._ready_layer(self._params, number) for number in range(ends.arch.num_layers))
         while schedule.has_waiting or schedule.has_live:
             self._poll()
             with jax.set_mesh(self._mesh):
@@ -136,8 +138,13 @@ class JaxSampler:
         """No program here has more than one layer, so another size of prompts is quick to compile."""
         jax.block_until_ready(state)  # so that one admission's keys and values are gone before the next's are made
         hidden, packed = self._prefill(self._params, prompts)
-        caches = [_stored_layer(cache, packed, number, prompts) for number, cache in enumerate(state.prompts)]
+        caches = _in_turn(_stored_layer(cache, packed, number, prompts) for number, cache in enumerate(state.prompts))
         return state._replace(lanes=self._begin(ends, state.lanes, hidden, starts, sampling), prompts=caches)
+
+
+def _in_turn(results: Iterator[T]) -> list[T]:
+    """Waits for each. Several CPU devices deadlock when some thirty programs queue behind one with a collective."""
+    return list(map(jax.block_until_ready, results))
 
 
 def _moved(state: State, move: Move) -> State:
