@@ -194,6 +194,7 @@ class Fleet:
             if self._errors.pop(server.url, None) and not self.is_starting:
                 _log.warning("The vLLM server at %s has joined, with the weights of step %d.", server.url, version)
             replica.version, replica.heard = version, time.monotonic()
+            self.is_stranded = False  # by the next tick a step may have ended, and would be saved for nothing
             self.notify()
 
     @contextlib.contextmanager
