@@ -33,7 +33,7 @@ def attend(
     q: Array, k: Array, v: Array, span_end: Array, positions: Array | None = None, window: int = 0, block_size: int = 0
 ) -> Array:
     # Small blocks stay in a CPU's cache and skip more; an accelerator needs large ones to be kept busy.
-    block_size = min(block_size or (128 if platform() == "cpu" else 1024), q.shape[1])
+    block_size = min(block_size or (64 if platform() == "cpu" else 1024), q.shape[1])
     rows, tokens, kv_heads, head = k.shape
     blocks = math.ceil(tokens / block_size)
 
