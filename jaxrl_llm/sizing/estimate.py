@@ -161,10 +161,10 @@ def _sampler_batches(config: FrozenConfigDict, data_shards: int) -> Iterator[tup
     if rows := most_held_out_rows(config):
         calls.append((rows, config.eval.samples, config.eval.max_new_tokens or rollout.max_new_tokens))
     for prompts, samples, new in calls:
-        longest = config.data.max_prompt_tokens + has_turns * (new - 1)
+        room = prompt_room(config.data.max_prompt_tokens + has_turns * (new - 1))
         if has_turns:  # each episode's history is a prompt of its own
             prompts, samples, new = min(prompts * samples, env.concurrency), 1, min(new, env.turn_tokens or new)
         # Shorter prompts may fill more of the cache, since more of them fit.
-        for length in {prompt_room(longest >> n) for n in range(longest.bit_length())}:
+        for length in {prompt_room(room >> n) for n in range(room.bit_length())}:
             slots = slots_to_hold(-(-prompts // data_shards), rollout.cache_tokens, length + samples * new, has_turns)
             yield slots, length, samples, new

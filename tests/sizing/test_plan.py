@@ -70,6 +70,7 @@ def test_sizes_worked_by_hand(sheet):
         ({"data__held_out": 20, "eval__max_rows": 0}, 20, 256 + 100, 32),
         # At their longest one episode fits the cache, with 33,024 tokens. Earlier, 15 do.
         ({"env__tools": "python", "env__turn_tokens": 256, "rollout__max_new_tokens": 16384}, 15, 4096 + 256, 32),
+        ({"data__max_prompt_tokens": 16385, "batch__size": 3}, 3, 16384 + 8 * 100, 24),
     ],
 )
 def test_the_samplers_cache_is_that_of_its_largest_batch(sheet, changes, slots, tokens_each, lanes):
