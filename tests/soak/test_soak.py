@@ -83,20 +83,19 @@ def assert_flat(vitals, kill_times):
     lives = [life for life in settled(vitals, lambda line: line["pid"]) if len(life) >= 4 * EVERY]
     assert len(lives) >= 3
     for life in lives:
-        early, late = compare(life, "mib", "threads", "compiles")
+        early, late = compare(halves(life), "mib", "threads", "compiles")
         assert life[0]["compiles"] == life[-1]["compiles"] > 0
         assert late["mib"] < 1.05 * early["mib"] and late["threads"] <= early["threads"] + 2
 
     # A server's pool of sockets stays as large as its greatest load, which grows when the other server is killed.
     # So files are compared between kills, and across them only while one server has all the load.
     calm = settled(vitals, lambda line: (line["pid"], line["servers"], bisect.bisect(kill_times, line["time"])))
-    lone = (line for lines in calm for line in lines if line["servers"] == 1)
-    across = [list(lines) for _, lines in itertools.groupby(lone, lambda line: line["pid"])]
-    calm, across = ([lines for lines in found if len(lines) >= 4 * EVERY] for found in (calm, across))
-    assert len(calm) >= 3 and max(map(len, calm)) >= 8 * EVERY
-    assert any(lines[0]["time"] < kill < lines[-1]["time"] for lines in across for kill in kill_times)
-    for lines in calm + across:
-        early, late = compare(lines, "files", "servers")
+    long = [halves(lines) for lines in calm if len(lines) >= 4 * EVERY]
+    lone = [lines for lines in calm if len(lines) >= EVERY and lines[0]["servers"] == 1]
+    across = [(a, b) for a, b in itertools.combinations(lone, 2) if a[0]["pid"] == b[0]["pid"]]
+    assert len(long) >= 3 and max(map(len, calm)) >= 8 * EVERY and across
+    for parts in long + across:
+        early, late = compare(parts, "files", "servers")
         assert late["files"] <= early["files"] + 2
 
 
@@ -105,9 +104,12 @@ def settled(vitals, key):
     return [list(lines)[2 * EVERY :] for _, lines in itertools.groupby(vitals, key)]
 
 
-def compare(lines, *names):
-    """Of each half, the least: a save's files and threads come and go."""
-    halves = lines[: len(lines) // 2], lines[len(lines) // 2 :]
-    early, late = ({name: min(line[name] for line in half) for name in names} for half in halves)
-    print(f"\nFrom step {lines[0]['step']} to {lines[-1]['step']}: {early} -> {late}")
+def halves(lines):
+    return lines[: len(lines) // 2], lines[len(lines) // 2 :]
+
+
+def compare(parts, *names):
+    """Of each of two stretches, the least: a save's files and threads come and go."""
+    early, late = ({name: min(line[name] for line in part) for name in names} for part in parts)
+    print(f"\nFrom step {parts[0][0]['step']} to {parts[1][-1]['step']}: {early} -> {late}")
     return early, late
