@@ -131,7 +131,8 @@ class Saver:
         record = {"format_version": FORMAT_VERSION, "position": vars(position), "identity": vars(self._identity)}
         context = ocp.Context()
         context.array.saving.use_compression = False  # float32 weights hardly compress, and trying takes a core
-        context.memory.write_concurrent_bytes = _WRITE_BUFFER_BYTES
+        largest = max(shard.data.nbytes for array in arrays.values() for shard in array.addressable_shards)
+        context.memory.write_concurrent_bytes = largest + _WRITE_BUFFER_BYTES  # Orbax refuses a shard above this
         with self._writing():
             scratch = None if _is_direct(self._folder) else tempfile.TemporaryDirectory(prefix="jaxrl_llm-")
             written = (Path(scratch.name) if scratch else self._folder) / str(position.step)
