@@ -15,11 +15,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxrl_llm.models.architecture import Experts
+from jaxrl_llm.models.kernels.grouped import Groups, Stack
 from jaxrl_llm.models.ops import contract, pad_to_multiple
 from jaxrl_llm.parallel.mesh import MESH_AXES, spec
 
 Activation = Callable[[Array], Array]
-Stack = Float[Array, "expert out in"]
 
 
 class Routing(NamedTuple):
@@ -95,27 +95,11 @@ def _through(
     activation: Activation, x: Array, chosen: Array, weights: Array, gate: Stack, up: Stack, down: Stack
 ) -> Array:
     """A choice that is none of these experts adds nothing."""
-    count, active = len(gate), chosen.shape[-1]
-    chosen = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()
-    order = jnp.argsort(chosen)
-    inverse, sizes = jnp.argsort(order), (chosen[:, None] == jnp.arange(count)).sum(0, jnp.int32)
-    is_own = (jnp.arange(len(chosen)) < sizes.sum())[:, None]
+    groups = Groups.of(chosen.ravel(), len(gate))
 
     def multiply(rows: Array, stack: Stack) -> Array:
-        """A kernel may leave the rows past the last group unwritten, forward and backward."""
-        precision = "highest" if rows.dtype == jnp.float32 else None
-        product = jax.lax.ragged_dot(jnp.where(is_own, rows, 0), stack.swapaxes(1, 2), sizes, precision)
-        return checkpoint_name(jnp.where(is_own, product, 0), "experts")
+        return checkpoint_name(groups.multiply(rows, stack), "experts")
 
-    rows = _permute(x.reshape(-1, x.shape[-1]).repeat(active, axis=0), order, inverse)
-    results = _permute(multiply(activation(multiply(rows, gate)) * multiply(rows, up), down), inverse, order)
+    rows = groups.sort(x.reshape(-1, x.shape[-1]).repeat(chosen.shape[-1], axis=0))
+    results = groups.unsort(multiply(activation(multiply(rows, gate)) * multiply(rows, up), down))
     return (results.reshape(*weights.shape, -1) * weights[..., None]).sum(-2).astype(x.dtype)
-
-
-@jax.custom_vjp
-def _permute(rows: Array, order: Int[Array, " row"], inverse: Int[Array, " row"]) -> Array:
-    """Its gradient is a gather too, where JAX would make a slow scatter."""
-    return rows[order]
-
-
-_permute.defvjp(lambda rows, order, inverse: (rows[order], inverse), lambda inverse, d: (d[inverse], None, None))

@@ -1,4 +1,4 @@
-"""Attention over one device's heads of whole rows.
+"""Attention over one device's heads of whole rows, and in `grouped` the experts' matmul.
 
-Each kernel's `attend` takes q, k, v and `span_end`, and for a sliding layer also `positions` and a static `window`.
+Each `attend` takes q, k, v and `span_end`, and for a sliding layer also `positions` and a static `window`.
 """
