@@ -18,6 +18,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,14 @@ SIZES = {
         "qwen3-1.7b": ("qwen3", 151936, 2048, 6144, 28, 16, 8, 128, True),
     }.items()
 }
-GROUP_SIZE = 8
+# Two of its 48 layers, which is what one device holds with AdamW.
+SIZES["qwen3-30b-a3b"] = dict(
+    zip(_FIELDS.split(), ("qwen3_moe", 151936, 2048, 6144, 2, 32, 4, 128, False), strict=True),
+    num_experts=128,
+    num_experts_per_tok=8,
+    moe_intermediate_size=768,
+    norm_topk_prob=True,
+)
 _DEADLINE_SECONDS = 3600
 
 
@@ -43,9 +51,9 @@ _DEADLINE_SECONDS = 3600
 class Figures:
     device: str
     dtype: str
-    train_seconds: float
-    train_bytes: int
-    decode_seconds: float
+    train_seconds: float = 0.0
+    train_bytes: int = 0
+    decode_seconds: float = 0.0
     flops: float = 0.0
     peak_flops: float = 0.0
 
@@ -66,14 +74,15 @@ def peak_host_bytes() -> int:
 
 
 def make_tokens(args: argparse.Namespace) -> np.ndarray:
-    """[prompts * GROUP_SIZE, prompt + reply]"""
+    """[prompts * group size, prompt + reply]"""
     random, vocab = np.random.default_rng(0), SIZES[args.size]["vocab_size"]
-    prompts = random.integers(vocab, size=(args.prompts, args.prompt_tokens)).repeat(GROUP_SIZE, axis=0)
+    prompts = random.integers(vocab, size=(args.prompts, args.prompt_tokens)).repeat(args.group_size, axis=0)
     return np.concatenate([prompts, random.integers(vocab, size=(len(prompts), args.new_tokens))], axis=1)
 
 
 def run_jax(args: argparse.Namespace) -> Figures:
     import jax
+    from kernel_times import kernel_times
 
     import jaxrl_llm
     from jaxrl_llm.algorithms.policy_gradient import PolicyGradient
@@ -88,34 +97,49 @@ def run_jax(args: argparse.Namespace) -> Figures:
     from jaxrl_llm.rollout.sampler import DrawKey, Request, Sampling
 
     device, tokens = jax.devices()[0], make_tokens(args)
-    mesh = make_mesh(devices=[device])
-    model = build_model(read_architecture(SIZES[args.size]), mesh, compute_dtype(args.dtype), args.remat)
-    optimizer = make_optimizer(jaxrl_llm.get_config().optimizer, steps=1)
-    algorithm = PolicyGradient(objective=jaxrl_llm.losses.Objective(), group_size=GROUP_SIZE).algorithm()
-    learner = Learner(model, algorithm, optimizer, args.micro_tokens)
-    state = optimizer.init(model, model.fill(lambda _, shape: 0.02 * jax.random.normal(jax.random.key(0), shape)))
-    scored = np.arange(tokens.shape[1]) >= args.prompt_tokens
-    values = {"advantages": np.ones(args.new_tokens), "sampler": np.zeros(args.new_tokens)}
-    examples = [Example(row, scored, n // GROUP_SIZE, values) for n, row in enumerate(tokens)]
+    mesh, dtype = make_mesh(devices=[device]), compute_dtype(args.dtype)
+    model = build_model(read_architecture(SIZES[args.size]), mesh, dtype, args.remat, attention=args.attention)
+    figures = Figures(device.device_kind, str(dtype), peak_flops=peak_flops(dtype))
+    params = model.fill(lambda name, shape: ("norm" in name) + 0.02 * jax.random.normal(jax.random.key(0), shape))
 
-    def train() -> None:
-        nonlocal state
-        state, metrics = learner.update(state, examples)
-        if metrics["skipped"]:
-            sys.exit("The gradient was not finite.")
+    def seconds(part: str, work: Callable[[], Any]) -> float:
+        median = median_seconds(work, args.repeats)
+        if args.profile:
+            with jax.profiler.trace(args.profile / part):
+                work()
+            print(f"\n{part}:\n{kernel_times(args.profile / part)}\n", file=sys.stderr)
+        return median
 
-    train_seconds = median_seconds(train, args.repeats)
-    train_bytes = (device.memory_stats() or {}).get("peak_bytes_in_use") or peak_host_bytes()
+    if "train" in args.parts:
+        optimizer = make_optimizer(jaxrl_llm.get_config().optimizer, steps=1)
+        algorithm = PolicyGradient(objective=jaxrl_llm.losses.Objective(), group_size=args.group_size).algorithm()
+        learner, state = Learner(model, algorithm, optimizer, args.micro_tokens), optimizer.init(model, params)
+        scored = np.arange(tokens.shape[1]) >= args.prompt_tokens
+        values = {"advantages": np.ones(args.new_tokens), "sampler": np.zeros(args.new_tokens)}
+        examples = [Example(row, scored, n // args.group_size, values) for n, row in enumerate(tokens)]
 
-    sampler = JaxSampler(model, cache_tokens=2 * tokens.size)
-    sampler.sync(state.params["policy"], 0)
-    requests = [Request(row, DrawKey(0, 0, n)) for n, row in enumerate(tokens[::GROUP_SIZE, : args.prompt_tokens])]
-    sampling = Sampling(samples=GROUP_SIZE, max_new_tokens=args.new_tokens)
-    decode_seconds = median_seconds(lambda: sampler.generate(requests, sampling), args.repeats)
-    flops = learner.passes.flops / (args.repeats + 1)
-    return Figures(
-        device.device_kind, str(model.dtype), train_seconds, train_bytes, decode_seconds, flops, peak_flops(model.dtype)
-    )
+        def train() -> None:
+            nonlocal state
+            learner.passes.flops = 0
+            state, metrics = learner.update(state, examples)
+            if metrics["skipped"]:
+                sys.exit("The gradient was not finite.")
+
+        figures.train_seconds, figures.flops, params = (
+            seconds("train", train),
+            learner.passes.flops,
+            state.params["policy"],
+        )
+        figures.train_bytes = (device.memory_stats() or {}).get("peak_bytes_in_use") or peak_host_bytes()
+
+    if "decode" in args.parts:
+        sampler = JaxSampler(model, cache_tokens=2 * tokens.size)
+        sampler.sync(params, 0)
+        prompts = tokens[:: args.group_size, : args.prompt_tokens]
+        requests = [Request(row, DrawKey(0, 0, n)) for n, row in enumerate(prompts)]
+        sampling = Sampling(samples=args.group_size, max_new_tokens=args.new_tokens)
+        figures.decode_seconds = seconds("decode", lambda: sampler.generate(requests, sampling))
+    return figures
 
 
 def run_torch(args: argparse.Namespace) -> Figures:
@@ -124,6 +148,7 @@ def run_torch(args: argparse.Namespace) -> Figures:
 
     on_gpu = torch.cuda.is_available()
     device, dtype = "cuda" if on_gpu else "cpu", getattr(torch, args.dtype)
+    figures = Figures(torch.cuda.get_device_name() if on_gpu else "cpu", args.dtype)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**SIZES[args.size]))
     if args.remat != "none":
@@ -143,17 +168,18 @@ def run_torch(args: argparse.Namespace) -> Figures:
         optimizer.zero_grad()
         return model.lm_head.weight[0, 0].item()
 
-    model.train()
-    train_seconds = median_seconds(train, args.repeats)
-    train_bytes = torch.cuda.max_memory_allocated() if on_gpu else peak_host_bytes()
+    if "train" in args.parts:
+        model.train()
+        figures.train_seconds = median_seconds(train, args.repeats)
+        figures.train_bytes = torch.cuda.max_memory_allocated() if on_gpu else peak_host_bytes()
 
-    model.to(dtype).eval()
-    prompts = tokens[:, : args.prompt_tokens]
-    options = {"do_sample": True, "top_k": 0, "min_new_tokens": args.new_tokens, "max_new_tokens": args.new_tokens}
-    options |= {"attention_mask": torch.ones_like(prompts), "pad_token_id": 0}
-    decode_seconds = median_seconds(lambda: model.generate(prompts, **options).tolist(), args.repeats)
-    name = torch.cuda.get_device_name() if on_gpu else "cpu"
-    return Figures(name, args.dtype, train_seconds, train_bytes, decode_seconds)
+    if "decode" in args.parts:
+        model.to(dtype).eval()
+        prompts = tokens[:, : args.prompt_tokens]
+        options = {"do_sample": True, "top_k": 0, "min_new_tokens": args.new_tokens, "max_new_tokens": args.new_tokens}
+        options |= {"attention_mask": torch.ones_like(prompts), "pad_token_id": 0}
+        figures.decode_seconds = median_seconds(lambda: model.generate(prompts, **options).tolist(), args.repeats)
+    return figures
 
 
 def in_own_process(side: str, python: str, *flags: str) -> Figures:
@@ -166,30 +192,35 @@ def in_own_process(side: str, python: str, *flags: str) -> Figures:
 
 
 def print_row(name: str, run: Figures, args: argparse.Namespace) -> None:
-    replies = args.prompts * GROUP_SIZE
-    train = replies * (args.prompt_tokens + args.new_tokens) / run.train_seconds
-    mfu = f"{run.flops / run.train_seconds / run.peak_flops:.1%}" if run.peak_flops else "unknown"
-    decode = replies * args.new_tokens / run.decode_seconds
-    cells = (
-        name,
-        f"{run.device}, {run.dtype}",
-        f"{train:.0f}",
-        mfu,
-        f"{run.train_bytes / 2**30:.2f} GiB",
-        f"{decode:.0f}",
-    )
+    replies, cells = args.prompts * args.group_size, [name, f"{run.device}, {run.dtype}", "", "", "", ""]
+    if run.train_seconds:
+        cells[2] = f"{replies * (args.prompt_tokens + args.new_tokens) / run.train_seconds:.0f}"
+        cells[3] = f"{run.flops / run.train_seconds / run.peak_flops:.1%}" if run.peak_flops else "unknown"
+        cells[4] = f"{run.train_bytes / 2**30:.2f} GiB"
+    if run.decode_seconds:
+        cells[5] = f"{replies * args.new_tokens / run.decode_seconds:.0f}"
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--size", choices=SIZES, default="qwen3-0.6b")
-    parser.add_argument("--prompts", type=int, default=16, help=f"each has {GROUP_SIZE} replies")
+    parser.add_argument(
+        "--prompts",
+        type=int,
+        default=16,
+    )
+    parser.add_argument("--group-size", type=int, default=8, help="replies to each prompt")
     parser.add_argument("--prompt-tokens", type=int, default=256)
     parser.add_argument("--new-tokens", type=int, default=512)
     parser.add_argument("--micro-tokens", type=int, default=8192)
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
     parser.add_argument("--remat", choices=["none", "matmuls", "full"], default="full", help="torch has none and full")
+    parser.add_argument("--attention", default="auto", help="as model.attention")
+    parser.add_argument("--parts", nargs="+", choices=["train", "decode"], default=["train", "decode"])
+    parser.add_argument(
+        "--profile", type=Path, help="a folder for traces of our side, whose longest kernels are listed"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--torch-python", default=sys.executable, help="a Python that has torch; empty for no baseline")
     parser.add_argument("--side", choices=["jax", "torch"], help=argparse.SUPPRESS)
@@ -211,7 +242,7 @@ def main() -> None:
         theirs = in_own_process("torch", args.torch_python, f"--dtype={ours.dtype}")
         length = args.prompt_tokens + args.new_tokens - 1
         each = read_architecture(SIZES[args.size]).forward_flops(length, length * (length + 1) // 2, args.new_tokens)
-        theirs.flops = 3 * args.prompts * GROUP_SIZE * each
+        theirs.flops = 3 * args.prompts * args.group_size * each
         theirs.peak_flops = ours.peak_flops if theirs.device == ours.device else 0.0
         print_row("transformers + torch", theirs, args)
 
