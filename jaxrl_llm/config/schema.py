@@ -73,8 +73,8 @@ SCHEMA = {
     ),
     "model.attention": Key(
         "auto",
-        "The attention kernel; auto is splash on a TPU, cudnn on a GPU that has it, and xla elsewhere.",
-        one_of("auto", "xla", "splash", "cudnn"),
+        "The attention kernel; auto is splash on a TPU, mosaic or else cudnn on a GPU that has them, and xla elsewhere.",
+        one_of("auto", "xla", "splash", "mosaic", "cudnn"),
         may_change=True,
     ),
     "memory.budget_gb": Key(

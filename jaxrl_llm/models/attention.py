@@ -21,13 +21,21 @@ from jaxrl_llm.models.ops import pad_to_multiple
 from jaxrl_llm.parallel.mesh import MESH_AXES, spec
 
 
-def best_kernel(device: jax.Device, dtype: jnp.dtype) -> str:
-    return "splash" if device.platform == "tpu" else "cudnn" if runs_cudnn(device, dtype) else "xla"
+def best_kernel(device: jax.Device, dtype: jnp.dtype, head_dim: int) -> str:
+    fused = ["splash"] if device.platform == "tpu" else ["mosaic", "cudnn"]
+    return next(kernel for kernel in (*fused, "xla") if not unmet_need(kernel, device, dtype, head_dim))
 
 
-def runs_cudnn(device: jax.Device, dtype: jnp.dtype) -> bool:
+def unmet_need(kernel: str, device: jax.Device, dtype: jnp.dtype, head_dim: int) -> str:
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return major.isdigit() and int(major) >= 9 and dtype == jnp.bfloat16
+    generation = int(major) if major.isdigit() and dtype == jnp.bfloat16 else 0
+    is_met, need = {
+        "xla": (True, ""),
+        "splash": (device.platform in ("tpu", "cpu"), "a TPU"),
+        "mosaic": (generation == 9 and head_dim <= 128, "bfloat16 on a Hopper GPU, and heads of at most 128"),
+        "cudnn": (generation >= 9, "bfloat16 on an NVIDIA GPU from Hopper on"),
+    }[kernel]
+    return "" if is_met else need
 
 
 def packed_attention(

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.models.attention import packed_attention, runs_cudnn
+from jaxrl_llm.models.attention import packed_attention, unmet_need
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parallel.mesh import make_mesh
@@ -39,10 +39,8 @@ def _fault(
     kernel: str, device: jax.Device, dtype: jnp.dtype, heads: int, kv_heads: int, head: int, slides: bool
 ) -> str:
     """On one device, so that a host that fails leaves no other waiting."""
-    if kernel == "cudnn" and not runs_cudnn(device, dtype):
-        return f"needs bfloat16 on an NVIDIA GPU from Hopper on, not {dtype} on {device.device_kind}"
-    if kernel == "splash" and device.platform not in ("tpu", "cpu"):
-        return f"needs a TPU, not {device.device_kind}"
+    if need := unmet_need(kernel, device, dtype, head):
+        return f"needs {need}. This is {dtype} on {device.device_kind}, with heads of {head}"
     span_end = _trial_row(unit := 3 if device.platform == "cpu" else 12)
     index = np.arange(span_end.size)
     positions = ((index < index[:, None]) & (index[:, None] < span_end)).sum(1)[None]  # a token's ancestors

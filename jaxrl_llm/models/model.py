@@ -106,7 +106,7 @@ def build_model(
     offloaded: bool = False,
 ) -> Model:
     _check_divisible(arch, mesh)
-    attention = best_kernel(mesh.devices.flat[0], dtype) if attention == "auto" else attention
+    attention = best_kernel(mesh.devices.flat[0], dtype, arch.head_dim) if attention == "auto" else attention
     graph, weights = _outline(arch, dtype, remat, lora, attention, offloaded)
     abstract = {}
     for name, weight in weights.items():

@@ -10,6 +10,7 @@ from jaxrl_llm.learner.datasets import most_held_out_rows
 from jaxrl_llm.learner.footprint import Outline, shard_bytes, within_budget
 from jaxrl_llm.models.decoder import REMAT_POLICIES
 from jaxrl_llm.models.gather import cut
+from jaxrl_llm.models.kernels.grouped import block_shape
 from jaxrl_llm.models.model import Model, Network
 from jaxrl_llm.parallel.mesh import shards, without_context, without_fsdp
 from jaxrl_llm.rollout.schedule import prefill_tokens, prompt_room, slots_to_hold
@@ -81,6 +82,12 @@ class _Pass:
         )
         # Each of a token's experts gets a copy of it, on every device of `expert`, since all might be that device's.
         experts, copies = shards(mesh, "experts"), arch.experts.active * shards(mesh, "experts") if arch.experts else 0
+        self.by_block = 0.0  # a matrix for each block of those copies, which are padded to whole blocks
+        if arch.experts and mesh.devices.flat[0].platform != "tpu":
+            rows = -(-tokens // self.context) * copies
+            block, blocks = block_shape(rows, arch.experts.count // experts)
+            copies *= block * blocks / rows
+            self.by_block = blocks * arch.hidden_size * arch.intermediate_size * self.item / self.tensor
         self.wide, self.routed = self.wide * (copies or 1), self.hidden * copies
         stacks = {name: leaf for name, leaf in model.plain.abstract.items() if name.startswith("layers.")}
         self.gathered = sum(leaf.size / (experts if leaf.ndim > 3 else 1) for leaf in stacks.values())
@@ -108,7 +115,8 @@ class _Pass:
         activations = 4 * self.hidden + 2 * self.queries + 2 * self.keys + 3 * self.wide + 3 * self.routed
         lora = self.model.lora  # its merged weights pass through float32, and so do dequantised ones
         merging = (1 + bool(lora.base_bits)) * self.gathered * 4 / self.item if lora else 0
-        return self.cast + merging + (1 + backward) * (self.gathered + activations) + self._attention(backward)
+        working = self.gathered + 2 * self.by_block + activations
+        return self.cast + merging + (1 + backward) * working + self._attention(backward)
 
     def head(self, backward: bool = False) -> float:
         """Its gathered weight, a chunk's logits, and the hidden states before and after the scored ones are picked."""
@@ -123,6 +131,8 @@ class _Pass:
     def _attention(self, backward: bool) -> float:
         if self.model.attention == "splash":  # int32 masks of 512 x 512, four for each block, and their transposes
             return (1 + backward) * 4 * self.tokens * 512 * 4
+        if self.model.attention == "mosaic":  # the keys' and values' gradients, by query head
+            return backward * 2 * self.queries
         sums = (self.queries + backward * 2 * self.keys) * 4 / self.item
         if self.model.attention == "cudnn":  # a view's own copies
             return sums + (1 + backward) * 4 * self.queries

@@ -94,11 +94,13 @@ def test_a_faulty_kernel_is_replaced_or_refused(kernel, message, monkeypatch, ca
 
 
 def test_the_kernel_goes_by_the_device_and_the_type():
-    def chosen(platform, capability="", dtype="bfloat16"):
-        return best_kernel(types.SimpleNamespace(platform=platform, compute_capability=capability), jnp.dtype(dtype))
+    def chosen(platform, capability="", dtype="bfloat16", head=128):
+        device = types.SimpleNamespace(platform=platform, compute_capability=capability)
+        return best_kernel(device, jnp.dtype(dtype), head)
 
     assert chosen("tpu") == chosen("tpu", dtype="float32") == "splash"
-    assert chosen("gpu", "9.0") == chosen("gpu", "10.0") == "cudnn"
+    assert chosen("gpu", "9.0") == "mosaic"
+    assert chosen("gpu", "9.0", head=256) == chosen("gpu", "10.0") == "cudnn"
     assert {chosen("cpu"), chosen("gpu", "8.0"), chosen("gpu", "gfx942"), chosen("gpu", "9.0", "float32")} == {"xla"}
     with pytest.raises(UserError, match="cudnn attention needs bfloat16 on an NVIDIA GPU"):
         kernel_check.checked(tiny_model(tiny.mesh(), attention="cudnn"), "cudnn")

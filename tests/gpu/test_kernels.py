@@ -1,0 +1,85 @@
+"""Each kernel in each compute type, against the formula written out whole in float32."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl_llm.models import experts
+from jaxrl_llm.models.architecture import Experts
+from jaxrl_llm.models.attention import packed_attention, unmet_need
+from jaxrl_llm.models.head import logprobs_and_entropy
+from tests.models.test_kernels import assert_close, forest, visible
+
+SCALE = 1 if jax.default_backend() == "cpu" else 16
+FUSED = "mosaic", "cudnn"
+DTYPES = "float32", "bfloat16"
+ROWS = {
+    "groups": [[n // 4 % 2] * 7 + [n // 4] * 21 + [n % 2] * 3 + [n] * (5 + 3 * n) for n in range(8)],
+    "short": [[n] * (1 + n % 3) for n in range(60)],
+    "long": [[0] * 250],
+}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "row", "heads", "kv_heads", "head", "window"),
+    [
+        *((kernel, "bfloat16", row, 16, 8, 128, 0) for kernel in FUSED for row in ROWS),
+        *((kernel, "bfloat16", "groups", 14, 2, 64, 0) for kernel in FUSED),
+        *((kernel, "bfloat16", "groups", 4, 4, 96, 19) for kernel in FUSED),
+        ("cudnn", "bfloat16", "groups", 4, 1, 256, 33),
+        ("xla", "bfloat16", "groups", 14, 2, 64, 19),
+        ("xla", "float32", "groups", 14, 2, 64, 0),
+    ],
+)
+def test_attention(kernel, dtype, row, heads, kv_heads, head, window):
+    if need := unmet_need(kernel, jax.devices()[0], jnp.dtype(dtype), head):
+        pytest.skip(f"needs {need}")
+    span_end = forest([np.repeat(x, SCALE).tolist()[SCALE // 3 :] for x in ROWS[row]], 255 * SCALE)[None]
+    mask, real, window = visible(span_end), span_end[..., None, None] > 0, window * SCALE
+    positions = mask.sum(-1) - 1
+    if window:
+        mask &= positions[:, :, None] - positions[:, None] < window
+    layout = jnp.asarray(span_end), kernel, window, jnp.asarray(positions)
+    assert_close(
+        lambda q, k, v: real * packed_attention(q, k, v, *layout),
+        lambda q, k, v: real * jax.nn.dot_product_attention(q, k, v, mask=mask[:, None]),
+        dtype,
+        *((*span_end.shape, count, head) for count in (heads, kv_heads, kv_heads)),
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_experts(dtype):
+    tokens, count, hidden, wide = 50 * SCALE, 16, 32 * SCALE, 24 * SCALE
+    uneven = np.random.default_rng(0).normal(np.r_[2, -50, np.zeros(count - 2)], size=(1, tokens, count))
+    routing = experts.route(jnp.asarray(uneven, jnp.float32), Experts(count=count, active=4, normalize=True))
+    shares = np.einsum("sta,stae->ste", routing.weights, np.eye(count, dtype=np.float32)[np.asarray(routing.chosen)])
+
+    def every_expert(x, gate, up, down):
+        gated = jax.nn.silu(jnp.einsum("std,ewd->stew", x / 16, gate)) * jnp.einsum("std,ewd->stew", x / 16, up)
+        return jnp.einsum("stew,edw->std", gated * shares[..., None], down)
+
+    assert_close(
+        lambda x, *weights: experts.apply(jax.nn.silu, x / 16, routing, *weights),
+        every_expert,
+        dtype,
+        *((1, tokens, hidden), (count, wide, hidden), (count, wide, hidden), (count, hidden, wide)),
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_head(dtype):
+    tokens, vocab, hidden = 300 * SCALE, 9496 * SCALE, 16 * SCALE
+    targets = jnp.asarray(np.random.default_rng(0).integers(vocab, size=(1, tokens)))
+
+    def whole(x, weight):
+        log_p = jax.nn.log_softmax(x / 8 @ weight.T / 0.7)
+        return jnp.stack(
+            [jnp.take_along_axis(log_p, targets[..., None], -1)[..., 0], -(jnp.exp(log_p) * log_p).sum(-1)]
+        )
+
+    def chunked(x, weight):
+        return jnp.stack(logprobs_and_entropy(x / 8, weight, targets, jnp.int32(tokens), 0.7))
+
+    assert_close(chunked, whole, dtype, (1, tokens, hidden), (vocab, hidden))
