@@ -6,6 +6,7 @@ They are apart from the code that acts on them, so that `--help` and a config's 
 import dataclasses
 import types
 
+ADVANTAGES = ("group", "centered", "leave_one_out", "whitened_returns", "gae")
 KL_ESTIMATORS = ("k1", "k2", "k3")
 REDUCTIONS = ("token", "sequence", "constant")
 CORRECTIONS = ("none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
@@ -32,7 +33,7 @@ class Objective:
     beta: float = 0.0
     kl_estimator: str = "k3"
     kl_in: str = "loss"
-    kl_times_ratio: bool = False
+    kl_times_ratio: bool = True
     entropy_bonus: float = 0.0
     reduction: str = "token"
     correction: str = "none"
@@ -43,6 +44,8 @@ class Objective:
         for field, choices in CHOICES.items():
             if getattr(self, field) not in choices:
                 raise ValueError(f"Unknown {field} {getattr(self, field)!r}; choose from {choices}.")
+        if self.advantage not in ADVANTAGES and ":" not in self.advantage:
+            raise ValueError(f"Unknown advantage {self.advantage!r}; choose from {ADVANTAGES}, or file.py:function.")
 
 
 PRESETS = types.MappingProxyType(

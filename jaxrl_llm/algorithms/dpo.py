@@ -10,7 +10,7 @@ from jaxrl_llm import losses
 from jaxrl_llm.algorithms.algorithm import Algorithm, Reader, Shares, Totals, token_means
 from jaxrl_llm.algorithms.offline import Groups, check_distinct, policy_logprobs, with_reference, with_values
 from jaxrl_llm.algorithms.outputs import Outputs
-from jaxrl_llm.choices import WITHOUT_REFERENCE
+from jaxrl_llm.choices import SMOOTHED, WITHOUT_REFERENCE
 from jaxrl_llm.data import formats
 from jaxrl_llm.data.packing import Batch, Example
 from jaxrl_llm.data.replies import ReplyEncoder
@@ -51,10 +51,10 @@ class Dpo:
             *(pairs.sum(values["reference"], side) for side in sides if "reference" in values),
             loss_type=self.loss_type,
             beta=self.beta,
-            label_smoothing=self.label_smoothing,
-            simpo_gamma=self.simpo_gamma,
             chosen_length=pairs.sum(sides[0]),
             rejected_length=pairs.sum(sides[1]),
+            label_smoothing=self.label_smoothing if self.loss_type in SMOOTHED else 0.0,
+            simpo_gamma=self.simpo_gamma if self.loss_type == "simpo" else Dpo.simpo_gamma,
         )
         sft_loss = -pairs.sum(outputs.logprobs, values["label"]).sum() / totals.sums["label"]
         shares = pairs.means(metrics | {"chosen_logprob": chosen, "rejected_logprob": rejected})

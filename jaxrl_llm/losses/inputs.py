@@ -80,4 +80,10 @@ def check_same_shape(**arrays: ArrayLike) -> None:
 
 
 def bounded_exp(log_ratio: PerToken) -> PerToken:
-    return jnp.exp(jnp.clip(log_ratio, -_MAX_LOG_RATIO, _MAX_LOG_RATIO))
+    return jnp.exp(clip_value(log_ratio, -_MAX_LOG_RATIO, _MAX_LOG_RATIO))
+
+
+def clip_value(x: PerToken, low: float, high: float) -> PerToken:
+    """Clips the value, and passes the gradient straight through: a guard against overflow must not stop learning."""
+    moving = jnp.where(jnp.isfinite(x), x, 0.0)
+    return jax.lax.stop_gradient(jnp.clip(x, low, high)) + (moving - jax.lax.stop_gradient(moving))

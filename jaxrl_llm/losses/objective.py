@@ -7,31 +7,78 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl_llm.choices import PRESETS, Objective
+from jaxrl_llm.choices import Objective
 from jaxrl_llm.losses.correction import sampler_correction
 from jaxrl_llm.losses.inputs import LossInputs, Metrics, PerToken, bounded_exp
-from jaxrl_llm.losses.kl import kl_estimate
+from jaxrl_llm.losses.kl import kl_estimate, weighted_kl
 from jaxrl_llm.losses.reduction import sequence_length, sequence_mean, sequence_sum
 from jaxrl_llm.losses.surrogates import cispo_surrogate, clipped_surrogate
 
 Surrogate = Callable[[LossInputs], tuple[PerToken, Metrics]]
 
 
-def grpo_loss(inputs: LossInputs, **options: Any) -> tuple[PerToken, Metrics]:
-    """GRPO (arXiv:2402.03300): the clipped surrogate per token. `options` are fields of `Objective`."""
-    return policy_loss(inputs, dataclasses.replace(PRESETS["grpo"], **options))
+def grpo_loss(
+    inputs: LossInputs,
+    *,
+    surrogate: str = Objective.surrogate,
+    ratio: str = Objective.ratio,
+    clip_low: float = Objective.clip_low,
+    clip_high: float = Objective.clip_high,
+    dual_clip: float = Objective.dual_clip,
+    beta: float = Objective.beta,
+    kl_estimator: str = Objective.kl_estimator,
+    kl_in: str = Objective.kl_in,
+    kl_times_ratio: bool = Objective.kl_times_ratio,
+    entropy_bonus: float = Objective.entropy_bonus,
+    correction: str = Objective.correction,
+    correction_floor: float = Objective.correction_floor,
+    correction_cap: float = Objective.correction_cap,
+) -> tuple[PerToken, Metrics]:
+    """GRPO (arXiv:2402.03300): the clipped surrogate of each token, and metrics. The keywords are `Objective`'s.
 
-
-def rloo_loss(inputs: LossInputs, **options: Any) -> tuple[PerToken, Metrics]:
-    """RLOO (arXiv:2402.14740): the whole reply is one action. `options` are fields of `Objective`.
-
-    Its KL penalty belongs in the rewards, before the advantages are taken, so `beta` adds nothing here.
+    The advantages come in `inputs`, as from `group_advantages`, and `reduce_loss` makes one number of the result.
     """
-    return policy_loss(inputs, dataclasses.replace(PRESETS["rloo"], **options))
+    objective = Objective(
+        surrogate=surrogate,
+        ratio=ratio,
+        clip_low=clip_low,
+        clip_high=clip_high,
+        dual_clip=dual_clip,
+        beta=beta,
+        kl_estimator=kl_estimator,
+        kl_in=kl_in,
+        kl_times_ratio=kl_times_ratio,
+        entropy_bonus=entropy_bonus,
+        correction=correction,
+        correction_floor=correction_floor,
+        correction_cap=correction_cap,
+    )
+    if beta and kl_in == "reward":
+        raise ValueError(
+            "With kl_in='reward', beta does nothing here. Take beta * kl_estimate(..., 'k1') from the rewards before "
+            "the advantages are made, or pass kl_in='loss'."
+        )
+    if dual_clip and surrogate == "cispo":
+        raise ValueError("cispo has no dual_clip: clip_high already caps its weight.")
+    return policy_loss(inputs, objective)
+
+
+def rloo_loss(
+    inputs: LossInputs, *, ratio: str = "sequence_sum", kl_estimator: str = "k1", kl_in: str = "reward", **options: Any
+) -> tuple[PerToken, Metrics]:
+    """RLOO (arXiv:2402.14740): the whole reply is one action. The other `options` are those of `grpo_loss`.
+
+    The advantages come in `inputs`, as from `leave_one_out_advantages` of rewards that hold any KL penalty.
+    """
+    return grpo_loss(inputs, ratio=ratio, kl_estimator=kl_estimator, kl_in=kl_in, **options)
 
 
 def policy_loss(inputs: LossInputs, objective: Objective) -> tuple[PerToken, Metrics]:
-    """`correction * surrogate + beta * KL - entropy_bonus * entropy` per token, 0 where masked, with metrics."""
+    """`correction * surrogate + beta * KL - entropy_bonus * entropy` per token, 0 where masked, with metrics.
+
+    An objective describes a whole method. Its `advantage` and any KL in the reward come before this call, and its
+    `reduction` after.
+    """
     return compose(lambda inputs: _surrogate(inputs, objective), inputs, objective)
 
 
@@ -82,8 +129,11 @@ def _regularizers(inputs: LossInputs, objective: Objective) -> tuple[PerToken, M
     if objective.beta and objective.kl_in == "loss":
         if inputs.ref_logprobs is None:
             raise ValueError("beta > 0 needs ref_logprobs.")
-        weight = bounded_exp(inputs.logprobs - inputs.old_logprobs) if objective.kl_times_ratio else 1.0
-        values += objective.beta * weight * metrics["kl"]
+        values += objective.beta * (
+            weighted_kl(inputs.logprobs, inputs.old_logprobs, inputs.ref_logprobs, objective.kl_estimator)
+            if objective.kl_times_ratio
+            else metrics["kl"]
+        )
     if objective.entropy_bonus:
         if inputs.entropy is None:
             raise ValueError("An entropy bonus needs entropy.")

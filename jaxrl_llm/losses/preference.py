@@ -5,11 +5,12 @@ import jax.numpy as jnp
 from jax.nn import log_sigmoid, sigmoid
 from jaxtyping import Array, Float
 
-from jaxrl_llm.choices import WITH_REFERENCE, WITHOUT_REFERENCE
-from jaxrl_llm.losses.inputs import check_same_shape
+from jaxrl_llm.choices import SMOOTHED, WITH_REFERENCE, WITHOUT_REFERENCE
+from jaxrl_llm.losses.inputs import check_same_shape, clip_value
 
 PerPair = Float[Array, "*pairs"]
 _BY_LENGTH = ("ipo", "sigmoid_norm", "simpo", "orpo")
+_SIMPO_GAMMA = 0.5
 
 
 def dpo_loss(
@@ -21,7 +22,7 @@ def dpo_loss(
     loss_type: str = "sigmoid",
     beta: float = 0.1,
     label_smoothing: float = 0.0,
-    simpo_gamma: float = 0.5,
+    simpo_gamma: float = _SIMPO_GAMMA,
     chosen_length: PerPair | None = None,
     rejected_length: PerPair | None = None,
 ) -> tuple[PerPair, dict[str, PerPair]]:
@@ -45,6 +46,10 @@ def dpo_loss(
         raise ValueError(f"Unknown loss_type {loss_type!r}; choose from {WITH_REFERENCE + WITHOUT_REFERENCE}.")
     if not 0 <= label_smoothing < 0.5:
         raise ValueError(f"label_smoothing should be at least 0 and below 0.5, not {label_smoothing}.")
+    if label_smoothing and loss_type not in SMOOTHED:
+        raise ValueError(f"{loss_type} has no label_smoothing; {SMOOTHED} have.")
+    if loss_type != "simpo" and simpo_gamma != _SIMPO_GAMMA:
+        raise ValueError(f"simpo_gamma is for simpo, not {loss_type}.")
     check_same_shape(chosen=chosen, rejected=rejected)
     if loss_type in WITH_REFERENCE:
         if ref_chosen is None or ref_rejected is None:
@@ -100,5 +105,5 @@ def pair_metrics(chosen: PerPair, rejected: PerPair) -> dict[str, PerPair]:
 
 
 def _log_odds(logprob: PerPair) -> PerPair:
-    logprob = jnp.minimum(logprob, -1e-7)  # a certain reply would have infinite odds
+    logprob = clip_value(logprob, -jnp.inf, -1e-7)  # a certain reply would have infinite odds
     return logprob - jnp.log(-jnp.expm1(logprob))

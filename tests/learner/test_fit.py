@@ -218,9 +218,8 @@ def test_bfloat16_sampler_trainer_and_reference_agree(config):
 
 
 def test_doubtful_settings_and_useless_data_are_warned_of(config, caplog):
-    tiny.change(
-        config, steps=1, loss__beta=0.1, loss__kl_estimator="k1", optimizer__warmup_steps=5, data__shuffle=False
-    )
+    tiny.change(config, steps=1, optimizer__warmup_steps=5, data__shuffle=False)
+    tiny.change(config, loss__beta=0.1, loss__kl_estimator="k1", loss__kl_times_ratio=False)
     rows = [{"prompt": "x" * 100, "answer": "1"}, {"prompt": "capital?", "answer": "paris"}]
     fit(config, rewards=["last_number"], train_data=rows)
     for warning in (

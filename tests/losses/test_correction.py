@@ -45,6 +45,7 @@ def test_a_weight_scales_its_own_tokens_gradient_and_not_the_kl(preset, mode):
         "correction_cap": 2.5,
         "kl_in": "loss",
         "kl_estimator": "k1",
+        "kl_times_ratio": False,
     }
     _, gradient = loss_and_gradient(dataclasses.replace(losses.PRESETS[preset], beta=0.1, **options))
     np.testing.assert_allclose(gradient[MASK], np.multiply([-2, -2, -2, 1, 1], BY_HAND[mode]) + 0.1, rtol=1e-5)

@@ -93,9 +93,8 @@ def test_extreme_and_masked_values_give_finite_gradients(preset, extreme):
         {"dual_clip": 1.05},
         {"beta": 0.2},
         {"kl_estimator": "k1"},
-        {"kl_estimator": "k2"},
         {"kl_in": "reward"},
-        {"kl_times_ratio": True},
+        {"kl_times_ratio": False},
         {"entropy_bonus": 0.1},
         {"reduction": "sequence"},
         {"reduction": "constant"},
@@ -133,3 +132,31 @@ def test_mistakes_are_refused():
         losses.grpo_loss(inputs, ratio="sequence")
     with pytest.raises(ValueError, match="constant_length"):
         losses.reduce_loss(inputs.logprobs, inputs.mask, inputs.sequence_ids, "constant")
+
+
+@pytest.mark.parametrize(
+    ("loss", "options", "message"),
+    [
+        (losses.grpo_loss, {"reduction": "sequence"}, "reduction"),
+        (losses.grpo_loss, {"advantage": "nonsense"}, "advantage"),
+        (losses.rloo_loss, {"advantage": "group"}, "advantage"),
+        (losses.rloo_loss, {"beta": 0.1}, "beta does nothing"),
+        (losses.grpo_loss, {"beta": 0.1, "kl_in": "reward"}, "beta does nothing"),
+        (losses.grpo_loss, {"surrogate": "cispo", "dual_clip": 3.0}, "no dual_clip"),
+        (lambda _, **options: losses.Objective(**options), {"advantage": "nonsense"}, "Unknown advantage"),
+    ],
+)
+def test_an_option_that_would_do_nothing_is_refused(loss, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        loss(losses.LossInputs.from_padded(advantages=np.ones(4), mask=MASK, **arrays()), **options)
+
+
+def test_grpo_loss_passes_on_each_of_its_options():
+    options = {"ratio": "sequence_mean", "clip_low": 0.01, "clip_high": 0.02, "dual_clip": 1.1, "entropy_bonus": 0.1}
+    options |= {"beta": 0.3, "kl_estimator": "k2", "kl_times_ratio": False}
+    options |= {"correction": "token_mask", "correction_floor": 0.7, "correction_cap": 1.2}
+    others = {"sampler_logprobs": arrays()["logprobs"], "entropy": np.ones(MASK.shape)}
+    inputs = losses.LossInputs.from_padded(advantages=np.array([1.0, -1, -2, -1]), mask=MASK, **arrays(), **others)
+    for chosen in (options, {"surrogate": "cispo"}):
+        expected = losses.policy_loss(inputs, losses.Objective(**chosen))
+        jax.tree.map(np.testing.assert_array_equal, losses.grpo_loss(inputs, **chosen), expected)

@@ -65,6 +65,10 @@ def test_gradients_are_finite_spare_the_reference_and_never_raise_the_rejected(l
         assert gradient[0] <= 0 or kind in ("ipo", "apo_down"), kind
 
 
+def test_orpo_lowers_a_rejected_reply_that_is_certain():
+    assert every_gradient(np.array([-2.0, 0, 0, 0]), np.ones(2))["orpo"][1][1] > 0
+
+
 def test_pairs_are_independent_under_vmap():
     values = -(jnp.arange(24.0).reshape(4, 2, 3) ** 1.5)
     np.testing.assert_allclose(jax.vmap(losses.dpo_loss)(*values)[0], losses.dpo_loss(*values)[0], rtol=1e-6)
@@ -78,6 +82,8 @@ def test_pairs_are_independent_under_vmap():
         (lambda x: losses.dpo_loss(x, x, x, x[:, None]), "one shape"),
         (lambda x: losses.dpo_loss(x, x, x, x, loss_type="dpo"), "Unknown loss_type"),
         (lambda x: losses.dpo_loss(x, x, x, x, label_smoothing=0.5), "below 0.5"),
+        (lambda x: losses.dpo_loss(x, x, x, x, loss_type="hinge", label_smoothing=0.1), "no label_smoothing"),
+        (lambda x: losses.dpo_loss(x, x, x, x, simpo_gamma=1.0), "is for simpo"),
         (lambda x: losses.kto_loss(x, x, x[:, None] > 0), "one shape"),
         (lambda x: losses.bradley_terry_loss(x, x, margin=x[:, None]), "one shape"),
         (lambda x: losses.distillation_loss(x, x[:1]), "one shape"),

@@ -9,7 +9,7 @@ import pytest
 import torch
 import trl
 
-from jaxrl_llm import losses
+from jaxrl_llm import fit, losses
 from jaxrl_llm.algorithms.policy_gradient import PolicyGradient
 from jaxrl_llm.learner.step import Learner
 from jaxrl_llm.models.names import hf_names
@@ -17,13 +17,14 @@ from jaxrl_llm.rollout.episodes import Episode
 from tests import tiny
 from tests.learner.test_step import make_learner
 from tests.peers import reference
+from tests.peers.test_trl_offline import RATE, STEPS, assert_same_steps, their_losses
 
 GSPO = {"importance_sampling_level": "sequence", "loss_type": "grpo", "epsilon": 3e-4, "epsilon_high": 4e-4}
-KL = {"beta": 0.3, "use_bias_correction_kl": False}
+KL = {"beta": 0.3}
 CASES = {
     "grpo": ("grpo", {}, {}),
     "grpo with a KL": ("grpo", {"beta": 0.3}, KL),
-    "grpo with TRL's default KL": ("grpo", {"beta": 0.3, "kl_times_ratio": True}, {"beta": 0.3}),
+    "a KL without the ratio": ("grpo", KL | {"kl_times_ratio": False}, KL | {"use_bias_correction_kl": False}),
     "grpo by sequence": ("grpo", {"reduction": "sequence"}, {"loss_type": "grpo"}),
     "grpo with entropy": ("grpo", {"entropy_bonus": 0.1}, {"entropy_coef": 0.1}),
     "dual clip": ("grpo", {"dual_clip": 1.5}, {"delta": 1.5}),
@@ -109,6 +110,25 @@ def test_advantages_loss_and_gradient(case, model_folder, tmp_path):
     for name, weight in state.params["policy"].items():
         theirs = np.stack([trainer.model.get_parameter(x).grad for x in hf_names(name, model.arch).flat])
         assert tiny.relative_error({name: before[name] - weight}, {name: theirs.reshape(weight.shape)}) < 1e-3
+
+
+def test_grpo_with_a_kl_takes_trls_steps_with_the_defaults_of_both(config, model_folder, tmp_path):
+    """TRL is given the replies that we sampled, and does all the rest itself."""
+    tiny.change(config, steps=STEPS, loss__beta=0.5)
+    tiny.change(config, optimizer__name="sgd", optimizer__learning_rate=RATE, optimizer__clip_norm=0.0)
+    result = fit(config)
+
+    def replay(prompts, trainer):
+        episodes = tiny.rollouts(result.workdir, trainer.state.global_step + 1)
+        columns = {"prompt_ids": "prompt_ids", "completion_ids": "completion_ids", "logprobs": "sampler_logprobs"}
+        return {theirs: [episode[ours] for episode in episodes] for theirs, ours in columns.items()}
+
+    options = {"beta": 0.5, "num_generations": 4, "per_device_train_batch_size": 16}
+    classes, rows = (trl.GRPOTrainer, trl.GRPOConfig), [{"prompt": "a"}] * 4 * STEPS
+    given = {"reward_funcs": tiny.checksum, "rollout_func": replay}
+    _, lines = their_losses(classes, str(model_folder), rows, tmp_path, options, **given)
+    assert_same_steps(result.metrics, lines)
+    assert result.metrics[-1]["kl"] > 1e-3
 
 
 def make_episode(group, reward, prompt_ids, completion_ids):
