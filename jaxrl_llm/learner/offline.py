@@ -61,11 +61,14 @@ class Rows:
         self._stream = RowStream(train, encode, config.seed if config.data.shuffle else None)
         self.take(0)
 
-        self.held_out: dict[str, list[Example]] = {}  # by the set's name
+        # By the prefix of their metrics: all the rows, then each set if there are several.
+        self.held_out: dict[str, list[Example]] = {}
         if held_out:
             parts = RowStream(held_out, encode, shuffle_seed=None).parts()
-            self.held_out = {name: self._grouped(rows) for name, rows in parts.items()}
-            self.held_out_dropped = len(held_out.ids) - sum(map(len, parts.values()))
+            sets = {"eval/": [row for rows in parts.values() for row in rows]}
+            sets |= {f"eval/{name}/": rows for name, rows in parts.items() if len(parts) > 1}
+            self.held_out = {prefix: self._grouped(_in_fixed_order(rows)) for prefix, rows in sets.items()}
+            self.held_out_dropped = len(held_out.ids) - len(sets["eval/"])
 
     def take(self, cursor: int) -> tuple[list[Example], int]:
         """A step's examples, and the cursor after them."""
@@ -84,6 +87,16 @@ class Rows:
                 f"{encoded.row.where}: the row needs {size} tokens of a micro-batch, and batch.micro_tokens is "
                 f"{self._budget}. Raise that, or drop such rows with data.max_tokens={self._budget // len(units[0])}."
             )
+
+
+def _in_fixed_order(rows: Sequence[_Encoded]) -> list[_Encoded]:
+    """An order that only their content decides, with alike rows apart: KTO's baseline pairs neighbours."""
+
+    def content(row: _Encoded) -> list[bytes]:
+        return [x.tobytes() for e in row.examples for x in (e.tokens, e.scored, *e.values.values())]
+
+    ranked = sorted(rows, key=content)
+    return [ranked[n] for n in np.random.RandomState(0).permutation(len(ranked))]
 
 
 @dataclasses.dataclass
@@ -112,15 +125,14 @@ class OfflineFeed:
 
         def metrics() -> dict[str, float]:
             start = time.perf_counter()
-            sets = self.rows.held_out
-            each = {name: self.learner.measure(state, self.prepare(sets[name], score), self.poll) for name in sets}
-            measured, rows = next(iter(each.values())), [examples[-1].group + 1 for examples in sets.values()]
-            if len(sets) > 1:
-                measured = {key: float(np.average([x[key] for x in each.values()], weights=rows)) for key in measured}
-                measured |= {f"{name}/{key}": value for name in each for key, value in each[name].items()}
-            measured["dropped_rows"] = self.rows.held_out_dropped
-            return {f"eval/{name}": value for name, value in measured.items()} | {
-                "time/eval": time.perf_counter() - start
+            measured = {
+                prefix + name: value
+                for prefix, examples in self.rows.held_out.items()
+                for name, value in self.learner.measure(state, self.prepare(examples, score), self.poll).items()
+            }
+            return measured | {
+                "eval/dropped_rows": self.rows.held_out_dropped,
+                "time/eval": time.perf_counter() - start,
             }
 
         return Evaluation(metrics) if self.rows.held_out else None

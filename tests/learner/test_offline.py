@@ -45,7 +45,8 @@ def test_dpo_starts_at_ln_2_and_learns(trained):
 def test_rows_with_nothing_to_learn_are_counted(dpo, caplog):
     useless = [{"prompt": "a", "chosen": x, "rejected": y} for x, y in (("b", "b"), ("", "b"), ("B", "C"))]
     rows = [*useless, {"prompt": "x" * 100, "chosen": "a", "rejected": "b"}, *PAIRS]
-    result = fit(tiny.change(dpo, steps=1, data__shuffle=False), train_data=rows, eval_data=rows[:6])
+    tiny.change(dpo, steps=1, data__shuffle=False, loss__simpo_gamma=1.0)  # a key without use is only warned of
+    result = fit(dpo, train_data=rows, eval_data=rows[:6])
     line = result.metrics[-1]
     assert (line["data/dropped_rows"], line["eval/dropped_rows"], line["skipped_steps"]) == (4, 4, 0)
     assert None not in line.values() and line["loss"] == pytest.approx(math.log(2), abs=1e-5)
@@ -133,6 +134,39 @@ def test_a_checkpoint_is_a_reference_like_its_export(dpo, trained, tmp_path):
 )
 def test_keys_that_have_no_effect_are_warned_of(method, changes, expected):
     assert list(doubts(resolve(offline.config(method, "model", "run", **changes)))) == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"clip_high": 0.3}, "clips nothing, and ignores loss.clip_high"),
+        ({"type": "cispo", "dual_clip": 3.0, "batch.epochs": 2}, "cispo ignores loss.dual_clip"),
+        ({"type": "my.py:loss", "ratio": "sequence_sum"}, "my.py:loss ignores loss.ratio"),
+        ({"kl_estimator": "k2"}, "loss.beta=0 ignores loss.kl_estimator"),
+        ({"correction_cap": 3.0}, "none ignores loss.correction_cap"),
+        ({"constant_length": 3}, "token ignores loss.constant_length"),
+        ({"kl_horizon": 3}, "loss.kl_target=0 ignores loss.kl_horizon"),
+        ({"beta": 0.1, "type": "rloo", "kl_estimator": "k3"}, "k3 in the reward"),
+        ({"beta": 0.1, "kl_times_ratio": False}, "k3 in the loss follows KL(reference || policy)"),
+    ],
+)
+def test_so_are_those_of_a_policy_gradient(changes, message):
+    changes = {name if "." in name else f"loss.{name}": value for name, value in changes.items()}
+    [doubt] = doubts(resolve(tiny.config("model", "run", **changes)))
+    assert message in doubt
+
+
+def test_an_evaluation_depends_on_neither_the_order_of_its_rows_nor_their_sets(model_folder, other_model, tmp_path):
+    def evaluate(name, held_out):
+        config = offline.config("kto", other_model, tmp_path / name, steps=0, reference__name=str(model_folder))
+        return fit(config, train_data=rows, eval_data=held_out).metrics[0]
+
+    rows, names = offline.rows("kto"), ("eval/loss", "eval/baseline", "eval/margin", "eval/entropy")
+    whole, shuffled = evaluate("whole", rows), evaluate("shuffled", rows[1::2] + rows[::2])
+    assert [shuffled[name] for name in names] == [whole[name] for name in names] and whole["eval/baseline"] > 0.01
+    split = evaluate("split", {"a": rows[:4], "b": rows[4:]})
+    assert [split[name] for name in names] == [whole[name] for name in names]
+    assert split["eval/a/loss"] != split["eval/b/loss"]
 
 
 class WeightsHeld:
