@@ -3,6 +3,7 @@
 from ml_collections import ConfigDict
 
 import jaxrl_llm
+from jaxrl_llm.config import set_task_limits
 
 
 def get_config() -> ConfigDict:
@@ -11,7 +12,13 @@ def get_config() -> ConfigDict:
     config.steps = 20
     config.data.train = "env:calculator"
     config.env.tools = "calculator"
-    config.env.max_turns = 2
-    config.env.turn_tokens = 48
-    config.rollout.max_new_tokens = 128
+    set_task_limits(
+        config,
+        {
+            "env.max_turns": 2,
+            "env.turn_tokens": 48,
+            "rollout.max_new_tokens": 128,
+            "batch.micro_tokens": 1280,
+        },
+    )
     return config

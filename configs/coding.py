@@ -3,6 +3,7 @@
 from ml_collections import ConfigDict
 
 import jaxrl_llm
+from jaxrl_llm.config import set_task_limits
 
 
 def get_config() -> ConfigDict:
@@ -10,9 +11,15 @@ def get_config() -> ConfigDict:
     config.workdir = "runs/coding"
     config.data.train = "env:coding"
     config.env.tools = "python"
-    config.env.max_turns = 3
-    config.env.turn_tokens = 48
-    config.env.observation_tokens = 64
-    config.rollout.max_new_tokens = 192
     config.reward.functions = "code_tests"
+    set_task_limits(
+        config,
+        {
+            "env.max_turns": 3,
+            "env.turn_tokens": 48,
+            "env.observation_tokens": 64,
+            "rollout.max_new_tokens": 192,
+            "batch.micro_tokens": 1280,
+        },
+    )
     return config

@@ -3,17 +3,17 @@
 from ml_collections import ConfigDict
 
 import jaxrl_llm
+from jaxrl_llm.config import set_task_limits
 
 
 def get_config() -> ConfigDict:
     config = jaxrl_llm.get_config()
     config.workdir = "runs/grpo"
     config.steps = 30
-    config.batch.micro_tokens = 1280
-    config.rollout.max_new_tokens = 12
     config.rollout.cache_tokens = 8192
     config.optimizer.learning_rate = 1e-5
     config.checkpoint.every = 10
     config.eval.every = 10
-    config.export.dtype = "float32"  # bfloat16 would round away much of so short a run
+    # With other data or rewards, these keys have their usual defaults.
+    set_task_limits(config, {"rollout.max_new_tokens": 12, "batch.micro_tokens": 1280})
     return config

@@ -3,6 +3,7 @@
 from ml_collections import ConfigDict
 
 import jaxrl_llm
+from jaxrl_llm.config import set_task_limits
 
 
 def get_config() -> ConfigDict:
@@ -10,8 +11,14 @@ def get_config() -> ConfigDict:
     config.workdir = "runs/guess_number"
     config.data.train = "env:guess_number"
     config.env.name = "guess_number"
-    config.env.max_turns = 4
-    config.env.turn_tokens = 12
-    config.rollout.max_new_tokens = 160
-    config.eval.max_rows = 64
+    set_task_limits(
+        config,
+        {
+            "env.max_turns": 4,
+            "env.turn_tokens": 12,
+            "rollout.max_new_tokens": 160,
+            "batch.micro_tokens": 1280,
+            "eval.max_rows": 64,
+        },
+    )
     return config

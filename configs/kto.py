@@ -3,6 +3,7 @@
 from ml_collections import ConfigDict
 
 import jaxrl_llm
+from jaxrl_llm.config import set_task_limits
 
 
 def get_config() -> ConfigDict:
@@ -10,4 +11,5 @@ def get_config() -> ConfigDict:
     config.workdir = "runs/kto"
     config.method = "kto"
     config.data.train = "largest_labels"
+    set_task_limits(config, {"batch.micro_tokens": 1024})
     return config

@@ -3,6 +3,7 @@
 from ml_collections import ConfigDict
 
 import jaxrl_llm
+from jaxrl_llm.config import set_task_limits
 
 
 def get_config() -> ConfigDict:
@@ -10,4 +11,5 @@ def get_config() -> ConfigDict:
     config.workdir = "runs/process_reward"
     config.loss.type = "process"
     config.data.train = "largest_steps"
+    set_task_limits(config, {"data.shuffle": False, "batch.micro_tokens": 1024, "eval.max_rows": 200})
     return config

@@ -3,6 +3,7 @@
 from ml_collections import ConfigDict
 
 import jaxrl_llm
+from jaxrl_llm.config import set_task_limits
 
 
 def get_config() -> ConfigDict:
@@ -12,9 +13,9 @@ def get_config() -> ConfigDict:
     config.steps = 30
     config.data.train = "largest_demonstrations"
     config.batch.size = 16
-    config.batch.micro_tokens = 1024
     config.optimizer.learning_rate = 2e-5
     config.checkpoint.every = 10
     config.eval.every = 10
-    config.export.dtype = "float32"  # bfloat16 would round away much of so short a run
+    # With other data or rewards, these keys have their usual defaults.
+    set_task_limits(config, {"batch.micro_tokens": 1024})
     return config

@@ -3,6 +3,7 @@
 from ml_collections import ConfigDict
 
 import jaxrl_llm
+from jaxrl_llm.config import set_task_limits
 
 
 def get_config() -> ConfigDict:
@@ -10,7 +11,14 @@ def get_config() -> ConfigDict:
     config.workdir = "runs/wordle"
     config.data.train = "env:wordle"
     config.env.name = "wordle"
-    config.env.max_turns = 6
-    config.env.turn_tokens = 8
-    config.rollout.max_new_tokens = 192
+    set_task_limits(
+        config,
+        {
+            "env.max_turns": 6,
+            "env.turn_tokens": 8,
+            "rollout.max_new_tokens": 192,
+            "batch.micro_tokens": 1280,
+            "eval.max_rows": 64,
+        },
+    )
     return config

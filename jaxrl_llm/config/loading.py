@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FrozenConfigDict
 
 from jaxrl_llm import user_code
 from jaxrl_llm.config.schema import SCHEMA, default_config
@@ -69,9 +69,9 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
 
 
 def complete(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
-    """`config` if it has exactly the schema's keys, else the defaults overridden by it."""
+    """`config` if it can be changed and has exactly the schema's keys, else the defaults overridden by it."""
     values = flatten(config)
-    if isinstance(config, ConfigDict) and values.keys() == SCHEMA.keys():
+    if isinstance(config, ConfigDict) and not isinstance(config, FrozenConfigDict) and values.keys() == SCHEMA.keys():
         return config.lock()
     return override(default_config(), values)
 

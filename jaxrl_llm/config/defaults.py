@@ -1,0 +1,53 @@
+"""Defaults that follow other keys, until their own key is set."""
+
+import copy
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ml_collections import ConfigDict, FieldReference
+
+_TASK = ("data.train", "reward.functions", "env.name", "env.tools")
+
+
+def derived(default: Any, function: Callable[..., Any] = copy.copy, *sources: FieldReference) -> FieldReference:
+    """Reads as `function(default, *sources)`, until it is set."""
+    return FieldReference(default, op=types.SimpleNamespace(fn=function, args=sources))
+
+
+def is_set(config: ConfigDict, name: str) -> bool:
+    """Whether a file, a flag or a program gave the key a value, even if that equals its default."""
+    section, field = _place(config, name)
+    value = dict(section.items(preserve_field_references=True))[field]
+    return not (isinstance(value, FieldReference) and value._ops)  # ml-collections drops them when it is set
+
+
+def set_task_limits(config: ConfigDict, limits: Mapping[str, Any]) -> None:
+    """Gives keys defaults that hold only while the data, rewards and environment are those that `config` now has."""
+    task = tuple(config[name] for name in _TASK)
+    sources = [section.get_ref(field) for section, field in (_place(config, x) for x in ("data.eval", *_TASK))]
+    for name, limit in limits.items():
+        section, field = _place(config, name)
+        limited = derived(section.get_ref(field), functools.partial(_limit, limit, task), *sources)
+        with section.unlocked():
+            del section[field]  # assigning to it would count as setting it
+            section[field] = limited
+
+
+def without_task_limits(config: ConfigDict) -> ConfigDict:
+    """A copy for a task that is given beside the config, as to `fit`, so that no key tells of it."""
+    other = copy.deepcopy(config)
+    other.data.train = ""
+    other = other.copy_and_resolve_references()
+    other.data.train = config.data.train
+    return other
+
+
+def _limit(limit: Any, task: tuple[str, ...], otherwise: Any, held_out: str, *now: str) -> Any:
+    return limit if now == task and held_out in ("auto", "", task[0]) else otherwise
+
+
+def _place(config: ConfigDict, name: str) -> tuple[ConfigDict, str]:
+    section, _, field = name.rpartition(".")
+    return config[section] if section else config, field
