@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,9 @@ from ml_collections import ConfigDict, FrozenConfigDict
 from jaxrl_llm.algorithms.policy_gradient import AdvantageFunction
 from jaxrl_llm.algorithms.user_loss import LossFunction
 from jaxrl_llm.background import Poll
+from jaxrl_llm.config.defaults import without_task_limits
 from jaxrl_llm.config.keys import split_list
+from jaxrl_llm.config.loading import complete, flatten
 from jaxrl_llm.config.validation import profiled_steps, resolve
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.learner.checkpoints import Saver
@@ -22,6 +25,7 @@ from jaxrl_llm.learner.feed import Feed
 from jaxrl_llm.learner.footprint import with_fitting_remat
 from jaxrl_llm.learner.frozen import load_frozen
 from jaxrl_llm.learner.loop import Loop
+from jaxrl_llm.learner.migration import defaults_to_keep
 from jaxrl_llm.learner.offline import OfflineFeed, Rows
 from jaxrl_llm.learner.online import OnlineFeed, Prompts
 from jaxrl_llm.learner.plan import Given, Plan, make_plan
@@ -75,7 +79,8 @@ def fit(
     """
     if not isinstance(config, ConfigDict | Mapping):
         raise UserError(f"fit takes a config, not {config!r}. Get one from jaxrl_llm.get_config.")
-    frozen = resolve(config, custom_advantage=advantage is not None)
+    has_own_task = any(part is not None for part in (rewards, train_data, eval_data, env, tools))
+    frozen = resolve(_values(complete(config), has_own_task), custom_advantage=advantage is not None)
     if isinstance(rewards, str) or callable(rewards):
         rewards = [rewards]
     env, tools = (x if x is None or isinstance(x, list | tuple | Mapping) else [x] for x in (env, tools))
@@ -83,6 +88,13 @@ def fit(
         return _fit(
             frozen, Given(rewards, train_data, eval_data, loss, advantage, env, tools), loggers, Interrupt(link)
         )
+
+
+def _values(config: ConfigDict, has_own_task: bool) -> dict[str, Any]:
+    values, kept = flatten(without_task_limits(config) if has_own_task else config), defaults_to_keep(config)
+    if older := [f"{name}={value}" for name, value in kept.items() if value != values[name]]:
+        logging.getLogger(__name__).warning("This run keeps the defaults that it began with: %s.", ", ".join(older))
+    return values | kept
 
 
 def _fit(frozen: FrozenConfigDict, given: Given, loggers: Sequence[Logger | str], interrupt: Interrupt) -> Result:

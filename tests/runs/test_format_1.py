@@ -1,0 +1,61 @@
+"""Run folders that the release of format 1 wrote go on as that release went on with them. See format_1/make.py."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from jaxrl_llm import cli
+from tests import tiny
+
+ARCHIVE = Path(__file__).with_name("format_1") / "runs.zip"
+CASES = json.loads(zipfile.Path(ARCHIVE, "expected.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    shutil.unpack_archive(ARCHIVE, tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def train(name, steps, *more):
+    return cli.main(["train", *CASES[name]["flags"], f"--config.workdir={name}", f"--config.steps={steps}", *more])
+
+
+def record(name):
+    return json.loads(Path(name, "config.json").read_text())
+
+
+@pytest.mark.parametrize(("name", "stops"), [("plain", [3, 4]), ("lora", [4]), ("ppo", [4])])
+def test_a_run_resumes_and_exports_with_the_objective_that_it_began_with(name, stops, caplog):
+    before = tiny.read_lines(f"{name}/metrics.jsonl")
+    assert cli.main(["export", f"{name}/2", "exported"]) == 0
+    assert tiny.relative_error(tiny.tensors("exported"), tiny.tensors(f"{name}/export")) < 1e-6
+
+    for steps in stops:
+        assert train(name, steps) == 0
+    lines = tiny.read_lines(f"{name}/metrics.jsonl")
+    assert lines[:2] == before and len(lines) == 4
+    for line, expected in zip(lines[2:], CASES[name]["metrics"], strict=True):
+        for key in expected.keys() & {"loss", "grad_norm", "kl", "reward/mean", "critic/loss", "kl/beta"}:
+            assert line[key] == pytest.approx(expected[key], rel=1e-4, abs=1e-5), key
+    assert tiny.relative_error(tiny.tensors(f"{name}/export"), tiny.tensors(f"expected/{name}")) < 1e-3
+
+    kept = record(name)["kept_defaults"]
+    assert (kept["loss.kl_times_ratio"], kept["rollout.max_new_tokens"]) == (False, 12)
+    assert "keeps the defaults that it began with" in caplog.text
+
+
+@pytest.mark.parametrize("change", ["loss.kl_times_ratio=true", "rollout.max_new_tokens=256"])
+def test_asking_for_a_new_default_is_a_change_like_any_other(change, capsys):
+    assert train("plain", 3, f"--config.{change}") == 2
+    assert change.partition("=")[0] in capsys.readouterr().err
+
+
+def test_a_run_that_never_saved_starts_anew_with_todays_defaults():
+    for folder in ("checkpoints", "export"):
+        shutil.rmtree(f"plain/{folder}")
+    assert train("plain", 0) == 0
+    assert record("plain")["config"]["loss"]["kl_times_ratio"] and not record("plain")["kept_defaults"]
