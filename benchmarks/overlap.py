@@ -54,6 +54,7 @@ class WaitingSampler:
 def seconds_a_step(model: str, steps: int, max_lag: int, wait: float) -> float:
     config = jaxrl_llm.get_config("grpo")
     config.model.name, config.steps, config.data.eval = model, _WARM_UP_STEPS + steps, ""
+    config.rollout.max_new_tokens, config.batch.micro_tokens = 12, 1280
     config.rollout.max_lag, config.loss.correction, config.checkpoint.every = max_lag, "token_truncate", 0
     with (
         tempfile.TemporaryDirectory() as config.workdir,

@@ -33,7 +33,7 @@ def grpo(args: argparse.Namespace) -> tuple[ConfigDict, dict[str, Any]]:
     config.data.train, config.data.eval, config.data.shuffle = args.train, args.eval, workload.shuffle
     config.batch.size, config.rollout.group_size = workload.prompts, workloads.GROUP_SIZE
     config.rollout.max_new_tokens, config.rollout.ignore_eos = workload.new_tokens, workload.ignore_eos
-    config.optimizer.learning_rate = workload.learning_rate
+    config.optimizer.learning_rate, config.batch.micro_tokens = workload.learning_rate, 1280
     return config, {"rewards": [workload.reward]}
 
 
@@ -41,7 +41,7 @@ def dpo(args: argparse.Namespace) -> tuple[ConfigDict, dict[str, Any]]:
     config = jaxrl_llm.get_config("dpo")
     config.steps, config.batch.size = args.steps or workloads.DPO_STEPS, workloads.PAIRS_PER_STEP
     config.data.eval, config.data.shuffle = "", False
-    config.optimizer.learning_rate = workloads.DPO_LEARNING_RATE
+    config.optimizer.learning_rate, config.batch.micro_tokens = workloads.DPO_LEARNING_RATE, 1024
     return config, {"train_data": workloads.read_pairs(args.train)[: config.steps * config.batch.size]}
 
 

@@ -93,6 +93,7 @@ def late_in_a_run(params: Params) -> tuple[Params, Params]:
 def training_run(url: str, name: str, steps: int) -> list[dict[str, float]]:
     config = jaxrl_llm.get_config("grpo")
     config.model.name, config.steps, config.data.eval, config.data.max_prompt_tokens = name, steps, "", 128
+    config.rollout.max_new_tokens, config.batch.micro_tokens = 12, 1280
     config.rollout.backend, config.rollout.urls, config.optimizer.learning_rate = "vllm", url, LEARNING_RATE
     with tempfile.TemporaryDirectory() as config.workdir:
         return jaxrl_llm.fit(config, rewards=[workloads.checksum]).metrics

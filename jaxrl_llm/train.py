@@ -4,9 +4,10 @@ import sys
 from collections.abc import Sequence
 
 from jaxrl_llm.config.flags import help_text, parse_flags
-from jaxrl_llm.config.loading import bundled_configs, get_config, override
+from jaxrl_llm.config.loading import bundled_configs, flatten, get_config, override
 from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.errors import UserError, exit_status
+from jaxrl_llm.learner.migration import defaults_to_keep
 
 
 def train(flags: Sequence[str]) -> None:
@@ -17,7 +18,7 @@ def train(flags: Sequence[str]) -> None:
         return
     if not name:
         raise UserError(f"--config is required: a .py or .yaml file, or one of {', '.join(bundled_configs())}.")
-    resolve(config)
+    resolve(flatten(config) | defaults_to_keep(config))
     from jaxrl_llm.learner.fit import fit  # seconds of imports, which a mistake should not wait for
 
     fit(config)

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import itertools
 import re
-import types
 from collections.abc import Callable
 from typing import Any
 
-from ml_collections import ConfigDict, FieldReference
+from ml_collections import ConfigDict
 
-from jaxrl_llm.choices import CHOICES, PRESETS, PROJECTIONS, SMOOTHED
+from jaxrl_llm.choices import ADVANTAGES, CHOICES, PRESETS, PROJECTIONS, SMOOTHED
+from jaxrl_llm.config.defaults import derived
 from jaxrl_llm.config.keys import (
     AXIS,
     DECAY,
@@ -323,7 +323,7 @@ SCHEMA = {
     "loss.advantage": Key(
         _GRPO.advantage,
         "How rewards become advantages. gae trains a critic.",
-        one_of("group", "centered", "leave_one_out", "whitened_returns", "gae", or_function=True),
+        one_of(*ADVANTAGES, or_function=True),
     ),
     "loss.surrogate": Key(
         _GRPO.surrogate, "PPO's clipped objective, or CISPO's clipped weight.", one_of(*CHOICES["surrogate"])
@@ -343,12 +343,17 @@ SCHEMA = {
         "Online: the weight of the KL; at 0 no reference is loaded. For dpo and kto: their beta, 0.1 by default.",
         at_least(0),
     ),
-    "loss.kl_estimator": Key(_GRPO.kl_estimator, "The per-token estimate of the KL.", one_of(*CHOICES["kl_estimator"])),
+    "loss.kl_estimator": Key(
+        _GRPO.kl_estimator,
+        "The per-token estimate of the KL. With kl_in=reward the default is k1.",
+        one_of(*CHOICES["kl_estimator"]),
+    ),
     "loss.kl_in": Key(
         _GRPO.kl_in, "Whether the KL is added to the loss or taken from the reward.", one_of(*CHOICES["kl_in"])
     ),
     "loss.kl_times_ratio": Key(
-        _GRPO.kl_times_ratio, "Multiply the KL in the loss by the token's ratio, as TRL does by default."
+        _GRPO.kl_times_ratio,
+        "Weigh the KL in the loss by the token's ratio, for the gradient of KL(policy, reference).",
     ),
     "loss.entropy_bonus": Key(_GRPO.entropy_bonus, "The weight of the entropy, subtracted from the loss.", at_least(0)),
     "loss.reduction": Key(
@@ -477,6 +482,10 @@ def _from_preset(option: str, default: Any, method: str, loss_type: str) -> Any:
     return (OFFLINE_DEFAULTS.get(method, {}) | OFFLINE_DEFAULTS.get(loss_type, {})).get(option, default)
 
 
+def _estimator_for(default: str, kl_in: str) -> str:
+    return "k1" if kl_in == "reward" else default
+
+
 def _correct_off_policy(default: str, backend: str, max_lag: int) -> str:
     return "token_truncate" if backend == "vllm" or max_lag else default
 
@@ -486,16 +495,16 @@ def _remaining_devices(_: int, *other_axes: int) -> int:
 
 
 def default_config() -> ConfigDict:
-    values = {name: FieldReference(key.default) for name, key in SCHEMA.items()}
+    values = {name: derived(key.default) for name, key in SCHEMA.items()}
 
     def derive(name: str, function: Callable[..., Any], *sources: str) -> None:
         """Until the key is set itself, it is `function(its default, *sources)`, whenever those are set."""
-        op = types.SimpleNamespace(fn=function, args=[values[key] for key in sources])
-        values[name] = FieldReference(SCHEMA[name].default, op=op)
+        values[name] = derived(SCHEMA[name].default, function, *(values[key] for key in sources))
 
     derive("loss.type", _first_loss_type, "method")
     for option in (*dataclasses.asdict(_GRPO), "sft_weight", "sft_on_prompt"):
         derive(f"loss.{option}", functools.partial(_from_preset, option), "method", "loss.type")
+    derive("loss.kl_estimator", _estimator_for, "loss.kl_in")
     derive("loss.correction", _correct_off_policy, "rollout.backend", "rollout.max_lag")
     derive("mesh.fsdp", _remaining_devices, "mesh.data", "mesh.tensor", "mesh.context", "mesh.expert")
 

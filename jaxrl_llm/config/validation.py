@@ -8,7 +8,8 @@ from ml_collections import ConfigDict, FrozenConfigDict
 
 from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.config.loading import flatten, override
-from jaxrl_llm.config.methods import LOSS_TYPES, OFFLINE_KEYS, ONLINE_PAIRS
+from jaxrl_llm.config.loss_doubts import loss_doubts
+from jaxrl_llm.config.methods import LOSS_TYPES, ONLINE_PAIRS
 from jaxrl_llm.config.schema import SCHEMA, default_config
 from jaxrl_llm.errors import UserError, did_you_mean
 
@@ -46,7 +47,7 @@ def reward_weights(config: ConfigDict) -> list[float]:
 
 def doubts(config: ConfigDict) -> Iterator[str]:
     """What is allowed, but is seldom what was meant."""
-    rollout, loss = config.rollout, config.loss
+    rollout = config.rollout
     if config.optimizer.warmup_steps and config.optimizer.schedule == "constant":
         yield "optimizer.schedule=constant ignores optimizer.warmup_steps. warmup_constant uses it."
     sources = ("method", "loss.type", "rollout.backend", "rollout.max_lag")
@@ -56,12 +57,9 @@ def doubts(config: ConfigDict) -> Iterator[str]:
         yield "lora.rank=0 trains every weight, and ignores the other lora keys."
     if not has_critic(config) and any(name.startswith("critic.") for name in changed):
         yield "Only loss.type=ppo, or loss.advantage=gae, has a critic, so the critic keys are ignored."
-    if "loss.kl_horizon" in changed and not loss.kl_target:
-        yield "loss.kl_horizon is ignored without loss.kl_target."
     if has_critic(config) and config.critic.warmup_steps >= config.steps:
         yield "critic.warmup_steps covers the whole run, so a new critic leaves the policy untrained."
-    if ignored := [name for name in changed if name.startswith("loss.") and not _reads(loss.type, name[5:])]:
-        yield f"loss.type={loss.type} ignores {', '.join(ignored)}."
+    yield from loss_doubts(config, changed)
     if config.method != "online":
         return
     if config.sandbox.backend == "bubblewrap" and "sandbox.image" in changed:
@@ -72,8 +70,6 @@ def doubts(config: ConfigDict) -> Iterator[str]:
         yield "With rollout.top_k or top_p, the gradient is biased: the loss uses the whole distribution."
     if rollout.backend == "jax" and (rollout.urls or rollout.urls_file):
         yield "rollout.backend=jax ignores the servers that are listed. Set rollout.backend=vllm to use them."
-    if loss.beta and (loss.kl_estimator, loss.kl_in, loss.kl_times_ratio) == ("k1", "loss", False):
-        yield "The gradient of k1 in the loss ignores the reference. Set loss.kl_estimator=k3 or loss.kl_times_ratio."
 
 
 def has_critic(config: ConfigDict) -> bool:
@@ -83,13 +79,6 @@ def has_critic(config: ConfigDict) -> bool:
 def longest_unit(config: ConfigDict) -> int:
     """The most tokens that have to share a row, online."""
     return config.data.max_prompt_tokens + config.rollout.max_new_tokens * (1 + (config.loss.type in ONLINE_PAIRS))
-
-
-def _reads(loss_type: str, option: str) -> bool:
-    if loss_type in OFFLINE_KEYS:
-        return option in ("balance_weight", *OFFLINE_KEYS[loss_type])
-    shared = "beta", "reduction", "constant_length", "mask_truncated"
-    return option in shared or not any(option in x for x in OFFLINE_KEYS.values())
 
 
 def _check_together(config: ConfigDict) -> None:

@@ -17,6 +17,7 @@ from jaxrl_llm import storage
 from jaxrl_llm.config.schema import SCHEMA
 from jaxrl_llm.errors import StorageError, UserError, writing
 from jaxrl_llm.learner.lease import Lease
+from jaxrl_llm.learner.migration import kept_defaults
 from jaxrl_llm.parallel import hosts
 
 FORMAT_VERSION = 1
@@ -109,6 +110,7 @@ class RunFolder:
             "format_version": FORMAT_VERSION,
             "run_id": run_id or uuid.uuid4().hex[:12],
             "config": config,
+            "kept_defaults": kept_defaults(self._previous) if resumed else {},
             "versions": versions(),
         }
         storage.replace(self._config, json.dumps(record, indent=2) + "\n")

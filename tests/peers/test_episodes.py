@@ -54,6 +54,7 @@ def test_the_real_smollm2s_logprobs_and_ids(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     config = tiny.config(name, tmp_path, "guess_number", steps=1, batch__size=2, batch__micro_tokens=512)
     tiny.change(config, reward__functions="", rollout__max_new_tokens=160, data__max_prompt_tokens=128)
+    tiny.change(config, env__max_turns=4, env__turn_tokens=12)
     model, saved = reference.load(name), tiny.rollouts(fit(config).workdir)
     assert any(0 in episode["loss_mask"] for episode in saved)
     for episode in saved:

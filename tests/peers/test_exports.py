@@ -109,7 +109,8 @@ def test_the_export_has_the_runs_last_held_out_loss(method, lora, other_model, t
     family = FAMILIES[(offline.METHODS.index(method) + bool(lora)) % len(FAMILIES)]
     folder, rows = reference.write_model(tmp_path / "model", family), offline.rows(method)
     config = offline.config(method, folder, tmp_path / "run", other_model, optimizer__learning_rate=0.01, **lora)
-    result = fit(config, train_data=rows, eval_data=rows[:5])
+    held_out = rows[: 2 if method == "kto" else 5]  # two rows can be mismatched in only one way
+    result = fit(config, train_data=rows, eval_data=held_out)
     first, last = result.metrics[0]["eval/loss"], result.metrics[-1]["eval/loss"]
     models = [load(method, result.export)]
     if lora:
@@ -117,7 +118,7 @@ def test_the_export_has_the_runs_last_held_out_loss(method, lora, other_model, t
         base = HEADS.get(method, transformers.AutoModelForCausalLM).from_pretrained(folder, **options)
         models.append(peft.PeftModel.from_pretrained(base, result.export / "adapter").eval())
     for model in models:
-        expected = held_out_loss(method, model, reference.load(folder), reference.load(other_model), rows[:5])
+        expected = held_out_loss(method, model, reference.load(folder), reference.load(other_model), held_out)
         assert last == pytest.approx(expected, abs=1e-4) and abs(last - first) > 1e-2
     assert transformers.AutoTokenizer.from_pretrained(result.export).chat_template == tiny.TEMPLATE
     assert json.loads((result.export / "generation_config.json").read_text())["eos_token_id"] == tiny.STOPS

@@ -140,4 +140,4 @@ def test_an_offline_run_evaluates_each_named_set(model_folder, tmp_path):
     [line] = fit(config, train_data=rows, eval_data={"a": rows[:2], "b": rows[2:]}).metrics
     [alone] = fit(tiny.change(config, workdir=str(tmp_path / "b")), train_data=rows, eval_data=rows[2:]).metrics
     assert line["eval/b/loss"] == alone["eval/loss"]
-    assert line["eval/loss"] == pytest.approx((line["eval/a/loss"] + 3 * line["eval/b/loss"]) / 4)
+    assert line["eval/loss"] == pytest.approx((5 * line["eval/a/loss"] + 18 * line["eval/b/loss"]) / 23)  # by tokens
