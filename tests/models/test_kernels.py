@@ -131,7 +131,7 @@ def test_mosaic_visits_every_visible_tile_and_masks_every_partial_one(runs):
     for window, keeps_keys in ((0, False), (300, True)):
         tree, mask = mosaic_tree(span_end, window), visible(span_end)
         if window:
-            mask &= tree.horizons.T <= tree.positions
+            mask &= tree.positions >= tree.horizons.T
         tiles = (mask.T if keeps_keys else mask).reshape(8, 128, 16, 64)
         table = np.asarray(schedule(tree, 64, keeps_keys))
         assert sorted(table[:, 0]) == list(range(8))
