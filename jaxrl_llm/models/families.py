@@ -18,6 +18,7 @@ class Family:
     slides: Callable[[HfConfig, int], bool] | None = None  # whether a layer does, unless `layer_types` says
     sliding_theta: Callable[[HfConfig], float] | None = None  # if sliding layers have a RoPE of their own
     hf_scorer_name: str = ""  # where its reward models' classes begin otherwise
+    hf_alias: str = ""  # how a config may name its classes too
 
 
 def size(config: HfConfig, field: str, default: int | None = None) -> int:
@@ -70,6 +71,13 @@ def _olmo3_theta(config: HfConfig) -> float:
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 _OLMO = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "pad_token_id": 1}
+_MISTRAL = Family(
+    "Mistral",
+    {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    lambda config: {},
+    lambda config, layer: True,
+    hf_alias="Ministral",
+)
 
 FAMILIES = {
     "llama": Family(
@@ -87,12 +95,9 @@ FAMILIES = {
         _qwen3_moe,
         lambda config, layer: bool(config.get("use_sliding_window")),
     ),
-    "mistral": Family(
-        "Mistral",
-        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-        lambda config: {},
-        lambda config, layer: True,
-    ),
+    "mistral": _MISTRAL,
+    # transformers takes a Mistral config with layer_types for this, and keeps its `architectures`.
+    "ministral": dataclasses.replace(_MISTRAL, hf_name="Ministral", hf_alias="Mistral"),
     "gemma3_text": Family(
         "Gemma3",
         {  # Google's multimodal checkpoints leave out most sizes

@@ -90,6 +90,8 @@ def with_scorer(config: HfConfig, scorer: Scorer | None) -> dict[str, Any]:
 def _scorer(config: HfConfig, family: Family) -> Scorer | None:
     classes = {kind: [name] for kind, name in _classes(family).items()}
     named = config.get("architectures") or classes["token"]
+    if family.hf_alias and isinstance(named, list):
+        named = [str(name).replace(f"{family.hf_alias}For", f"{family.hf_name}For") for name in named]
     labels = config.get("num_labels") or len(config.get("id2label") or ())
     for kind, supported in (("sequence", 1), ("steps", 2)):
         if named == classes[kind] and labels not in (0, supported):
