@@ -26,6 +26,6 @@ def main(flags: Sequence[str]) -> None:
     steps = saved_steps(storage.locate(args.checkpoint) / "checkpoints")
     checkpoint = find_checkpoint(f"{args.checkpoint}/{steps[-1]}" if steps else args.checkpoint, "export")
     config = config_of(checkpoint)
-    saved = from_checkpoint(checkpoint, "export", host_mesh(), compute_dtype(config.model.dtype), args.base)
+    saved = from_checkpoint(checkpoint, "export", host_mesh(), compute_dtype(checkpoint.identity.dtype), args.base)
     export(saved.source, saved.load(exact=True), output, args.dtype or config.export.dtype)
     print(f"Exported step {checkpoint.position.step} to {output}")

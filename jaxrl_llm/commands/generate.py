@@ -54,6 +54,8 @@ def _opened(output: Path | None) -> Iterator[TextIO]:
         with contextlib.suppress(OSError):  # all was flushed, or that has been reported
             file.close()
     with _writing(output):
+        if output.exists():
+            raise UserError(f"{output} has appeared meanwhile, and is kept. The replies are in {partial}.")
         partial.rename(output)
 
 

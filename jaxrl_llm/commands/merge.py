@@ -14,7 +14,7 @@ def main(flags: Sequence[str]) -> None:
     parser.add_argument("--output", required=True, help="a new folder; it gets the first model's config and tokenizer")
     parser.add_argument("--weights", default="", help="comma-separated, divided by their sum; equal by default")
     parser.add_argument("--base", default="", help="the adapters' base, in place of the one that they name")
-    parser.add_argument("--dtype", choices=("auto", "float32", "bfloat16"), default="auto", help="auto: the first's")
+    parser.add_argument("--dtype", choices=("auto", "float32", "bfloat16"), default="auto", help="auto is float32")
     args = parser.parse_args(flags)
     output, shares = new_path(args.output), _shares(args.weights, len(args.models))
 

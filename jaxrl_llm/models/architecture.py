@@ -73,7 +73,7 @@ class Architecture:
 
     def differences(self, expected: "Architecture") -> list[str]:
         """In anything that changes a result."""
-        ours, theirs = _flat(self), _flat(expected)
+        ours, theirs = flat(self), flat(expected)
         names = (name for name in ours if name in theirs and name != "max_positions")
         return [f"{name} is {ours[name]}, not {theirs[name]}" for name in names if ours[name] != theirs[name]]
 
@@ -88,10 +88,10 @@ class Architecture:
         return 2 * (layers + scored_tokens * self.hidden_size * (1 if self.scorer else self.vocab_size))
 
 
-def _flat(arch: Architecture) -> dict[str, Any]:
+def flat(arch: Architecture) -> dict[str, Any]:
     """A part such as `rope` is there or not, and its fields are named as `rope_theta`."""
-    flat: dict[str, Any] = {}
+    fields: dict[str, Any] = {}
     for name, value in dataclasses.asdict(arch).items():
         parts = value if isinstance(value, dict) else {}
-        flat |= {name: "set" if parts else value} | {f"{name}_{field}": x for field, x in parts.items()}
-    return flat
+        fields |= {name: "set" if parts else value} | {f"{name}_{field}": x for field, x in parts.items()}
+    return fields

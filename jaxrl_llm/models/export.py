@@ -1,34 +1,28 @@
-"""Writes a model as a Hugging Face folder."""
+"""Writes a model as a Hugging Face folder, a piece at a time."""
 
-import contextlib
-import dataclasses
+import functools
 import itertools
 import json
 import math
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from jaxrl_llm import storage
-from jaxrl_llm.errors import writing
-from jaxrl_llm.models import peft
+from jaxrl_llm.models import hub, peft, tensor_files
 from jaxrl_llm.models.architecture import Architecture
+from jaxrl_llm.models.export_folder import Output, whole_or_nothing
 from jaxrl_llm.models.gather import cut, gather
 from jaxrl_llm.models.hf_config import with_scorer
 from jaxrl_llm.models.model import Network
 from jaxrl_llm.models.names import unstacked
 from jaxrl_llm.models.pretrained import WEIGHTS, WEIGHTS_INDEX, Pretrained
 from jaxrl_llm.models.weights import base_fingerprint, hf_shapes, stored_dtype
-from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parallel.arrays import to_host
 
-Tensors = Iterator[tuple[str, np.ndarray]]  # by Hugging Face's names, in the order of `hf_shapes`
+Shapes = dict[str, tuple[int, ...]]
 _MAX_FILE_BYTES = 4 * 2**30
 
 
@@ -37,102 +31,27 @@ def export(
 ) -> None:
     """With the source's config and tokenizer. An adapter is merged in, and also written to `adapter/`.
 
-    Every host calls it. The leader writes, and holds one file's worth at a time.
+    `auto` holds every weight that the network computes with exactly, and is never narrower than the source's type.
+    Every host calls it, and the leader writes.
     """
-    model, chosen = network.model, export_dtype(source, dtype)
-    pieces = cut(model, chosen)
-
-    def tensors() -> Tensors:
-        for piece, values in zip(pieces, gather(network, pieces, chosen), strict=True):
-            if piece.name.startswith("layers."):
-                yield from unstacked(piece.name, model.arch, values, piece.first)
-                continue
-            if not piece.first:
-                whole = np.empty((model.plain.abstract[piece.name].shape[0], *values.shape[1:]), chosen)
-            whole[piece.first : piece.first + piece.length] = values
-            if piece.first + piece.length == len(whole):
-                yield from unstacked(piece.name, model.arch, whole)
-
+    model = network.model
+    chosen = jnp.promote_types(stored_dtype(source), model.dtype) if dtype == "auto" else jnp.dtype(dtype)
     with whole_or_nothing(folder) as output:
-        if lora := model.lora:
-            trained = (unstacked(name, model.arch, to_host(network.params[name])) for name in model.trainable)
-            adapter = dict(itertools.chain.from_iterable(trained))
-            base = str(source.folder.resolve()) if Path(source.name).expanduser().exists() else source.name
-            output.write(
-                lambda local: peft.write_adapter(
-                    local / "adapter",
-                    base,
-                    base_fingerprint(source),
-                    lora,
-                    model.arch.scorer,
-                    adapter,
-                    source.is_multimodal,
-                )
-            )
-        write_model(source, model.arch, tensors(), output, chosen, max_file_bytes)
-
-
-def export_dtype(source: Pretrained, name: str) -> jnp.dtype:
-    return stored_dtype(source) if name == "auto" else jnp.dtype(name)
-
-
-@dataclasses.dataclass(frozen=True)
-class Output:
-    folder: Path
-    staging: Path  # local
-
-    def write(self, writer: Callable[[Path], object]) -> None:
-        """On the leader, into a local folder. For a URL the files then move there, so one at a time needs the disk."""
-
-        def write() -> None:
-            with writing(self.folder, safetensors.SafetensorError):
-                writer(self.staging)
-            if storage.is_url(self.folder):
-                storage.upload(self.staging, self.folder, last="config.json")
-
-        hosts.lead(write)
-
-
-@contextlib.contextmanager
-def whole_or_nothing(folder: Path) -> Iterator[Output]:
-    """What is written takes the place of `folder` only if nothing fails.
-
-    A bucket can't rename. There the old model goes first, and the new one's config.json comes last.
-    """
-    if storage.is_url(folder):
-        hosts.lead(lambda: storage.remove(folder))
-        with tempfile.TemporaryDirectory(prefix="jaxrl_llm-") as local:
-            yield Output(folder, Path(local))
-        return
-    staging, replaced = (folder.with_name(f"{folder.name}.{suffix}") for suffix in ("partial", "replaced"))
-    output = Output(folder, staging)
-
-    def swap(_: Path) -> None:
-        storage.remove(replaced)
-        if folder.exists():
-            folder.rename(replaced)
-        staging.rename(folder)
-        shutil.rmtree(replaced, ignore_errors=True)
-
-    hosts.lead(lambda: storage.remove(staging))
-    try:
-        output.write(storage.make_folder)
-        yield output
-        output.write(swap)
-    finally:
-        if hosts.is_leader():
-            shutil.rmtree(staging, ignore_errors=True)
+        write_model(source, model.arch, gather(network, cut(model, chosen), chosen), output, chosen, max_file_bytes)
+        if model.lora:
+            _write_adapter(source, network, output)
 
 
 def write_model(
     source: Pretrained,
     arch: Architecture,
-    tensors: Tensors,
+    pieces: Iterable[np.ndarray],
     output: Output,
     dtype: jnp.dtype,
     max_file_bytes: int = _MAX_FILE_BYTES,
 ) -> None:
-    _write_tensors(arch, tensors, output, dtype, max_file_bytes)
+    """`pieces` are our weights in their order, each cut along its leading axis in any way."""
+    _write_tensors(hf_shapes(arch), iter(pieces), output, dtype, max_file_bytes)
     config = source.config if arch.scorer == source.stored.scorer else with_scorer(source.config, arch.scorer)
     config = config | dict.fromkeys({"dtype"} | {"torch_dtype"} & config.keys(), dtype.name)
     # Whatever ended a reply in training also ends it for whoever loads the export.
@@ -147,25 +66,61 @@ def write_model(
     output.write(write_the_rest)
 
 
-def _write_tensors(arch: Architecture, tensors: Tensors, output: Output, dtype: jnp.dtype, max_file_bytes: int) -> None:
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in hf_shapes(arch).items()}
-    counts, room = [0], max_file_bytes
-    for size in sizes.values():
-        if size > room and counts[-1]:
-            counts.append(0)
-            room = max_file_bytes
-        counts[-1] += 1
-        room -= size
+def _write_adapter(source: Pretrained, network: Network, output: Output) -> None:
+    model, commit = network.model, hub.commit(source.name, source.folder)
+    trained = (unstacked(name, model.arch, to_host(network.params[name])) for name in model.trainable)
+    tensors = dict(itertools.chain.from_iterable(trained))
+    if commit:
+        name = source.name.partition("@")[0]
+    else:
+        name = source.name if storage.is_url(source.name) else str(source.folder.resolve())
 
-    def write_file(name: str, count: int) -> list[str]:
-        held = {key: x.astype(dtype, copy=False) for key, x in itertools.islice(tensors, count) if hosts.is_leader()}
-        output.write(lambda folder: safetensors.numpy.save_file(held, folder / name, metadata={"format": "pt"}))
-        return list(held)
+    def write(folder: Path) -> None:
+        assert model.lora
+        base = peft.Base(name, commit, base_fingerprint(source), source.is_multimodal)
+        peft.write_adapter(folder / "adapter", base, model.lora, model.arch.scorer, tensors)
+        source.tokenizer.save_pretrained(folder / "adapter")  # its chat template may not be the base's
 
-    if len(counts) == 1:
-        write_file(WEIGHTS, counts[0])
-        return
-    files = [f"model-{number + 1:05d}-of-{len(counts):05d}.safetensors" for number in range(len(counts))]
-    weight_map = {key: file for file, count in zip(files, counts, strict=True) for key in write_file(file, count)}
-    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-    output.write(lambda folder: (folder / WEIGHTS_INDEX).write_text(json.dumps(index)))
+    output.write(write)
+
+
+def _write_tensors(
+    shapes: Shapes, pieces: Iterator[np.ndarray], output: Output, dtype: jnp.dtype, max_file_bytes: int
+) -> None:
+    shards = _split(shapes, max_file_bytes // dtype.itemsize)
+    files = dict(zip(output.shard_names(len(shards)) if len(shards) > 1 else [WEIGHTS], shards, strict=True))
+    rest = np.empty(0, dtype)  # of a piece, which may reach into the next file
+    for name, shard in files.items():
+        output.write(functools.partial(_append, name, np.frombuffer(tensor_files.header(shard, dtype), np.uint8)))
+        missing = sum(map(math.prod, shard.values()))
+        while missing:
+            rest = rest if rest.size else next(pieces).reshape(-1)
+            part, rest = rest[:missing], rest[missing:]
+            output.write(functools.partial(_append, name, part))
+            missing -= part.size
+        if name != WEIGHTS:
+            output.send_shard()
+    if len(shards) > 1:
+        index = {
+            "metadata": {"total_size": sum(map(math.prod, shapes.values())) * dtype.itemsize},
+            "weight_map": {tensor: name for name, shard in files.items() for tensor in shard},
+        }
+        output.write(lambda folder: (folder / WEIGHTS_INDEX).write_text(json.dumps(index)))
+
+
+def _split(shapes: Shapes, max_size: int) -> list[Shapes]:
+    """In their order, which is that of the pieces."""
+    shards: list[Shapes] = []
+    room = 0
+    for name, shape in shapes.items():
+        if math.prod(shape) > room:
+            shards.append({})
+            room = max_size
+        shards[-1][name] = shape
+        room -= math.prod(shape)
+    return shards
+
+
+def _append(name: str, values: np.ndarray, folder: Path) -> None:
+    with (folder / name).open("ab") as file:
+        file.write(values.view(np.uint8).data)

@@ -27,10 +27,8 @@ def hf_names(name: str, arch: Architecture) -> np.ndarray:
     )
 
 
-def unstacked(name: str, arch: Architecture, values: np.ndarray, first: int = 0) -> Iterator[tuple[str, np.ndarray]]:
-    """`values` may be only some of a stack's layers, from `first` on."""
+def unstacked(name: str, arch: Architecture, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     names, values = hf_names(name, arch), np.ascontiguousarray(values)
-    names = names[first : first + len(values)] if names.ndim else names
     return zip(names.flat, values.reshape(-1, *values.shape[names.ndim :]), strict=True)
 
 

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -37,6 +37,19 @@ class Adapter:
     scorer: Scorer | None
     tensors: dict[str, np.ndarray]  # by Hugging Face name, such as model.layers.0.mlp.up_proj.lora_A or score.weight
     base_fingerprint: str  # of the weights that it was trained on, if it is one of ours
+
+
+class Base(NamedTuple):
+    name: str
+    revision: str | None
+    fingerprint: str
+    is_multimodal: bool  # PEFT then has to find the language model inside it
+
+
+def read_base(folder: Path) -> str:
+    """The name of the model that an adapter was trained on."""
+    config = hub.read_json(folder / CONFIG)
+    return hub.at_revision(str(config.get("base_model_name_or_path")), config.get("revision"))
 
 
 def read_adapter(name: str, folder: Path) -> Adapter:
@@ -71,21 +84,15 @@ def read_adapter(name: str, folder: Path) -> Adapter:
 
 
 def write_adapter(
-    folder: Path,
-    base: str,
-    fingerprint: str,
-    lora: Lora,
-    scorer: Scorer | None,
-    tensors: Mapping[str, np.ndarray],
-    multimodal: bool = False,
+    folder: Path, base: Base, lora: Lora, scorer: Scorer | None, tensors: Mapping[str, np.ndarray]
 ) -> None:
-    """With a `multimodal` base, PEFT has to find the language model inside it."""
-    if multimodal:
+    if multimodal := base.is_multimodal:
         tensors = {name.replace("model.", "model.language_model.", 1): x for name, x in tensors.items()}
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": _TASKS.get(scorer.kind if scorer else "", "CAUSAL_LM"),
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,
         "lora_dropout": 0.0,
@@ -94,7 +101,7 @@ def write_adapter(
         "modules_to_save": ["score"] if "score.weight" in tensors else None,
         "inference_mode": True,
     }
-    metadata = {"format": "pt", "base": fingerprint} | ({"scorer": json.dumps(vars(scorer))} if scorer else {})
+    metadata = {"format": "pt", "base": base.fingerprint} | ({"scorer": json.dumps(vars(scorer))} if scorer else {})
     folder.mkdir()
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     safetensors.numpy.save_file({_to_peft(key): x for key, x in tensors.items()}, folder / WEIGHTS, metadata=metadata)

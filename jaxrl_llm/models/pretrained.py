@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from jaxrl_llm.models.hf_config import read_architecture, text_config
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# transformers says so as it is imported, but we use only its tokenizers.
+logging.getLogger("transformers").addFilter(lambda record: not str(record.msg).startswith("PyTorch was not found"))
 
 
 @dataclasses.dataclass
@@ -27,6 +30,13 @@ class Pretrained:
     stored: Architecture  # of the weight files, without the adapter
     adapter: peft.Adapter | None = None
     is_multimodal: bool = False
+    is_named_by_adapter: bool = False
+
+    @property
+    def pinned_names(self) -> dict[str, str]:
+        """Its name and its adapter's, as they were given, and with the commit that they meant on the hub."""
+        folders = {self.name: self.folder} | ({self.adapter.name: self.adapter.file.parent} if self.adapter else {})
+        return {name: hub.at_revision(name, hub.commit(name, folder)) for name, folder in folders.items()}
 
     @functools.cached_property
     def arch(self) -> Architecture:
@@ -45,8 +55,11 @@ class Pretrained:
         folder = next((x for x in folders if any((x / name).exists() for name in _TOKENIZER_FILES)), None)
         if not folder:
             raise UserError(f"{self.key}: {self.name} has no tokenizer.json. Save the tokenizer beside the model.")
-        try:  # Mistral's own format has no chat template
-            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+        try:
+            # Mistral's own format has no chat template. The fix leaves every other family's tokenizer as it is.
+            return transformers.AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, mistral_format=False, fix_mistral_regex=True
+            )
         except Exception as error:
             raise UserError(f"{self.key}: can't load the tokenizer of {self.name}: {error}") from error
 
@@ -90,10 +103,10 @@ def open_pretrained(name: str, key: str = "model.name", adapter: str = "") -> Pr
     """`name` may be a PEFT adapter, which names its base; or the base of `adapter`."""
     with hub.blaming(key):
         folder = hub.locate(name)
-        if (folder / peft.CONFIG).exists():
+        if is_adapter := (folder / peft.CONFIG).exists():
             if adapter:
                 raise UserError(f"{name} is an adapter itself, so it can't be the base of {adapter}.")
-            adapter, name = name, str(hub.read_json(folder / peft.CONFIG).get("base_model_name_or_path"))
+            adapter, name = name, peft.read_base(folder)
             hint = "Give the base as model.name and the adapter as model.adapter, or to merge as --base."
             with hub.blaming(f"can't open the base model that the adapter {adapter} names. {hint} The cause"):
                 folder = hub.locate(name)
@@ -103,7 +116,8 @@ def open_pretrained(name: str, key: str = "model.name", adapter: str = "") -> Pr
         with hub.blaming(name):
             arch = read_architecture(config)
         added = peft.read_adapter(adapter, hub.locate(adapter)) if adapter else None
-        return Pretrained(name, key, folder, text_config(config), arch, added, config["model_type"] in MULTIMODAL)
+        is_multimodal = config["model_type"] in MULTIMODAL
+        return Pretrained(name, key, folder, text_config(config), arch, added, is_multimodal, is_adapter)
 
 
 def _read_config(name: str, folder: Path) -> dict[str, Any]:

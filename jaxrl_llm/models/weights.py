@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import logging
 import math
 import zlib
@@ -13,20 +12,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.models import fingerprint
 from jaxrl_llm.models.architecture import Architecture
 from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.model import Model, Params, weight_shapes
-from jaxrl_llm.models.names import as_text_only, hf_names, stacked_axes
+from jaxrl_llm.models.names import hf_names, stacked_axes
 from jaxrl_llm.models.peft import Adapter
 from jaxrl_llm.models.pretrained import Pretrained
 from jaxrl_llm.models.quantization import quantize
+from jaxrl_llm.models.tensor_files import DTYPES, open_tensors
 
 Index = tuple[slice, ...]
-Read = Callable[[str, Index], np.ndarray]  # a part of one of our weights
-_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+Read = Callable[[str, Index, jnp.dtype | type], np.ndarray]  # a part of one of our weights, in that type
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -73,15 +72,15 @@ def frozen_dtype(source: Pretrained, model: Model) -> jnp.dtype:
 
 
 def _lossless_dtype(source: Pretrained) -> jnp.dtype:
-    with _open_tensors(source) as tensors:
-        first, *others = {_DTYPES.get(tensor.get_dtype(), "float32") for tensor in tensors.values()} or {"float32"}
+    with open_tensors(source) as tensors:
+        first, *others = {DTYPES.get(tensor.get_dtype(), "float32") for tensor in tensors.values()} or {"float32"}
     return jnp.dtype("float32" if others else first)
 
 
 def stored_dtype(source: Pretrained) -> jnp.dtype:
-    with _open_tensors(source) as tensors:
+    with open_tensors(source) as tensors:
         _check(source, tensors)
-        return jnp.dtype(_DTYPES[tensors[_EMBEDDING].get_dtype()])
+        return jnp.dtype(DTYPES[tensors[_EMBEDDING].get_dtype()])
 
 
 @contextlib.contextmanager
@@ -101,40 +100,41 @@ def reading(source: Pretrained, arch: Architecture, lora: Lora | None = None, se
             return tensors[name][index].astype(np.float32) + scale * (b[index[0]] @ a[:, index[1]])
         return tensors[name][index]
 
-    def read(name: str, index: Index) -> np.ndarray:
+    def read(name: str, index: Index, dtype: jnp.dtype | type) -> np.ndarray:
         if not (axes := stacked_axes(name)):
-            return tensor(hf_names(name, arch).item(), index)
+            return tensor(hf_names(name, arch).item(), index).astype(dtype, copy=False)
         names = hf_names(name, arch)[index[:axes]]
-        stack = np.stack([tensor(each, index[axes:]) for each in names.flat])
-        return stack.reshape(*names.shape, *stack.shape[1:])
+        stack = np.empty((*names.shape, *np.broadcast_to(0, shapes[names.flat[0]])[index[axes:]].shape), dtype)
+        for place, each in np.ndenumerate(names):
+            stack[place] = tensor(each, index[axes:])
+        return stack
 
-    with _open_tensors(source) as tensors:
+    with open_tensors(source) as tensors:
         _check(source, tensors)
-        if source.adapter and source.adapter.base_fingerprint not in ("", base_fingerprint(source)):
-            message = "The adapter %s was trained on other weights than %s has now."
-            logging.getLogger(__name__).warning(message, source.adapter.name, source.name)
+        _check_base(source)
         yield read
 
 
-def fingerprint(source: Pretrained) -> str:
-    """Tells one model's weights from another's by the first row of each tensor, wherever the files are kept."""
-    digest = hashlib.sha256()
-    with _open_tensors(source) as tensors:
-        for name, tensor in sorted(tensors.items()):
-            if tensor.get_dtype() in _DTYPES:
-                digest.update(name.encode() + (tensor[:1] if len(tensor.get_shape()) > 1 else tensor[:]).tobytes())
-    for name, value in sorted(source.adapter.tensors.items()) if source.adapter else ():
-        digest.update(name.encode() + value.tobytes())
-    return digest.hexdigest()[:16]
-
-
 def base_fingerprint(source: Pretrained) -> str:
-    return fingerprint(dataclasses.replace(source, adapter=None))
+    return fingerprint.of_weights(dataclasses.replace(source, adapter=None))
+
+
+def _check_base(source: Pretrained) -> None:
+    if not (adapter := source.adapter) or not adapter.base_fingerprint:
+        return
+    if not fingerprint.matches(adapter.base_fingerprint, base_fingerprint(source)):
+        message = f"The adapter {adapter.name} was trained on other weights than {source.name} has now."
+        if source.is_named_by_adapter:
+            raise UserError(
+                f"{source.key}: {message} Name the base to use: as model.name, with the adapter as model.adapter, "
+                "or to merge as --base."
+            )
+        logging.getLogger(__name__).warning(message)
 
 
 def _sharded(read: Read, name: str, leaf: jax.ShapeDtypeStruct, dtype: jnp.dtype | type) -> jax.Array:
     """Each device's shard is read by itself, so a host never holds more than one weight."""
-    return jax.make_array_from_callback(leaf.shape, leaf.sharding, lambda index: read(name, index or ()).astype(dtype))
+    return jax.make_array_from_callback(leaf.shape, leaf.sharding, lambda index: read(name, index or (), dtype))
 
 
 def _initial(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
@@ -145,21 +145,6 @@ def _initial(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
     return (random.uniform(-1, 1, shape) / math.sqrt(shape[-1])).astype(np.float32)
 
 
-@contextlib.contextmanager
-def _open_tensors(source: Pretrained) -> Iterator[dict[str, Any]]:
-    """Every tensor by name, unread until it is sliced."""
-    with contextlib.ExitStack() as stack:
-        tensors: dict[str, Any] = {}
-        for path in source.weight_files:
-            try:
-                file = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
-            except (safetensors.SafetensorError, OSError) as error:
-                raise UserError(f"{source.key}: {path} is not a whole safetensors file: {error}") from error
-            renamed = ((as_text_only(key) if source.is_multimodal else key, key) for key in file.keys())  # noqa: SIM118
-            tensors |= {name: file.get_slice(key) for name, key in renamed if name}
-        yield tensors
-
-
 def _check(source: Pretrained, tensors: Mapping[str, Any]) -> None:
     found = {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
     problems = []
@@ -168,9 +153,9 @@ def _check(source: Pretrained, tensors: Mapping[str, Any]) -> None:
         problems.append(f"tie_word_embeddings is set, but {_HEAD} differs from the embedding")
     problems += _mismatches(hf_shapes(source.stored), {name: tuple(x.get_shape()) for name, x in found.items()})
     problems += [
-        f"{name} has type {tensor.get_dtype()}, not one of {', '.join(_DTYPES)}"
+        f"{name} has type {tensor.get_dtype()}, not one of {', '.join(DTYPES)}"
         for name, tensor in found.items()
-        if tensor.get_dtype() not in _DTYPES
+        if tensor.get_dtype() not in DTYPES
     ]
     _refuse(f"{source.key}: {source.name} doesn't match its config.json", problems)
     if adapter := source.adapter:
