@@ -1,5 +1,6 @@
 """Finds the Python files and functions that a config names."""
 
+import contextlib
 import dis
 import functools
 import hashlib
@@ -74,40 +75,22 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
-def fingerprint(value: Any) -> str:
-    """Changes with a function's code, its helpers and the constants it uses, and is the same in every process.
+def source_hash(entry: Any) -> str | None:
+    """Of a function's or class's own source, or the whole file of `file.py:function` or `module:function`.
 
-    Lists, dicts and other objects that it refers to don't count: they are often records of its calls.
+    None where there is no source to read.
     """
-    return hashlib.sha256(_describe(value, depth=4).encode()).hexdigest()[:12]
-
-
-def _describe(value: Any, depth: int) -> str:
-    if value is None or isinstance(value, str | bytes | int | float):
-        return repr(value)
-    if isinstance(own := getattr(value, "fingerprint", None), str):  # a built-in's, which outlasts changes to its code
-        return own
-    if isinstance(value, tuple):
-        return "|".join(_describe(part, depth) for part in value)
-    if isinstance(value, types.CodeType):
-        return _describe((value.co_code, value.co_consts, value.co_names), depth)
-    if depth == 0 or not callable(value) or isinstance(value, type):
-        return type(value).__name__
-    return _describe(_parts(inspect.unwrap(value)), depth - 1)
-
-
-def _parts(function: Any) -> tuple[Any, ...]:
-    if isinstance(function, functools.partial):
-        return function.func, function.args, tuple(function.keywords.items())
-    if not inspect.isfunction(function):
-        owner = getattr(function, "__self__", function)
-        method = getattr(function, "__func__", type(function).__call__)
-        return method if inspect.isfunction(method) else None, tuple(getattr(owner, "__dict__", {}).values())
-    used = [function.__globals__.get(x.argval) for x in instructions(function.__code__) if x.opname == "LOAD_GLOBAL"]
-    # An imported function is a library's, and may change with its version.
-    own = (value for value in used if not callable(value) or getattr(value, "__module__", "") == function.__module__)
-    bound = (*inspect.getclosurevars(function).nonlocals.values(), *(function.__kwdefaults__ or {}).values())
-    return function.__code__, function.__defaults__, bound, tuple(own)
+    while isinstance(entry, functools.partial):
+        entry = entry.func
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        if not isinstance(entry, str):
+            entry = inspect.unwrap(entry)
+            text = inspect.getsource(entry if inspect.isroutine(entry) or inspect.isclass(entry) else type(entry))
+            return hashlib.sha256(text.encode()).hexdigest()[:12]
+        source = entry.rpartition(":")[0]
+        file = source if source.endswith(".py") else getattr(sys.modules.get(source), "__file__", "")
+        return hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()[:12]
+    return None
 
 
 def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

@@ -14,9 +14,9 @@ from jaxrl_llm.background import Poll
 from jaxrl_llm.data.packing import Example
 from jaxrl_llm.learner.checkpoint_names import names_a_checkpoint
 from jaxrl_llm.learner.checkpoints import find_checkpoint
+from jaxrl_llm.learner.identity import CRITIC_WEIGHTS
 from jaxrl_llm.learner.methods import policy_lora
 from jaxrl_llm.learner.optimizer import Optimizer, TrainState, make_optimizer
-from jaxrl_llm.learner.run_folder import CRITIC_WEIGHTS
 from jaxrl_llm.learner.saved import Saved, config_of, from_checkpoint, is_offloaded, located
 from jaxrl_llm.learner.step import Learner
 from jaxrl_llm.models import weights

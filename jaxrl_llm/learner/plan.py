@@ -2,17 +2,16 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from ml_collections import FrozenConfigDict
 
-from jaxrl_llm import user_code
 from jaxrl_llm.algorithms.algorithm import Algorithm
 from jaxrl_llm.algorithms.policy_gradient import AdvantageFunction
 from jaxrl_llm.algorithms.user_loss import LossFunction
 from jaxrl_llm.config.keys import split_list
-from jaxrl_llm.config.validation import doubts
+from jaxrl_llm.config.loading import flatten
+from jaxrl_llm.config.validation import doubts, resolve
 from jaxrl_llm.data.rows import make_row
 from jaxrl_llm.data.sources import Dataset
 from jaxrl_llm.envs import catalog
@@ -20,7 +19,8 @@ from jaxrl_llm.errors import UserError
 from jaxrl_llm.learner import methods
 from jaxrl_llm.learner.critic import Critic
 from jaxrl_llm.learner.datasets import Sources, open_datasets, set_chat_template
-from jaxrl_llm.learner.environments import code_of, open_rules
+from jaxrl_llm.learner.environments import open_rules
+from jaxrl_llm.learner.identity import MODEL_KEYS
 from jaxrl_llm.learner.model_rewards import ModelReward, open_rewards
 from jaxrl_llm.learner.offline import Rows
 from jaxrl_llm.learner.online import Prompts
@@ -58,7 +58,7 @@ class Plan:
     data: Prompts | Rows
     others: dict[str, Saved]  # the reference and the teacher, where the config names them
     critic: Critic | None
-    fingerprints: dict[str, str]
+    given: Given
     datasets: dict[str, Dataset]  # by their fingerprints' names
 
     @property
@@ -101,23 +101,10 @@ def make_plan(config: FrozenConfigDict, given: Given) -> Plan:
     )
     others = {name: _open_other(config, name, source, model) for name in algorithm.needs if config[name].name}
 
-    fingerprints = {name: dataset.fingerprint for name, dataset in datasets.items()}
-    if config.data.chat_template:
-        fingerprints["data.chat_template"] = user_code.fingerprint(source.tokenizer.chat_template)
-    entries: Any = given.rewards.items() if isinstance(given.rewards, Mapping) else given.rewards
-    for name, value in {
-        "rewards": entries and tuple(entries),
-        "loss": given.loss,
-        "advantage": given.advantage,
-        "env": code_of(given.env),
-        "tools": code_of(given.tools),
-    }.items():
-        if value:
-            fingerprints[f"fit's {name}"] = user_code.fingerprint(value)
     critic = _plan_critic(config, source, model, algorithm.critic) if algorithm.critic else None
     steps = config.steps - (config.critic.warmup_steps if critic else 0)
     optimizer = make_optimizer(config.optimizer, steps, config.batch.minibatches * config.batch.epochs, config.memory)
-    plan = Plan(config, source, model, algorithm, optimizer, data, others, critic, fingerprints, datasets)
+    plan = Plan(config, source, model, algorithm, optimizer, data, others, critic, given, datasets)
     for doubt in (
         *doubts(config),
         *_doubts(config, source, algorithm, data),
@@ -125,7 +112,17 @@ def make_plan(config: FrozenConfigDict, given: Given) -> Plan:
         *_idle_prompts(config, given),
     ):
         logging.getLogger(__name__).warning(doubt)
-    return plan
+    return _pinned(plan)
+
+
+def _pinned(plan: Plan) -> Plan:
+    """Its config names each model from the hub by commit, so that the run's folder and checkpoints record that."""
+    others = [*plan.others.values(), *([plan.critic.origin] if plan.critic else [])]
+    sources = [plan.source, *(saved.source for saved in others)]
+    pins = {name: pinned for source in sources for name, pinned in source.pinned_names.items()}
+    values = flatten(plan.config)
+    values |= {key: pins[values[key]] for key in MODEL_KEYS if values[key] in pins}
+    return dataclasses.replace(plan, config=resolve(values, training=False))
 
 
 def _open_other(config: FrozenConfigDict, name: str, policy: Pretrained, model: Model) -> Saved:

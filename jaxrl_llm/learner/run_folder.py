@@ -1,7 +1,6 @@
-"""The files of a run, other than checkpoints and the export, and what may not change when it resumes."""
+"""The files of a run, other than checkpoints and the export."""
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import json
 import math
@@ -14,36 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_llm import storage
-from jaxrl_llm.config.schema import SCHEMA
 from jaxrl_llm.errors import StorageError, UserError, writing
 from jaxrl_llm.learner.lease import Lease
 from jaxrl_llm.learner.migration import kept_defaults
 from jaxrl_llm.parallel import hosts
 
 FORMAT_VERSION = 1
-START_WEIGHTS = "the weights of model.name"  # one of an Identity's fingerprints
-CRITIC_WEIGHTS, CRITIC_BASE = "the critic's start weights", "the model that the critic is built on"
 _UPLOAD_SECONDS = 10
 _PACKAGES = ("jaxrl-llm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "numpy")
-
-
-@dataclasses.dataclass(frozen=True)
-class Identity:
-    config: dict[str, Any]  # by dotted key
-    fingerprints: dict[str, str]  # of what the config only names, or doesn't: weights, rows, functions given to fit
-    directory: str  # that the config's relative paths start from
-
-    def differences(self, now: "Identity") -> list[str]:
-        """What would make `now` another run."""
-        return [
-            f"{name}: {before!r} -> {now.config[name]!r}"
-            for name, key in SCHEMA.items()
-            if not key.may_change and (before := self.config[name]) != now.config[name]
-        ] + [
-            f"{name} changed"
-            for name in self.fingerprints | now.fingerprints
-            if self.fingerprints.get(name) != now.fingerprints.get(name)
-        ]
 
 
 class RunFolder:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,10 @@ from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.learner.checkpoint_names import names_a_checkpoint
 from jaxrl_llm.learner.checkpoints import Checkpoint, find_checkpoint
+from jaxrl_llm.learner.datasets import set_chat_template
+from jaxrl_llm.learner.identity import CRITIC_BASE, START_WEIGHTS
 from jaxrl_llm.learner.methods import check_writes_text, policy_architecture, policy_lora
-from jaxrl_llm.learner.run_folder import CRITIC_BASE, START_WEIGHTS
-from jaxrl_llm.models import weights
+from jaxrl_llm.models import fingerprint, weights
 from jaxrl_llm.models.kernel_check import checked
 from jaxrl_llm.models.model import Model, Network, Params, build_model
 from jaxrl_llm.models.pretrained import Pretrained, open_pretrained
@@ -46,7 +48,7 @@ class Saved:
         if not self.checkpoint:
             return weights.load_weights(source, model, dtype, seed)
         began_from = self.checkpoint.identity.fingerprints[START_WEIGHTS if self.network == "policy" else CRITIC_BASE]
-        if model.lora and weights.fingerprint(source) != began_from:
+        if model.lora and not fingerprint.matches(began_from, fingerprint.of_weights(source)):
             raise UserError(
                 f"{source.key}: {self.checkpoint.path} began from other weights than {source.name} has now."
             )
@@ -61,9 +63,9 @@ class Saved:
         check_writes_text(self.source, self.model.arch)
 
     def fingerprint(self) -> str:
-        """Quick, and the same wherever the files are kept."""
+        """Of its weights, and the same wherever the files are kept."""
         if not self.checkpoint:
-            return weights.fingerprint(self.source)
+            return fingerprint.of_weights(self.source)
         position = self.checkpoint.position
         facts: tuple[Any, ...] = (
             self.checkpoint.identity.fingerprints,
@@ -73,7 +75,8 @@ class Saved:
         )
         if self.network != "policy":  # whose gradient is 0 while a critic warms up
             facts += tuple(value for name, value in sorted(position.metrics.items()) if name.startswith(self.network))
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+        untimed = {name: x for name, x in position.metrics.items() if not name.startswith(("time/", "perf/", "sync/"))}
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16] + fingerprint.of_data(untimed)
 
     def digest(self) -> str:
         """Of everything that its outputs depend on. It reads every file."""
@@ -113,14 +116,31 @@ def from_checkpoint(checkpoint: Checkpoint, key: str, mesh: Mesh, dtype: jnp.dty
     config, find = config_of(checkpoint), functools.partial(located, checkpoint.identity.directory)
     blame = f"{key}, the model.name of its run"
     source = open_pretrained(base or find(config.model.name), blame, find(config.model.adapter))
+    identity = checkpoint.identity
+    if changes := identity.changed_settings(settings_of(source, "model.name")):
+        raise UserError(f"{key}: {source.name} has changed since {checkpoint.path} was saved: {'; '.join(changes)}.")
+    if identity.chat_template:
+        source.tokenizer.chat_template = identity.chat_template
+    elif template := config.data.chat_template:  # format 1 holds only the key
+        set_chat_template(resolve({"data.chat_template": find(template)}, training=False), source)
+        if template_fingerprint(source) != identity.fingerprints["data.chat_template"]:
+            raise UserError(f"{key}: data.chat_template, {template}, has changed since {checkpoint.path} was saved.")
     model = build_model(policy_architecture(config, source), mesh, dtype, lora=policy_lora(config, source))
     return Saved(source, model, checkpoint)
+
+
+def settings_of(source: Pretrained, key: str) -> dict[str, Any]:
+    return {f"the {name} of {key}": value for name, value in fingerprint.of_settings(source).items()}
+
+
+def template_fingerprint(source: Pretrained) -> str:
+    return hashlib.sha256(repr(source.tokenizer.chat_template).encode()).hexdigest()[:12]
 
 
 def located(directory: str, name: str) -> str:
     """`name`, as a run that was started in `directory` meant it."""
     path = Path(directory, name)
-    return str(path) if name and (path.exists() or names_a_checkpoint(str(path))) else name
+    return str(path) if name and (os.path.exists(path) or names_a_checkpoint(str(path))) else name
 
 
 def config_of(checkpoint: Checkpoint) -> FrozenConfigDict:

@@ -2,23 +2,25 @@
 
 import dataclasses
 import logging
-import os
 
 from ml_collections import FrozenConfigDict
 
 from jaxrl_llm import storage
-from jaxrl_llm.config.loading import flatten
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.learner.checkpoint_names import saved_steps
 from jaxrl_llm.learner.checkpoints import Checkpoint, Position, check_can_save, find_checkpoint
+from jaxrl_llm.learner.identify import identify
+from jaxrl_llm.learner.identity import CRITIC_WEIGHTS, START_WEIGHTS, Identity
 from jaxrl_llm.learner.optimizer import TrainState
 from jaxrl_llm.learner.plan import Plan
-from jaxrl_llm.learner.run_folder import CRITIC_BASE, CRITIC_WEIGHTS, START_WEIGHTS, Identity, RunFolder, versions
+from jaxrl_llm.learner.run_folder import RunFolder, versions
 from jaxrl_llm.models import weights
 from jaxrl_llm.parallel import hosts
 
 _FORK = "checkpoint.fork"
 _SHAPE_THE_STATE = ("optimizer.name", "lora.rank", "lora.alpha", "lora.targets", "lora.base_bits")
+_SHAPE_THE_SCORE = ("eval.max_rows", "eval.max_new_tokens", "eval.samples", "eval.temperature")
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +34,7 @@ class Start:
         """By network. A fork keeps its parent's critic only if it names the same one."""
         model, critic, states = plan.model, plan.critic, {}
         if critic:  # first, since it may be moved off the devices
-            before = self.checkpoint.identity.fingerprints if self.checkpoint else {}
-            is_kept = before.get(CRITIC_WEIGHTS) == self.identity.fingerprints[CRITIC_WEIGHTS]
+            is_kept = self.checkpoint and self.checkpoint.identity.has_same(CRITIC_WEIGHTS, self.identity)
             states["critic"] = (
                 self._restored(critic.abstract_state()) if is_kept else critic.initial_state(plan.config.seed)
             )
@@ -53,14 +54,9 @@ class Start:
 
 
 def find_start(plan: Plan, folder: RunFolder) -> Start:
-    config = plan.config
-    others = {f"the weights of {key}": saved.fingerprint() for key, saved in plan.other_models().items()}
-    fingerprints = plan.fingerprints | others | {START_WEIGHTS: weights.fingerprint(plan.source)}
-    if plan.critic:
-        origin = plan.critic.origin
-        fingerprints |= {CRITIC_WEIGHTS: origin.fingerprint(), CRITIC_BASE: weights.fingerprint(origin.source)}
-    identity = Identity(flatten(config), fingerprints, os.getcwd())
-    hosts.agree(identity.config | fingerprints | {f"the version of {k}": v for k, v in versions().items()})
+    config, identity = plan.config, identify(plan)
+    packages = {f"the version of {name}": version for name, version in versions().items()}
+    hosts.agree(identity.config | identity.fingerprints | identity.settings | packages)
     check_can_save(folder.checkpoints)
     if plan.critic and storage.absolute(storage.locate(config.critic.name)) == storage.absolute(folder.critic):
         raise UserError(
@@ -105,12 +101,18 @@ def _resume(config: FrozenConfigDict, newest: Checkpoint, identity: Identity, fo
         )
     _check_steps(config.steps, newest)
     identity = dataclasses.replace(identity, config=identity.config | {_FORK: forked_from})
-    return Start(identity, newest.position, newest, resumed=True)
+    step, position = newest.position.step, newest.position
+    for change in newest.identity.changed_functions(identity):
+        _log.warning("The run goes on from step %d with changed code. The source's hash for %s", step, change)
+    if changed := [key for key in _SHAPE_THE_SCORE if newest.identity.config[key] != identity.config[key]]:
+        _log.warning("%s changed, so evaluations after step %d can't be compared with earlier ones.", changed[0], step)
+        position = dataclasses.replace(position, best_reward=None)
+    return Start(identity, position, newest, resumed=True)
 
 
 def _fork(config: FrozenConfigDict, parent: Checkpoint, identity: Identity) -> Start:
     before = parent.identity
-    if before.fingerprints[START_WEIGHTS] != identity.fingerprints[START_WEIGHTS]:
+    if not before.has_same(START_WEIGHTS, identity):
         raise UserError(
             f"{_FORK}: {parent.path} began from {before.config['model.name']}, which stays its reference. "
             "Set model.name to that model."
@@ -132,7 +134,7 @@ def _fork(config: FrozenConfigDict, parent: Checkpoint, identity: Identity) -> S
     position = dataclasses.replace(parent.position, best_step=None, best_reward=None, metrics={}, pending=pending)
     if before.config["loss.beta"] != config.loss.beta:
         position.carry = {}  # which scales it
-    if before.fingerprints.get(CRITIC_WEIGHTS) != identity.fingerprints.get(CRITIC_WEIGHTS):
+    if not before.has_same(CRITIC_WEIGHTS, identity):
         position.critic_steps = 0
     return Start(identity, position, parent)
 
@@ -145,4 +147,4 @@ def _check_steps(steps: int, checkpoint: Checkpoint) -> None:
     if steps < checkpoint.position.step:
         raise UserError(f"steps={steps}, but {where}. {fix}")
     if steps == checkpoint.position.step:
-        logging.getLogger(__name__).warning("%s, so nothing is trained. %s", where, fix)
+        _log.warning("%s, so nothing is trained. %s", where, fix)
