@@ -78,15 +78,17 @@ def name_of(function: Callable[..., Any]) -> str:
 def source_hash(entry: Any) -> str | None:
     """Of a function's or class's own source, or the whole file of `file.py:function` or `module:function`.
 
-    None where there is no source to read.
+    The numbers and strings that a partial binds count too. None where there is no source to read.
     """
+    bound = ""
     while isinstance(entry, functools.partial):
+        bound += "".join(repr(x) for x in (*entry.args, *entry.keywords.values()) if isinstance(x, str | int | float))
         entry = entry.func
     with contextlib.suppress(OSError, TypeError, ValueError):
         if not isinstance(entry, str):
             entry = inspect.unwrap(entry)
             text = inspect.getsource(entry if inspect.isroutine(entry) or inspect.isclass(entry) else type(entry))
-            return hashlib.sha256(text.encode()).hexdigest()[:12]
+            return hashlib.sha256((text + bound).encode()).hexdigest()[:12]
         source = entry.rpartition(":")[0]
         file = source if source.endswith(".py") else getattr(sys.modules.get(source), "__file__", "")
         return hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()[:12]

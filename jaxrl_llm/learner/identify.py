@@ -1,6 +1,7 @@
 """Takes a planned run's Identity."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,8 +58,8 @@ def _numbered(name: str, entries: list[Any]) -> dict[str, Any]:
 
 def _kind(entry: Any) -> str:
     """As much of an entry as a key would hold: a name, or a built-in's settings. A URL may hold a secret."""
-    if not isinstance(entry, str):
-        return own if isinstance(own := getattr(entry, "fingerprint", None), str) else "a function"
-    if "://" in entry:
-        return "a URL"
-    return os.path.basename(os.path.normpath(entry))
+    text = entry if isinstance(entry, str) else getattr(entry, "fingerprint", None)
+    if not isinstance(text, str):
+        return "a function"
+    text = re.sub(r"\w+://[^\s']+", "URL", text)
+    return os.path.basename(text.rstrip("/")) if isinstance(entry, str) else text

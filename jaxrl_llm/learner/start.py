@@ -92,6 +92,9 @@ def _resume(config: FrozenConfigDict, newest: Checkpoint, identity: Identity, fo
     differences, forked_from = newest.identity.differences(identity), newest.identity.config[_FORK]
     if config.checkpoint.fork not in ("", forked_from):
         differences.append(f"{_FORK}: {forked_from!r} -> {config.checkpoint.fork!r} (a fork needs a new workdir)")
+    rescored = [key for key in _SHAPE_THE_SCORE if newest.identity.config[key] != identity.config[key]]
+    if config.checkpoint.keep_best and newest.position.best_step is not None:
+        differences += [f"{key}, while checkpoint.keep_best compares the evaluations" for key in rescored]
     if differences:
         raise UserError(
             f"workdir: {folder.path} holds a run that differs from this one:\n  "
@@ -101,13 +104,11 @@ def _resume(config: FrozenConfigDict, newest: Checkpoint, identity: Identity, fo
         )
     _check_steps(config.steps, newest)
     identity = dataclasses.replace(identity, config=identity.config | {_FORK: forked_from})
-    step, position = newest.position.step, newest.position
     for change in newest.identity.changed_functions(identity):
-        _log.warning("The run goes on from step %d with changed code. The source's hash for %s", step, change)
-    if changed := [key for key in _SHAPE_THE_SCORE if newest.identity.config[key] != identity.config[key]]:
-        _log.warning("%s changed, so evaluations after step %d can't be compared with earlier ones.", changed[0], step)
-        position = dataclasses.replace(position, best_reward=None)
-    return Start(identity, position, newest, resumed=True)
+        _log.warning("The run goes on with changed code. The source's hash for %s", change)
+    for key in rescored:
+        _log.warning("%s changed, so evaluations from here on can't be compared with the earlier ones.", key)
+    return Start(identity, newest.position, newest, resumed=True)
 
 
 def _fork(config: FrozenConfigDict, parent: Checkpoint, identity: Identity) -> Start:
