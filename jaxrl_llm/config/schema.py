@@ -55,7 +55,7 @@ SCHEMA = {
     "steps": Key(100, "Batches to train on. A larger value extends a finished run.", at_least(0), may_change=True),
     "model.name": Key(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "A Hugging Face hub id, folder or URL: a model, or a PEFT adapter that names one.",
+        "A Hugging Face hub id (ID or ID@REVISION), folder or URL: a model, or a PEFT adapter that names one.",
         GIVEN,
     ),
     "model.adapter": Key("", "A PEFT adapter on model.name. It is trained on if lora.rank is set, and else merged in."),
@@ -445,13 +445,13 @@ SCHEMA = {
     "eval.every": Key(
         50, "Steps between evaluations; 0 is only at the start and the end.", at_least(0), may_change=True
     ),
-    "eval.temperature": Key(0.0, "0 is greedy. Evaluation uses no top-k or top-p.", at_least(0)),
-    "eval.max_new_tokens": Key(0, "The longest reply; 0 is rollout.max_new_tokens.", at_least(0)),
-    "eval.samples": Key(1, "Replies for each prompt.", at_least(1)),
-    "eval.max_rows": Key(0, "Use only the first rows of each evaluation set; 0 is all.", at_least(0)),
+    "eval.temperature": Key(0.0, "0 is greedy. Evaluation uses no top-k or top-p.", at_least(0), may_change=True),
+    "eval.max_new_tokens": Key(0, "The longest reply; 0 is rollout.max_new_tokens.", at_least(0), may_change=True),
+    "eval.samples": Key(1, "Replies for each prompt.", at_least(1), may_change=True),
+    "eval.max_rows": Key(0, "Use only the first rows of each evaluation set; 0 is all.", at_least(0), may_change=True),
     "export.dtype": Key(
         "auto",
-        "The type of the exported weights; auto is the source model's.",
+        "The exported weights' type; auto is bfloat16 if the model is stored and computed in that, else float32.",
         one_of("auto", "float32", "bfloat16"),
         may_change=True,
     ),

@@ -21,8 +21,9 @@ from jaxrl_llm import storage
 from jaxrl_llm.config.schema import SCHEMA
 from jaxrl_llm.errors import UserError, brief, writing
 from jaxrl_llm.learner.checkpoint_names import MARKER, saved_steps
+from jaxrl_llm.learner.identity import Identity
 from jaxrl_llm.learner.optimizer import TrainState
-from jaxrl_llm.learner.run_folder import FORMAT_VERSION, Identity, check_format, finite_or_null
+from jaxrl_llm.learner.run_folder import FORMAT_VERSION, check_format, finite_or_null
 from jaxrl_llm.parallel import hosts
 
 _WRITE_BUFFER_BYTES = 2**28

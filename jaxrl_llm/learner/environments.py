@@ -1,12 +1,9 @@
 """From a config's `env` and `sandbox` keys to the rules that its episodes are played by."""
 
 import dataclasses
-import functools
-import inspect
 import json
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from ml_collections import FrozenConfigDict
 
@@ -54,21 +51,3 @@ def open_rules(
         has_environments=bool(env or chosen),
         batch_episodes=config.batch.size * config.rollout.group_size,
     )
-
-
-def code_of(entries: Entries | None) -> tuple[Any, ...]:
-    """For a fingerprint, which doesn't look into a class by itself."""
-
-    def parts(entry: Any) -> Any:
-        if isinstance(entry, functools.partial):
-            return entry, parts(entry.func)
-        if not hasattr(entry, "step"):
-            return entry
-        classes = (entry if inspect.isclass(entry) else type(entry)).__mro__
-        members = (
-            x for cls in classes[:-1] for name, x in vars(cls).items() if inspect.isfunction(x) or name[:2] != "__"
-        )
-        return *members, *(() if inspect.isclass(entry) else getattr(entry, "__dict__", {}).values())
-
-    named = entries.items() if isinstance(entries, Mapping) else enumerate(entries or ())
-    return tuple((name, parts(entry)) for name, entry in named)

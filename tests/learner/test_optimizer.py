@@ -6,8 +6,8 @@ import pytest
 
 import jaxrl_llm
 from jaxrl_llm.learner.checkpoints import Checkpoint, Position, Saver
+from jaxrl_llm.learner.identity import Identity
 from jaxrl_llm.learner.optimizer import Update, make_optimizer
-from jaxrl_llm.learner.run_folder import Identity
 from tests import tiny
 
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from jaxrl_llm import UserError, cli, fit, storage
-from jaxrl_llm.models import weights
+from jaxrl_llm.models import fingerprint
 from jaxrl_llm.models.pretrained import open_pretrained
 from tests import offline, tiny
 
@@ -63,17 +63,17 @@ def test_a_model_on_a_web_server_is_copied_once_and_again_when_it_changes(model_
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/model"
-        seen = [weights.fingerprint(open_pretrained(url)) for _ in range(2)]
+        seen = [fingerprint.of_weights(open_pretrained(url)) for _ in range(2)]
         assert asked.count(("GET", "/model/model.safetensors")) == 1 and open_pretrained(url).stop_ids
         tiny.write_family(folder, "qwen2", tied=True)
-        assert weights.fingerprint(open_pretrained(url)) == weights.fingerprint(open_pretrained(str(folder)))
+        assert fingerprint.of_weights(open_pretrained(url)) == fingerprint.of_weights(open_pretrained(str(folder)))
         with pytest.raises(UserError, match=r"model\.name: .*is not a folder with a config\.json"):
             open_pretrained(f"{url}s")
         busy.append("/model/generation_config.json")  # optional, and it holds the stop ids
-        with pytest.raises(UserError, match="503"):
+        with pytest.raises(OSError, match="503"):
             open_pretrained(url)
         server.shutdown()
-    assert seen == [weights.fingerprint(open_pretrained(str(model_folder)))] * 2
+    assert seen == [fingerprint.of_weights(open_pretrained(str(model_folder)))] * 2
 
 
 @pytest.mark.parametrize("key", ["workdir", "model__name", "data__train"])
