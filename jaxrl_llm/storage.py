@@ -5,13 +5,17 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+import time
+import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
-from jaxrl_llm.errors import StorageError, UserError, brief, writing
+from jaxrl_llm.errors import StorageError, UserError, brief, is_outage, writing
 
+T = TypeVar("T")
 _STALL_SECONDS = 300
+_RETRY_SECONDS = (1, 2, 4, 8, 15)
 
 
 def is_url(name: str | Path) -> bool:
@@ -27,7 +31,7 @@ def locate(name: str) -> Path:
     scheme, _, rest = name.partition("://")
     if scheme == "file":
         return Path(upath.UPath(name).path)
-    if "@" in rest.partition("/")[0] and scheme in ("http", "https", "ftp", "sftp"):  # it would go into config.json
+    if "@" in rest.partition("/")[0] and scheme in ("http", "https", "ftp", "sftp"):
         raise UserError(f"A {scheme}:// address can't hold a user or a password.")
     try:
         path = upath.UPath(f"gs://{rest}" if scheme == "gcs" else name, **_options(scheme))
@@ -67,7 +71,8 @@ def children(folder: Path) -> list[Path]:
 
 def append(path: Path, text: str) -> None:
     """To a local file."""
-    _write(path, text.encode(), "ab")
+    with storing(path):
+        _write(path, text.encode(), "ab")
 
 
 def replace(path: Path, content: str | bytes) -> None:
@@ -77,10 +82,14 @@ def replace(path: Path, content: str | bytes) -> None:
         with storing(path):
             _remote(path).fs.pipe_file(_remote(path).path, data)
         return
-    partial = path.with_name(f"{path.name}.partial")
-    _write(partial, data, "wb")
-    with storing(path):
-        partial.replace(path)
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")  # no user's file, or other writer's
+    try:
+        with storing(path):
+            _write(partial, data, "xb")
+            partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def remove(folder: Path) -> None:
@@ -101,7 +110,19 @@ def upload(local: Path, folder: Path, last: str = "") -> None:
 
 def download(file: Path, local: Path) -> None:
     local.parent.mkdir(parents=True, exist_ok=True)
-    _remote(file).fs.get_file(_remote(file).path, str(local))
+    retried(lambda: _remote(file).fs.get_file(_remote(file).path, str(local)))
+
+
+def retried(request: Callable[[], T]) -> T:
+    """Outlasts an outage of half a minute."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            return request()
+        except Exception as error:
+            if not is_outage(error):
+                raise
+        time.sleep(seconds)
+    return request()
 
 
 def files_under(folder: Path) -> dict[str, Path]:
@@ -116,7 +137,7 @@ def files_under(folder: Path) -> dict[str, Path]:
 def version_of(file: Path) -> str | None:
     """Changes whenever the file at a URL does. None if there is no such file; unlike `exists`, a failure raises."""
     try:
-        facts = _remote(file).fs.info(_remote(file).path)
+        facts = retried(lambda: _remote(file).fs.info(_remote(file).path))
     except FileNotFoundError as error:
         # fsspec reports any HTTP failure so. A bucket that can't be listed answers 403 for a missing file.
         if str(file).startswith("http") and getattr(error.__cause__, "status", None) not in (403, 404, 410):
@@ -146,7 +167,7 @@ def cache_folder(name: str) -> Path:
 
 
 def _write(path: Path, data: bytes, mode: str) -> None:
-    with storing(path), path.open(mode) as file:
+    with path.open(mode) as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())  # on disk before the checkpoint that follows it
