@@ -10,27 +10,27 @@ import logging
 import re
 import shutil
 import tempfile
-import urllib.request
 import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from jaxrl_llm import storage
+from jaxrl_llm.data.downloads import local_copy
 from jaxrl_llm.data.records import Columnar, Records, Spooled, not_json
 from jaxrl_llm.data.tables import read_table
 from jaxrl_llm.errors import UserError, brief
+from jaxrl_llm.safe_text import redact
 
 MAX_ROW_CHARACTERS = 2**26
-_DOWNLOAD_TIMEOUT_SECONDS = 60
 _CHUNK = 2**20
 _SEPARATORS = re.compile(r"[\s,]*")
 
 
 def read_file(path: Path | str, known_columns: Collection[str], encoding: str = "") -> Records:
     """`known_columns` tell a table's header from any title above it. An OSError means that it can't be read."""
-    name = str(path)
-    with _opened(path) as file:
+    name = redact(str(path))
+    with _opened(local_copy(path) if storage.is_url(path) else Path(path), name) as file:
         head = file.read(8)
         file.seek(0)
         if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
@@ -48,29 +48,24 @@ def read_file(path: Path | str, known_columns: Collection[str], encoding: str = 
 
 
 @contextlib.contextmanager
-def _opened(path: Path | str) -> Iterator[IO[bytes]]:
+def _opened(path: Path, name: str) -> Iterator[IO[bytes]]:
     """Seekable, and decompressed."""
     with contextlib.ExitStack() as stack:
 
         def copied(source: Any) -> IO[bytes]:
             copy = stack.enter_context(tempfile.TemporaryFile(prefix="jaxrl_llm-"))
             shutil.copyfileobj(source, copy, _CHUNK)
-            if getattr(source, "length", None):  # what a server promised, and didn't send
-                raise OSError("the download was cut short")
             copy.seek(0)
             return copy
 
-        if isinstance(path, str):
-            file = copied(stack.enter_context(urllib.request.urlopen(path, timeout=_DOWNLOAD_TIMEOUT_SECONDS)))
-        else:
-            file = stack.enter_context(path.open("rb"))
-            file = copied(file) if storage.is_url(path) or not file.seekable() else file
+        file: IO[bytes] = stack.enter_context(path.open("rb"))
+        file = file if file.seekable() else copied(file)
         is_gzip = file.read(2) == b"\x1f\x8b"
         file.seek(0)
         try:
             file = copied(gzip.GzipFile(fileobj=file)) if is_gzip else file
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise UserError(f"{path} is not a whole gzip file: {error}.") from error
+            raise UserError(f"{name} is not a whole gzip file: {error}.") from error
         yield file
 
 

@@ -13,7 +13,7 @@ from jaxrl_llm import storage
 from jaxrl_llm.data.files import read_file
 from jaxrl_llm.data.records import Listed, Records
 from jaxrl_llm.data.tasks import TASKS, reasoning_gym_task
-from jaxrl_llm.errors import UserError, brief, did_you_mean, needs_extra
+from jaxrl_llm.errors import ServerError, StorageError, UserError, brief, did_you_mean, is_outage, needs_extra
 
 _DATA_FILE = re.compile(r"[^._].*\.(jsonl?|ndjson|parquet|arrow|csv|tsv)(\.gz)?", re.IGNORECASE)
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(:([^:/[]|\[[^]]*\])*){0,2}")
@@ -27,7 +27,8 @@ def split_sources(text: str) -> list[str]:
         return [text]
     entries: list[str] = []
     for piece in text.split(","):
-        if entries and re.match(r"([\w.-]+=)?https?://.*\?", entries[-1]) and not storage.is_url(piece.strip()):
+        in_query = entries and re.match(r"([\w.-]+=)?https?://.*\?", entries[-1])
+        if in_query and not re.match(r"\s*([\w.-]+=)?\w+://", piece):
             entries[-1] += f",{piece}"
         elif piece.strip():
             entries.append(piece.strip())
@@ -48,12 +49,19 @@ def open_source(name: str, key: str, held_out: bool, known_columns: Collection[s
         if not _HUB_ID.fullmatch(name) or _DATA_FILE.fullmatch(name):
             raise FileNotFoundError("there is no such file")
         return [Listed(name, _from_the_hub(name, held_out))]
-    except UserError:
+    except (UserError, StorageError):
         raise
     except Exception as error:  # each cloud's client has its own
+        problem = f"{key}: can't read {name!r} ({brief(error)})."
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise StorageError(f"{problem} Its copies need room in TMPDIR, and a URL's in XDG_CACHE_HOME.") from error
+        if is_outage(error):
+            raise ServerError(f"{problem} Run the same command again once the server works.") from error
+        if getattr(error, "status", None) in (401, 403):
+            raise UserError(f"{problem} If its signature has expired, give the URL with a new one.") from error
         raise UserError(
-            f"{key}: can't read {name!r} ({brief(error)}). Give a file, a glob, a folder, a URL, a hub dataset's id, "
-            f"or a built-in task: {', '.join(TASKS)}.{did_you_mean(name, TASKS)}"
+            f"{problem} Give a file, a glob, a folder, a URL, a hub dataset's id, or a built-in task: "
+            f"{', '.join(TASKS)}.{did_you_mean(name, TASKS)}"
         ) from error
 
 
@@ -123,6 +131,7 @@ def _from_the_hub(name: str, held_out: bool) -> Any:
     subset, split = [*parts, "", ""][:2]
     with needs_extra("datasets", f"{name} is not a file or a folder, and a dataset on the hub"):
         import datasets
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would report each load to a server of its makers
     if not split:
         split = choose_split(name, "", datasets.get_dataset_split_names(repository, subset or None), held_out)
     return datasets.load_dataset(repository, subset or None, split=split)

@@ -18,6 +18,7 @@ from jaxrl_llm.data.locations import choose_split, open_source, split_sources
 from jaxrl_llm.data.records import Listed, Records
 from jaxrl_llm.data.rows import Row, make_row
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.safe_text import redact
 
 Source = str | Path | Iterable[Mapping[str, Any]]
 _CHECKED_IN_FULL = 50_000
@@ -136,7 +137,7 @@ def _with_name(entry: str) -> tuple[str, str]:
     """NAME=SOURCE, or else a source that is named after its file."""
     if (named := re.fullmatch(r"([\w.-]+)=(.+)", entry)) and not Path(entry.partition("/")[0]).exists():
         return named[1], named[2]
-    stem = entry.partition("?")[0].rstrip("/").rpartition("/")[2].partition(".")[0]
+    stem = redact(entry).partition("?")[0].rstrip("/").rpartition("/")[2].partition(".")[0]
     return re.sub(r"\W+", "_", stem).strip("_") or "rows", entry
 
 

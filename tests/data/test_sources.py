@@ -59,7 +59,8 @@ def test_any_row_is_accepted_intact_or_refused(record):
         assert row.prompt and row.columns == {name: value for name, value in record.items() if name != "prompt"}
 
 
-def test_a_url_is_downloaded(tmp_path):
+def test_a_url_is_downloaded(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (tmp_path / "rows.jsonl").write_text(TEXT, encoding="utf-8")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:

@@ -16,6 +16,7 @@ from tests import offline, tiny
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(storage, "_RETRY_SECONDS", [0])
 
 
 def copy_to(url, folder):
