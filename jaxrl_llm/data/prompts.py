@@ -3,12 +3,35 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxrl_llm.data.rows import Messages, Row
 from jaxrl_llm.data.sources import Dataset
 from jaxrl_llm.data.stream import RowStream, Unusable, first_rows
 from jaxrl_llm.errors import UserError
+
+_SLICE_CHARACTERS = 2**16
+_TOKENS_FROM_A_CUT = 64  # at most: a token that is cut in two may become several
+
+
+class Limit(NamedTuple):
+    tokens: int
+    reason: str  # for dropping a row that is over it
+
+    @classmethod
+    def of_prompts(cls, tokens: int) -> "Limit":
+        return cls(tokens, f"its prompt is longer than data.max_prompt_tokens={tokens}") if tokens else LONGEST
+
+    @classmethod
+    def of_rows(cls, tokens: int) -> "Limit":
+        return cls(tokens, f"it is longer than data.max_tokens={tokens}") if tokens else LONGEST
+
+    def check(self, tokens: int) -> None:
+        if tokens > self.tokens:
+            raise Unusable(self.reason, f" ({tokens} tokens)")
+
+
+LONGEST = Limit(2**20, f"it is longer than {2**20:,} tokens")  # where the config sets no limit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +50,12 @@ class PromptEncoder:
         is_added = first == [tokenizer.bos_token_id] and first != tokenizer.encode("a", add_special_tokens=False)[:1]
         self._bos = first if is_added else []
 
-    def __call__(self, row: Row) -> list[int]:
+    def __call__(self, row: Row, limit: Limit = LONGEST) -> list[int]:
         text = row.prompt if isinstance(row.prompt, str) else self.render(row, row.prompt, for_reply=True)
-        if not (ids := self.plain(row, text)):
+        if not (ids := self.plain(row, text, limit)):
             raise UserError(f"{row.where}: `prompt` has no tokens.")
-        return self.with_bos(ids)
+        limit.check(len(ids := self.with_bos(ids)))
+        return ids
 
     def render(self, row: Row, messages: Messages, for_reply: bool = False) -> str:
         if not self.tokenizer.chat_template:
@@ -45,23 +69,33 @@ class PromptEncoder:
                 messages, tools=tools, add_generation_prompt=for_reply, tokenize=False, **_template_arguments(row)
             )
 
-    def plain(self, row: Row, text: str) -> list[int]:
-        with _blaming(row):
-            ids = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    def plain(self, row: Row, text: str, limit: Limit | None = None) -> list[int]:
+        """Refuses text that is far over `limit`. The caller checks the exact length."""
+        if limit and len(text) > _SLICE_CHARACTERS:  # a tokenizer takes a hundred times its input's memory
+            at_least = 0
+            for start in range(0, len(text), _SLICE_CHARACTERS):
+                at_least += len(self._ids(row, text[start : start + _SLICE_CHARACTERS])) - _TOKENS_FROM_A_CUT
+                if at_least > limit.tokens:
+                    raise Unusable(limit.reason, f" ({len(text):,} characters)")
+        ids = self._ids(row, text)
         if max(ids, default=0) >= self._vocab_size:  # a gather would clamp it, silently
             raise UserError(f"{row.where}: the row has token {max(ids)}; the model's vocab_size is {self._vocab_size}.")
         return ids
 
-    def following(self, row: Row, before: str, text: str) -> list[int]:
+    def following(self, row: Row, before: str, text: str, limit: Limit | None = None) -> list[int]:
         """Alone, `text` may get a leading space from the tokenizer; in place, it may fuse with the end of `before`."""
         for context in (before, "\n"):
-            start, joint = self.plain(row, context), self.plain(row, context + text)
+            start, joint = self.plain(row, context), self.plain(row, context + text, limit)
             if joint[: len(start)] == start:
                 return joint[len(start) :]
         return self.plain(row, text)
 
     def with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
+
+    def _ids(self, row: Row, text: str) -> list[int]:
+        with _blaming(row):
+            return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
 class PromptStream(RowStream[Prompt]):
@@ -74,18 +108,13 @@ class PromptStream(RowStream[Prompt]):
         prepare: Callable[[Row], Row] = lambda row: row,
     ) -> None:
         def prompt(row: Row, cursor: int) -> Prompt:
-            ids = encode(row := prepare(row))
-            check_prompt_length(len(ids), max_tokens)
-            return Prompt(row, ids, cursor)
+            row = prepare(row)
+            return Prompt(row, encode(row, Limit.of_prompts(max_tokens)), cursor)
 
         for row in first_rows(dataset):
-            encode(prepare(row))
+            with contextlib.suppress(Unusable):
+                prompt(row, 0)
         super().__init__(dataset, prompt, shuffle_seed)
-
-
-def check_prompt_length(tokens: int, limit: int) -> None:
-    if tokens > limit:
-        raise Unusable(f"its prompt is longer than data.max_prompt_tokens={limit}", f" ({tokens} tokens)")
 
 
 def _template_arguments(row: Row) -> Mapping[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxrl_llm.data.packing import Example
-from jaxrl_llm.data.prompts import PromptEncoder, check_prompt_length
+from jaxrl_llm.data.prompts import Limit, PromptEncoder
 from jaxrl_llm.data.rows import Messages, Row, shared_start
 from jaxrl_llm.data.stream import Unusable
 from jaxrl_llm.errors import UserError
@@ -21,7 +21,7 @@ class ReplyEncoder:
     ) -> None:
         """A limit of 0 is none."""
         self._encode, self._stop_ids = encode, set(stop_ids)
-        self._max_prompt_tokens, self._max_tokens = max_prompt_tokens, max_tokens
+        self._prompt_limit, self._limit = Limit.of_prompts(max_prompt_tokens), Limit.of_rows(max_tokens)
         eos = encode.tokenizer.eos_token_id
         self._eos = list(stop_ids[:1]) if eos is None else [eos]
 
@@ -32,10 +32,10 @@ class ReplyEncoder:
             return [self._turns(row, row.prompt, reply) for reply in row.replies if not isinstance(reply, str)]
         texts = [reply for reply in row.replies if isinstance(reply, str)]
         if row.prompt:
-            prompt = self._encode(row)
-            start, wholes = len(prompt), [prompt + self._encode.following(row, row.prompt, text) for text in texts]
+            start = len(prompt := self._encode(row, self._prompt_limit))
+            wholes = [prompt + self._encode.following(row, row.prompt, text, self._limit) for text in texts]
         else:
-            wholes = [self._encode.with_bos(self._encode.plain(row, text)) for text in texts]
+            wholes = [self._ids(row, text, self._limit) for text in texts]
             start = shared_start(*wholes) if len(wholes) > 1 else 1
         wholes = [self._terminated(whole, start) for whole in wholes]
         if not start:
@@ -45,27 +45,28 @@ class ReplyEncoder:
     def whole(self, row: Row, reply: str | Messages) -> list[int]:
         """The prompt and a reply as one text, which is how reward models read them."""
         if isinstance(row.prompt, str):
-            ids = self._encode.with_bos(self._encode.plain(row, f"{row.prompt}{reply}"))
-            return self._terminated(ids, 0)
+            return self._terminated(self._ids(row, f"{row.prompt}{reply}", self._limit), 0)
         assert not isinstance(reply, str)
-        return self._encode.with_bos(self._encode.plain(row, self._encode.render(row, row.prompt + reply)))
+        return self._ids(row, self._encode.render(row, row.prompt + reply), self._limit)
 
     def judged(self, row: Row) -> list[list[int]]:
         """`whole` for each of the row's replies, within the limits."""
         self._check_replies(row)
+        if row.prompt:
+            self._encode(row, self._prompt_limit)
         wholes = [self.whole(row, reply) for reply in row.replies]
-        self._check_lengths(len(self._encode(row)) if row.prompt else 0, max(map(len, wholes)))
+        self._limit.check(max(map(len, wholes)))
         return wholes
 
     def steps(self, row: Row, separator: str) -> tuple[list[int], list[int]]:
         """The prompt and the steps, each tokenised alone and followed by `separator`; and where each step ends."""
         if not row.replies:
             raise Unusable("it has no steps, so there is nothing to score")
-        ids, ends = list(prompt := self._encode(row)), []
+        ids, ends = self._encode(row, self._prompt_limit), []
         for step in row.replies:
-            ids += self._encode.plain(row, str(step)) + self._encode.plain(row, separator)
+            ids += self._encode.plain(row, str(step), self._limit) + self._encode.plain(row, separator)
             ends.append(len(ids) - 1)
-        self._check_lengths(len(prompt), len(ids))
+        self._limit.check(len(ids))
         return ids, ends
 
     def _turns(self, row: Row, prompt: Messages, reply: Messages) -> list[Example]:
@@ -76,8 +77,9 @@ class ReplyEncoder:
             if messages[turn]["role"] != "assistant" or _is_blank(messages[turn]):
                 continue
             before = self._encode.render(row, messages[:turn], for_reply=True)
-            context = self._encode.with_bos(self._encode.plain(row, before))
-            written = self._encode.following(row, before, self._last_turn(row, messages[: turn + 1], before))
+            context = self._ids(row, before, self._limit if sequences else self._prompt_limit)
+            text = self._last_turn(row, messages[: turn + 1], before)
+            written = self._encode.following(row, before, text, self._limit)
             if not context or not written:
                 raise UserError(f"{row.where}: the model's chat template doesn't append an assistant's turn.")
             ids = context + self._up_to_the_stop(written)
@@ -92,7 +94,7 @@ class ReplyEncoder:
         *earlier, turn = messages
         after, content = self._encode.render(row, messages), turn.get("content", "")
         text = after[len(before) :]
-        is_faithful = after.startswith(before) and "".join(content.split()) in "".join(text.split())
+        is_faithful = after.startswith(before) and (content.strip() in text or _unspaced(content) in _unspaced(text))
         if turn.get("tool_calls"):
             without = self._encode.render(row, [*earlier, {"role": "assistant", "content": content}])
             if after == without or not after.startswith(before):
@@ -117,7 +119,8 @@ class ReplyEncoder:
         return ids if len(ids) > start and ids[-1] in self._stop_ids else ids + self._eos
 
     def _example(self, ids: list[int], spans: Sequence[tuple[int, int]], prompt_tokens: int) -> Example:
-        self._check_lengths(prompt_tokens, len(ids))
+        self._prompt_limit.check(prompt_tokens)
+        self._limit.check(len(ids))
         scored = np.zeros(len(ids), bool)
         for start, end in spans:
             scored[start:end] = True
@@ -132,11 +135,12 @@ class ReplyEncoder:
         if len(row.replies) == 2 and row.replies[0] == row.replies[1]:
             raise Unusable("`chosen` and `rejected` are identical")
 
-    def _check_lengths(self, prompt_tokens: int, tokens: int) -> None:
-        if self._max_prompt_tokens:
-            check_prompt_length(prompt_tokens, self._max_prompt_tokens)
-        if 0 < self._max_tokens < tokens:
-            raise Unusable(f"it is longer than data.max_tokens={self._max_tokens}", f" ({tokens} tokens)")
+    def _ids(self, row: Row, text: str, limit: Limit) -> list[int]:
+        return self._encode.with_bos(self._encode.plain(row, text, limit))
+
+
+def _unspaced(text: str) -> str:
+    return "".join(text.split())
 
 
 def _is_blank(message: dict) -> bool:

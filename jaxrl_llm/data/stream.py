@@ -30,6 +30,7 @@ class RowStream(Generic[T]):
     def __init__(self, dataset: Dataset, encode: Callable[[Row, int], T], shuffle_seed: int | None) -> None:
         self._dataset, self._encode, self._all = dataset, encode, dataset.ids
         self._reasons: dict[str, str] = {}  # for dropping, with the first row of each
+        self._dropped: set[int] = set()  # so that a huge row is measured once, and not in every epoch
         epoch = grain.MapDataset.source(self._all)
         self._ids = (epoch if shuffle_seed is None else epoch.shuffle(shuffle_seed)).repeat()
 
@@ -57,9 +58,12 @@ class RowStream(Generic[T]):
         return found
 
     def _at(self, cursor: int) -> T | None:
+        if (id := int(self._ids[cursor])) in self._dropped:
+            return None
         try:
-            return self._encode(row := self._dataset.rows[self._ids[cursor]], cursor)
+            return self._encode(row := self._dataset.rows[id], cursor)
         except Unusable as unusable:
+            self._dropped.add(id)
             if unusable.reason not in self._reasons:
                 self._reasons[unusable.reason] = f"{row.where}: {unusable}"
                 _log.warning("Dropped %s: %s. Such rows are counted in dropped_rows.", row.where, unusable)
