@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxrl_llm import storage
-from jaxrl_llm.errors import StorageError, UserError
-from jaxrl_llm.report.page import FILE_NAME, SIGNATURE, read_run, render
+from jaxrl_llm.errors import StorageError, UserError, failure
+from jaxrl_llm.report.page import FILE_NAME, read_run, render, write_page
+from jaxrl_llm.safe_text import for_terminal
 
 
 def main(flags: Sequence[str]) -> None:
@@ -25,9 +26,8 @@ def main(flags: Sequence[str]) -> None:
     output = storage.locate(args.output) if args.output else default
     page = render(runs)
     with _explained("write", output):
-        _check_replaceable(output)
-        storage.replace(output, page)
-    print(f"Wrote {output}")
+        write_page(output, page)
+    print(for_terminal(f"Wrote {output}"))
 
 
 @contextlib.contextmanager
@@ -38,8 +38,8 @@ def _explained(verb: str, path: Path) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, UserError) or not (isinstance(error, OSError) or storage.is_url(path)):
             raise
-        cause = error.__cause__ if isinstance(error, StorageError) else error  # its advice is about checkpoints
-        raise UserError(f"Can't {verb} {path}: {getattr(cause, 'strerror', None) or cause}") from error
+        cause = error.__cause__ if isinstance(error, StorageError) else error
+        raise failure(f"Can't {verb} {path}: {getattr(cause, 'strerror', None) or cause}", error) from error
 
 
 def _short_names(folders: Sequence[str]) -> dict[str, str]:
@@ -52,10 +52,3 @@ def _short_names(folders: Sequence[str]) -> dict[str, str]:
     while len({parts[-depth:] for parts in paths}) < len(paths):
         depth += 1
     return {given: "/".join(parts[-depth:]) for parts, given in paths.items()}
-
-
-def _check_replaceable(output: Path) -> None:
-    if output.exists():
-        with output.open("rb") as file:
-            if (head := file.read(1024)) and SIGNATURE not in head:
-                raise UserError(f"{output} exists, and is not a report. Remove it, or choose another --output.")

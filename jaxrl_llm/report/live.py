@@ -5,9 +5,8 @@ import math
 import time
 from collections.abc import Mapping
 
-from jaxrl_llm import storage
 from jaxrl_llm.report.loggers import RunInfo
-from jaxrl_llm.report.page import FILE_NAME, read_run, render
+from jaxrl_llm.report.page import FILE_NAME, read_run, render, write_page
 
 _SHARE_OF_TIME = 0.01
 _MIN_SECONDS_APART = 2.0  # a bucket takes one write a second to an object
@@ -29,7 +28,7 @@ class LiveReport:
     def _write(self) -> None:
         start = time.monotonic()
         try:
-            storage.replace(self._folder / FILE_NAME, render([read_run(self._folder, self._folder.name or "run")]))
+            write_page(self._folder / FILE_NAME, render([read_run(self._folder, self._folder.name or "run")]))
         except Exception as error:  # no page is worth a run
             if not self._has_warned:
                 logging.getLogger(__name__).warning("%s was not updated: %r. The run goes on.", FILE_NAME, error)

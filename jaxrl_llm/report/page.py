@@ -11,9 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxrl_llm import storage
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.report.completions import sample_completions
 from jaxrl_llm.report.curves import curve, read_series, time_spent
+from jaxrl_llm.safe_text import redact, redact_config
 
 FILE_NAME = "report.html"
 SIGNATURE = b'<meta name="generator" content="jaxrl_llm">'
@@ -24,7 +26,7 @@ def read_run(folder: Path, name: str) -> dict[str, Any]:
     config, lines = _read_config(folder), folder / "metrics.jsonl"
     metrics = read_series(lines.read_bytes() if lines.exists() else b"")
     return {
-        "name": name,
+        "name": redact(name),
         "config": config,
         "step": max((int(series.steps[-1]) for series in metrics.values()), default=0),
         "curves": {metric: curve(series) for metric, series in metrics.items()},
@@ -52,6 +54,15 @@ def render(runs: Sequence[Mapping[str, Any]]) -> str:
     return text.encode("utf-8", "replace").decode()  # a lone surrogate can't be written
 
 
+def write_page(path: Path, page: str) -> None:
+    """Replaces an earlier report, and no other file."""
+    if path.exists():
+        with path.open("rb") as file:
+            if (head := file.read(1024)) and SIGNATURE not in head:
+                raise UserError(f"{path} exists, and is not a report. Move it, or write the report elsewhere.")
+    storage.replace(path, page)
+
+
 def _read_config(folder: Path) -> dict[str, str]:
     """By dotted key, with the packages' versions."""
     path = folder / "config.json"
@@ -68,7 +79,7 @@ def _read_config(folder: Path) -> dict[str, str]:
                 f"{path} has format version {version}, and this release reads {_FORMAT_VERSION}. Upgrade jaxrl_llm."
             )
         case {"format_version": _, "config": dict(config)}:
-            return dict(_flatten(config | {"versions": record.get("versions", {})}))
+            return dict(_flatten(redact_config(config) | {"versions": record.get("versions", {})}))
     raise UserError(f"{path} is not a run's config. Name a run's folder, which is its workdir.")
 
 

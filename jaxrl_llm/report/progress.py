@@ -16,6 +16,7 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from jaxrl_llm.rollout.episodes import Episode
+from jaxrl_llm.safe_text import for_terminal
 
 _SHOWN = {"reward/mean": "reward", "loss": "loss", "kl": "kl", "entropy": "entropy", "rollout/length": "length"}
 _SHOWN |= {"env/turns": "turns", "accuracy": "accuracy", "margin": "margin"}
@@ -52,7 +53,7 @@ class Progress:
         self._stack.close()
 
     def note(self, text: str) -> None:
-        self._console.print(Text(text), soft_wrap=True)
+        self._console.print(Text(for_terminal(text)), soft_wrap=True)
 
     def remember(self, episodes: Sequence[Episode]) -> None:
         """Picks the samples to show: from the best reply to the worst."""

@@ -21,8 +21,8 @@ ANONYMOUS = {
     "FSSPEC_GS_TOKEN": "anon",
     "FSSPEC_GCS_TOKEN": "anon",
 }
-INSIDE = """
-import pathlib, shutil, subprocess, sys
+EMULATOR = """
+import pathlib, subprocess, sys
 from gcp_storage_emulator.handlers import objects
 from jaxrl_llm import storage
 from tests import tiny
@@ -39,9 +39,11 @@ objects.download = download
 from gcp_storage_emulator.server import create_server
 
 subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-inputs, output = map(pathlib.Path, sys.argv[1:3])
 server = create_server("127.0.0.1", 9023, in_memory=True, default_bucket="bucket")
 server.start()
+"""
+RESUME = """
+inputs, output = map(pathlib.Path, sys.argv[1:3])
 try:
     storage.upload(inputs, storage.locate("gs://bucket"))
     finish([*sys.argv[3:], "--config.steps=2"], devices=1)
@@ -53,24 +55,54 @@ try:
 finally:
     server.stop()
 """
+COUNT_EVENTS = """
+from gcp_storage_emulator.storage import Storage
+
+def create_file(self, bucket, name, content, *args, plain=Storage.create_file, **kwargs):
+    if "tfevents" in name:
+        print(len(content))
+    return plain(self, bucket, name, content, *args, **kwargs)
+
+Storage.create_file = create_file
+try:
+    done = tiny.run(sys.argv[1:])
+    assert done.returncode == 0, done.stderr
+finally:
+    server.stop()
+"""
 
 
-@pytest.mark.wide
-def test_two_hosts_train_from_and_into_a_bucket_and_one_resumes(model_folder, tmp_path):
+def beside_the_emulator(script, arguments, cache):
     unshare = ["unshare", "--net", "--uts", *(["--map-root-user"] if os.geteuid() else [])]
     has_tools = importlib.util.find_spec("gcp_storage_emulator") and shutil.which("unshare") and shutil.which("ip")
     if not has_tools or tiny.run([*unshare, "true"]).returncode:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the test-gcs extra, ip and a network namespace")
+    inside = ["sh", "-c", 'hostname localhost && exec "$@"', "sh", sys.executable, "-c", EMULATOR + script]
+    done = tiny.run(
+        [*unshare, *inside, *arguments], env=tiny.environment() | ANONYMOUS | {"XDG_CACHE_HOME": str(cache)}
+    )
+    assert done.returncode == 0, done.stderr.rpartition("-" * 40)[2]  # after the emulator's noise
+    return done.stdout
+
+
+@pytest.mark.wide
+def test_tensorboards_file_is_not_uploaded_again_at_each_step(model_folder, tmp_path):
+    write_rows(rows := tmp_path / "rows.jsonl", offline.rows("sft"))
+    settings = {"steps": 100, "data__train": rows, "log__loggers": "tensorboard"}
+    command = tiny.command(model_folder, "gs://bucket/run", "sft", **settings)
+    sizes = list(map(int, beside_the_emulator(COUNT_EVENTS, command, tmp_path / "cache").split()))
+    assert sizes[-1] > 100 * 200 and sum(sizes) < 10 * sizes[-1], f"{len(sizes)} uploads of {sum(sizes)} bytes"
+
+
+@pytest.mark.wide
+def test_two_hosts_train_from_and_into_a_bucket_and_one_resumes(model_folder, tmp_path):
     shutil.copytree(model_folder, tmp_path / "inputs" / "model")
     write_rows(tmp_path / "inputs" / "rows.jsonl", rows := offline.rows("sft"))
     settings = {"optimizer__name": "sgd", "optimizer__learning_rate": 0.3, "checkpoint__every": 1, "steps": 3}
     command = tiny.command(
         "gs://bucket/model", "gs://bucket/run", "sft", data__train="gs://bucket/rows.jsonl", **settings
     )
-    environment = tiny.environment() | ANONYMOUS | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
-    inside = ["sh", "-c", 'hostname localhost && exec "$@"', "sh", sys.executable, "-c", INSIDE]
-    done = tiny.run([*unshare, *inside, tmp_path / "inputs", run := tmp_path / "run", *command], env=environment)
-    assert done.returncode == 0, done.stderr.rpartition("-" * 40)[2]  # after the emulator's noise
+    beside_the_emulator(RESUME, [tmp_path / "inputs", run := tmp_path / "run", *command], tmp_path / "cache")
 
     local = fit(offline.config("sft", model_folder, tmp_path / "local", **settings), train_data=rows)
     assert update_error(run / "export", local.export, model_folder) < 1e-4

@@ -145,6 +145,14 @@ def test_the_page_follows_a_real_run(config, tmp_path):
     assert sorted(shown) == sorted(episode["completion"] for episode in tiny.rollouts(result.workdir, 2))
 
 
+def test_a_run_leaves_a_users_own_files_of_the_reports_names(config, tmp_path, caplog):
+    jaxrl_llm.fit(tiny.change(config, steps=0))
+    for name in (names := ["report.html", "report.html.partial", "config.json.partial"]):
+        (tmp_path / "run" / name).write_text("mine")
+    result = jaxrl_llm.fit(config)
+    assert [(result.workdir / name).read_text() for name in names] == ["mine"] * 3 and "not a report" in caplog.text
+
+
 def test_a_slow_disk_costs_a_hundredth_of_the_run(tmp_path, monkeypatch):
     now, writes = [0.0], itertools.count()
 
