@@ -13,6 +13,8 @@ from jaxrl_llm.config.methods import LOSS_TYPES, ONLINE_PAIRS
 from jaxrl_llm.config.schema import SCHEMA, default_config
 from jaxrl_llm.errors import UserError, did_you_mean
 
+_VLLM_TEMPERATURES = 0.01, 2.0
+
 
 def resolve(
     config: ConfigDict | Mapping[str, Any], custom_advantage: bool = False, training: bool = True
@@ -29,6 +31,15 @@ def resolve(
     elif training:
         _check_offline(config)
     return FrozenConfigDict(config)
+
+
+def check_vllm_temperature(key: str, temperature: float) -> None:
+    """vLLM refuses a higher one, and samples at its lowest in place of a lower."""
+    low, high = _VLLM_TEMPERATURES
+    if temperature and not low <= temperature <= high:
+        raise UserError(
+            f"{key}={temperature:g}: vLLM samples only from {low:g} to {high:g}. Change it, or set rollout.backend=jax."
+        )
 
 
 def profiled_steps(config: ConfigDict) -> list[int]:
@@ -149,6 +160,9 @@ def _check_online(config: ConfigDict, custom_advantage: bool) -> None:
         raise UserError("rollout.ignore_eos truncates every reply, so loss.mask_truncated would leave none. Unset one.")
     if rollout.top_k == 1:
         raise UserError("rollout.top_k=1 makes every reply of a group the same. Use 0, or at least 2.")
+    if rollout.backend == "vllm":
+        check_vllm_temperature("rollout.temperature", rollout.temperature)
+        check_vllm_temperature("eval.temperature", config.eval.temperature)
     if rollout.in_flight and not (rollout.backend == "vllm" and rollout.max_lag):
         raise UserError("rollout.in_flight needs rollout.backend=vllm and rollout.max_lag of at least 1.")
     if rollout.backend == "vllm" and (rollout.top_k or rollout.top_p < 1) and "sequence" in config.loss.correction:

@@ -18,6 +18,7 @@ from jaxrl_llm import storage
 from jaxrl_llm.algorithms.policy_gradient import as_example
 from jaxrl_llm.background import Poll
 from jaxrl_llm.config.keys import split_list
+from jaxrl_llm.config.validation import check_vllm_temperature
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.learner.online import Prompts
 from jaxrl_llm.learner.step import Learner
@@ -34,6 +35,7 @@ from jaxrl_llm.rollout.vllm.fleet import Options
 from jaxrl_llm.rollout.vllm.sampler import VllmSampler
 from jaxrl_llm.rollout.vllm.server import Facts
 from jaxrl_llm.rollout.vllm.transport import HttpTransport
+from jaxrl_llm.safe_text import redact
 
 _PROBE_STREAM, _PROBE_PROMPTS, _PROBE_TOKENS = 2, 4, 32
 
@@ -45,6 +47,8 @@ class SamplerSource:
         self._rollout = rollout = config.rollout
         self._max_prompt_tokens = config.data.max_prompt_tokens
         self._addresses, self._python, self._gpus = None, "", []
+        if rollout.backend == "vllm":  # for eval and generate, whose configs skip training's checks
+            check_vllm_temperature("eval.temperature", config.eval.temperature)
         is_listed = split_list(rollout.urls) or rollout.urls_file
         if rollout.backend == "vllm" and not is_listed and hosts.count() > 1 and visible_gpus():
             raise UserError("A run on several hosts doesn't start its own vLLM server. List some in rollout.urls.")
@@ -69,7 +73,7 @@ class SamplerSource:
         longest = self._max_prompt_tokens + new_tokens
         options = functools.partial(
             Options,
-            holder=f"{storage.absolute(folder)} on {socket.gethostname()}"[-500:],
+            holder=redact(f"{storage.absolute(folder)} on {socket.gethostname()}")[-500:],
             in_flight=rollout.in_flight,
             stall_seconds=rollout.stall_seconds,
             wait_seconds=rollout.wait_seconds,

@@ -1,4 +1,4 @@
-"""The plugin's HTTP routes. They sit under /v1, which is what vLLM's API key guards."""
+"""The plugin's HTTP routes, and the guards on all of the server's."""
 
 import argparse
 import asyncio
@@ -12,11 +12,12 @@ from starlette.datastructures import Headers, State
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.engine.protocol import EngineClient
+from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
 from jaxrl_llm.vllm_plugin import NAME, wire
 from jaxrl_llm.vllm_plugin.mirror import Refusal
 from jaxrl_llm.vllm_plugin.receiver import LEASE_SECONDS, Receiver
-from jaxrl_llm.vllm_plugin.serve import check_exposure
+from jaxrl_llm.vllm_plugin.serve import api_keys, check_exposure
 
 Run = Annotated[str, Header(alias=wire.RUN_HEADER, min_length=1, max_length=64)]
 Holder = Annotated[str, Body(embed=True, max_length=500)]
@@ -30,6 +31,8 @@ class Plugin:
         app.include_router(router)
         app.add_exception_handler(Refusal, lambda _, refusal: _reply(refusal))
         app.add_middleware(_OwnWeightsOnly)
+        if keys := api_keys(app.state.args.api_key):
+            app.add_middleware(_KeyRequired, keys)
 
     async def init_state(self, engine: EngineClient, state: State, args: argparse.Namespace) -> None:
         check_exposure(args.host, args.api_key)
@@ -82,6 +85,18 @@ async def stage(request: Request, run: Run, version: int, base: int | None = Non
 @router.post("/weights/{version}/commit")
 async def commit(request: Request, run: Run, version: int) -> None:
     await asyncio.shield(_receiver(request).commit(run, version))  # once begun it ends, whoever is still listening
+
+
+class _KeyRequired:
+    """vLLM asks for its key under /v1 and a few other paths, but also generates at /invocations."""
+
+    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
+        self._app, self._has_key = app, AuthenticationMiddleware(app, keys).verify_token
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_open = scope["type"] == "lifespan" or scope["path"].removeprefix(scope["root_path"]) == "/health"
+        app = self._app if is_open or self._has_key(Headers(scope=scope)) else _reply(Refusal(401, "it needs its key"))
+        await app(scope, receive, send)
 
 
 class _OwnWeightsOnly:

@@ -25,14 +25,21 @@ _FLAGS = {
     **dict.fromkeys(("--config-format", "--tokenizer-mode", "--load-format"), "hf"),
     "--api-server-count": "1",  # the mirror and the lease live in that process
 }
+_DEFAULTS = {
+    **dict.fromkeys(("VLLM_NO_USAGE_STATS", "HF_HUB_DISABLE_TELEMETRY"), "1"),
+    "VLLM_ENGINE_READY_TIMEOUT_S": "3600",  # its own ten minutes read 140 GB only from a fast disk
+}
+# Development mode adds routes that change the weights. The other front end has neither our routes nor our guard.
+_FIXED = {"VLLM_SERVER_DEV_MODE": "0", "VLLM_USE_RUST_FRONTEND": "0"}
 
 
 def serve(flags: Sequence[str]) -> NoReturn:
     arguments = vllm_arguments(flags)
     if not importlib.util.find_spec("vllm"):
         raise UserError("vLLM is not installed here. In a clone of jaxrl_llm, run: pip install '.[vllm]'")
+    os.environ.update(vllm_environment())  # before the hub's client is imported
     arguments += _text_only(arguments[1])
-    os.execve(sys.executable, [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments], vllm_environment())
+    os.execv(sys.executable, [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments])
 
 
 def vllm_arguments(flags: Sequence[str]) -> list[str]:
@@ -48,10 +55,13 @@ def vllm_arguments(flags: Sequence[str]) -> list[str]:
     ours, others = parser.parse_known_args(flags)
     if flags[0] != ours.model:
         parser.error("the model comes first, before any flag")
+    if "--grpc" in others:
+        parser.error("--grpc would serve without the plugin, and without asking for the key")
     check_exposure(ours.host, ours.api_key)
     return [
         *("serve", ours.model),
         *(word for pair in _FLAGS.items() for word in pair),
+        "--disable-uvicorn-access-log",  # a line for each request is gigabytes in a long run
         *(["--load-format", "dummy"] if ours.skip_load else []),
         *others,
         *(["--api-key", *ours.api_key] if ours.api_key else []),
@@ -90,12 +100,16 @@ def vllm_environment(environment: Mapping[str, str] = os.environ) -> dict[str, s
         points = importlib.metadata.entry_points()
         groups = (group for group in points.groups if group.startswith("vllm.") and group != "vllm.endpoint_plugins")
         plugins = ",".join(sorted(name for group in groups for name in points.select(group=group).names))
-    # Development mode adds routes that change the weights and take no key.
-    return {**environment, "VLLM_PLUGINS": f"{plugins},{NAME}".lstrip(","), "VLLM_SERVER_DEV_MODE": "0"}
+    return {**_DEFAULTS, **environment, **_FIXED, "VLLM_PLUGINS": f"{plugins},{NAME}".lstrip(",")}
+
+
+def api_keys(flag: Sequence[str] | None) -> list[str]:
+    """As vLLM finds them."""
+    return [key for key in flag or [os.environ.get("VLLM_API_KEY", "")] if key]
 
 
 def check_exposure(host: str | None, keys: Sequence[str] | None) -> None:
-    if not _is_loopback(host or "") and not any(keys or [os.environ.get("VLLM_API_KEY")]):
+    if not _is_loopback(host or "") and not api_keys(keys):
         raise UserError(
             f"--host {host or '0.0.0.0'} would let anyone who can reach this machine replace the weights. "
             "Set VLLM_API_KEY to a secret, here and for the trainer, or use --host 127.0.0.1."

@@ -16,7 +16,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl_llm import ServerError, UserError, fit
+from jaxrl_llm import ServerError, UserError, cli, fit
 from jaxrl_llm.rollout.vllm import local, transport
 from jaxrl_llm.rollout.vllm.addresses import Addresses, base_url
 from jaxrl_llm.rollout.vllm.memory import SnapshotMemory
@@ -149,11 +149,26 @@ def test_a_version_is_kept_while_it_has_work_and_its_delta_while_a_server_is_beh
     assert [versions.after(n).version for n in (2, 3, 4)] == [6, 6, 5]  # two such deltas outweigh a full sync
 
 
-def test_no_server_at_the_start_is_the_users_mistake(config):
+def test_no_server_at_the_start_is_an_outage(config):
     url, start = f"http://127.0.0.1:{free_port()}", time.monotonic()
-    with pytest.raises(UserError, match=f"(?s)No vLLM server has worked for 1 s.*{url}: Cannot connect"):
+    with pytest.raises(ServerError, match=f"(?s)No vLLM server has worked for 1 s.*{url}: Cannot connect"):
         fit(through(config, url, rollout__wait_seconds=1.0))
     assert time.monotonic() - start < 60
+
+
+@pytest.mark.parametrize(
+    ("command", "key", "value"),
+    [
+        ("train", "rollout.temperature", 2.5),
+        ("train", "rollout.temperature", 0.005),
+        ("train", "eval.temperature", 0.005),
+        ("generate", "eval.temperature", 3),
+    ],
+)
+def test_a_temperature_that_vllm_would_not_use_is_refused(model_folder, tmp_path, capsys, command, key, value):
+    settings = {"rollout.backend": "vllm", "rollout.server_python": "absent", key: value}
+    assert cli.main([command, *tiny.command(model_folder, tmp_path, **settings)[3:]]) == 2
+    assert f"{key}={value}: vLLM samples only from 0.01 to 2." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -175,8 +190,10 @@ def test_a_local_server_that_cant_start_says_why(config, tmp_path):
     broken.write_text('#!/bin/sh\n[ "$1" = -c ] || { echo "ValueError: no room for $*"; exit 3; }\n')
     broken.chmod(0o755)
     through(config, rollout__server_python=str(broken), rollout__server_flags="--seed '$(1)'")
-    with pytest.raises(ServerError, match=r"(?s)status 3.*vllm\.log.*no room .*--max-model-len 72 --seed \$\(1\)"):
-        fit(config)
+    for _ in range(2):
+        with pytest.raises(ServerError, match=r"(?s)status 3.*vllm\.log.*no room .*-len 72 --seed \$\(1\)") as failed:
+            fit(config)
+    assert str(failed.value).count("no room") == 1 and (tmp_path / "run/vllm.log").read_text().count("no room") == 2
 
 
 @pytest.mark.parametrize("ending", ["terminate", "parent"])

@@ -23,6 +23,8 @@ class Proxy:
     def __init__(self, target, tls=None):
         self.on_upload = self.on_choice = lambda given: given
         self.completions, self.uploads, self.is_down = [], [], False
+        self.load_seconds = 0  # added to each commit, during which no token passes
+        self._loading = asyncio.Lock()
         self._target, self._tls, self._port = target, tls, free_port()
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._port}"
 
@@ -66,6 +68,9 @@ class Proxy:
             body = self.on_upload(body)
         if request.path == "/v1/completions":
             self.completions.append(json.loads(body))
+        if request.path.endswith("/commit"):
+            async with self._loading:
+                await asyncio.sleep(self.load_seconds)
         headers = {k: v for k, v in request.headers.items() if k.lower() not in ("content-length", "transfer-encoding")}
         url = self._target + request.path_qs
         async with self._session.request(request.method, url, data=body, headers=headers) as upstream:
@@ -76,5 +81,7 @@ class Proxy:
                     event = json.loads(line[6:])
                     self.on_choice(event["choices"][0])
                     line = f"data: {json.dumps(event)}\n".encode()
+                    async with self._loading:
+                        pass
                 await response.write(line)
             return response

@@ -222,3 +222,12 @@ def test_servers_that_come_back_in_time_carry_the_run_on(config, proxy):
     result = fit(through(config, proxy.url, steps=4, **FAST), train_data=ROWS, loggers=[AtStep({2: go_for_a_while})])
     assert_on_policy(result, 4)
     assert tiny.checkpoints(config.workdir) == [2, 4]
+
+
+@pytest.mark.wide
+def test_a_large_models_slow_load_is_no_stall(config, proxy, monkeypatch, caplog):
+    monkeypatch.setattr("jaxrl_llm.rollout.vllm.server._SLOWEST_LOAD", 5000, raising=False)  # about 14 s for this model
+    proxy.load_seconds = 4
+    settings = {"rollout__stall_seconds": 2.0, "rollout__wait_seconds": 10.0, "rollout__in_flight": True}
+    result = fit(through(config, proxy.url, steps=3, rollout__max_lag=1, rollout__max_new_tokens=64, **settings))
+    assert result.steps_trained == 3 and "left out" not in caplog.text

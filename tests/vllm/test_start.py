@@ -1,13 +1,17 @@
 """What the start of a run refuses, and what it warns of."""
 
+import json
+import os
 import subprocess
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 import pytest
 
-from jaxrl_llm import UserError, fit
+from jaxrl_llm import ServerError, UserError, fit
 from tests import tiny
-from tests.vllm.servers import REQUESTS, ROWS, SAMPLING, SCRIPTS, connect, largest_gap, through, wait_until
+from tests.vllm.servers import KEY, REQUESTS, ROWS, SAMPLING, SCRIPTS, connect, largest_gap, through, wait_until
 
 
 def test_the_servers_environment_has_no_jax():
@@ -20,6 +24,36 @@ def test_a_wrong_key(config, server, monkeypatch, key):
     monkeypatch.setenv("VLLM_API_KEY", key)
     with pytest.raises(UserError, match=r"refused the API key\. Set VLLM_API_KEY"):
         fit(through(config, server.url))
+
+
+def test_every_route_but_health_needs_the_key(server):
+    def ask(method, path, key="", body=None):
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+        request = urllib.request.Request(server.url + path, body and json.dumps(body).encode(), headers, method=method)
+        try:
+            return urllib.request.urlopen(request, timeout=60)
+        except urllib.error.HTTPError as error:
+            return error
+
+    listed = json.load(ask("GET", "/openapi.json", KEY))["paths"]
+    routes = {(method.upper(), path) for path, methods in listed.items() for method in methods}
+    routes |= {("GET", "/docs"), ("GET", "/openapi.json"), ("GET", "/metrics")}
+    assert {("POST", "/invocations"), ("POST", "/tokenize")} <= routes
+    assert {route for route in routes if ask(*route, key="wrong").status != 401} == {("GET", "/health")}
+    assert ask("POST", "/invocations", KEY, {"prompt": "sun", "max_tokens": 1}).status == 200
+
+
+def test_serve_turns_usage_statistics_off(model_folder, tmp_path):
+    """Only a GPU's worker sends them, so vLLM's switch is read in the process that would become the server."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\n"
+        "if 'vllm.entrypoints.cli.main' in sys.orig_argv:\n"
+        "    from vllm.usage.usage_lib import is_usage_stats_enabled\n"
+        "    print('enabled:', is_usage_stats_enabled(), flush=True)\n"
+        "    os._exit(0)\n"
+    )
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}:{tiny.ROOT}", "VLLM_CONFIG_ROOT": str(tmp_path)}
+    assert "enabled: False" in tiny.run([SCRIPTS / "serve", model_folder, "0"], env=environment).stdout
 
 
 def test_a_server_without_our_routes_or_listed_twice(config, server):
@@ -64,8 +98,8 @@ def test_a_live_run_keeps_its_server_and_a_killed_one_frees_it_at_once(config, s
     model, params, _ = two_versions
     with connect(model, server.url, holder="the first") as sampler:
         sampler.sync(params, 0)
-        with pytest.raises(UserError, match="in use by another run, the first"):
-            fit(through(config, server.url))
+        with pytest.raises(ServerError, match="in use by another run, the first"):  # which may be a dead one
+            fit(through(config, server.url, rollout__wait_seconds=2.0))
         assert largest_gap(model, params, sampler.submit(REQUESTS, SAMPLING).result(60)) < 1e-3
 
     workdir = Path(config.workdir + "-killed")

@@ -30,8 +30,15 @@ def test_an_address_that_others_can_reach_needs_a_key(host, monkeypatch):
 
 def test_the_plugin_joins_the_others_and_development_mode_is_off():
     environment = vllm_environment({"VLLM_PLUGINS": "mine", "VLLM_SERVER_DEV_MODE": "1"})
-    assert environment == {"VLLM_PLUGINS": "mine,jaxrl_llm", "VLLM_SERVER_DEV_MODE": "0"}
+    assert environment.items() >= {"VLLM_PLUGINS": "mine,jaxrl_llm", "VLLM_SERVER_DEV_MODE": "0"}.items()
     assert "jaxrl_llm" in vllm_environment({})["VLLM_PLUGINS"].split(",")
+
+
+def test_no_front_end_without_the_guard_is_served(capsys):
+    assert vllm_environment({"VLLM_USE_RUST_FRONTEND": "1"})["VLLM_USE_RUST_FRONTEND"] == "0"
+    with pytest.raises(SystemExit, match="2"):
+        vllm_arguments(["model", "--grpc"])
+    assert "--grpc would serve without" in capsys.readouterr().err
 
 
 def test_without_vllm_it_says_what_to_install_and_it_never_imports_jax():

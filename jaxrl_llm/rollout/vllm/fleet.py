@@ -182,6 +182,7 @@ class Fleet:
             snapshot = versions.after(replica.staged)
             assert snapshot
             replica.staged = version = snapshot.version
+            size = snapshot.nbytes
             with self._timed(server):
                 sent = await snapshot.stage(server)
             self.sent_bytes += sent
@@ -190,7 +191,9 @@ class Fleet:
             if version < versions.oldest:
                 continue
             with self._timed(server):
-                await server.post(f"weights/{version}/commit")
+                replica.is_loading = True
+                await server.commit(version, size)
+                replica.is_loading = False
             if self._errors.pop(server.url, None) and not self.is_starting:
                 _log.warning("The vLLM server at %s has joined, with the weights of step %d.", server.url, version)
             replica.version, replica.heard = version, time.monotonic()
@@ -229,7 +232,7 @@ class Fleet:
                 f"No vLLM server has worked for {seconds:g} s (rollout.wait_seconds), of {self.options.addresses}."
                 f"{reasons}\nStart one with `jaxrl-llm serve MODEL`, or correct the address, and run the same command."
             )
-            self._fail(ServerError(message) if self.first else UserError(message))
+            self._fail(ServerError(message))
 
     def _fail(self, error: Exception) -> None:
         self._failure = self._failure or error

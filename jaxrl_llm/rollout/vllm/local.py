@@ -19,7 +19,7 @@ from jaxrl_llm.parallel.gpus import visible_gpus
 from jaxrl_llm.rollout.vllm.command import START_SECONDS
 
 _STOP_SECONDS = 30
-_LOG_LINES = 15
+_LOG_LINES, _LOG_BYTES = 15, 2**20
 
 
 def trainer_share(server_share: float) -> float:
@@ -100,7 +100,8 @@ class LocalServer:
         if gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         serve = [*command, "--host", "127.0.0.1", "--port", str(port)]
-        with writing(log), log.open("wb") as output:
+        with writing(log), log.open("ab") as output:  # an earlier start's lines may say why it ended
+            self._log_start = output.tell()
             self._guard = subprocess.Popen(
                 [sys.executable, "-I", str(Path(__file__).with_name("guard.py")), str(os.getpid()), *serve],
                 env=environment,
@@ -117,7 +118,9 @@ class LocalServer:
             problem = f"didn't start in {START_SECONDS} s"
         else:
             return
-        lines = self._log.read_text(errors="replace").splitlines()
+        with self._log.open("rb") as file:
+            file.seek(max(self._log_start, self._log.stat().st_size - _LOG_BYTES))
+            lines = file.read().decode(errors="replace").splitlines()
         errors = [line for line in lines if "Error" in line or "error:" in line]
         shown = "\n".join(line[:300] for line in (errors or lines)[-_LOG_LINES:])
         raise ServerError(f"The local vLLM server {problem}. From {self._log}:\n{shown}")

@@ -18,6 +18,7 @@ class Replica:
         self.version: int | None = None  # that it samples from; it gets work only once it has one
         self.replies: set[Reply] = set()  # assigned and unfinished
         self.requests = 0  # open
+        self.is_loading = False  # its replies are paused meanwhile
         self.has_finished_one = False
         self.error: BaseException | None = None
         self.ended = asyncio.Event()
@@ -37,7 +38,7 @@ class Replica:
     async def watch(self) -> None:
         """A token for any request is progress: the others may only be queueing."""
         seconds = self.server.stall_seconds
-        while not (self.requests and time.monotonic() - self.heard > seconds):
+        while self.is_loading or not (self.requests and time.monotonic() - self.heard > seconds):
             await asyncio.sleep(min(seconds / 4, 1))
         raise ServerError(f"it sent no token for {seconds:g} s (rollout.stall_seconds)")
 

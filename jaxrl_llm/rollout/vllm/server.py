@@ -15,6 +15,7 @@ from jaxrl_llm.vllm_plugin import wire
 
 _CLAIM_SECONDS = 20
 _HOLD_SECONDS = 10  # how long the server keeps a `hold` waiting
+_SLOWEST_LOAD = 10**8  # bytes a second, from a server's memory into its model
 
 
 class Unsuitable(ServerError):
@@ -76,6 +77,10 @@ class Server:
         while True:
             await self.post("hold", {"holder": holder}, _HOLD_SECONDS + self.stall_seconds)
 
+    async def commit(self, version: int, size: int) -> None:
+        """The server is silent while it loads, which takes a large model minutes. `hold` notices one that has gone."""
+        await self.post(f"weights/{version}/commit", seconds=self.stall_seconds + size // _SLOWEST_LOAD)
+
     async def post(self, route: str, body: Any = None, seconds: float | None = None) -> Any:
         seconds = seconds or self.stall_seconds
         with _failures(f"no answer to {route} in {seconds:g} s"):
@@ -136,7 +141,7 @@ def _error(status: int, body: bytes) -> ServerError:
         return Unsuitable("it refused the API key. Set VLLM_API_KEY to the server's")
     if status in (404, 405) or 300 <= status < 400:
         return Unsuitable(f"it doesn't have jaxrl_llm's routes (HTTP {status}). Start it with `jaxrl-llm serve MODEL`")
-    return Unsuitable(message) if status in (409, 422) else ServerError(f"{message} (HTTP {status})")
+    return Unsuitable(message) if status == 422 else ServerError(f"{message} (HTTP {status})")
 
 
 def _message(reply: Any) -> str:

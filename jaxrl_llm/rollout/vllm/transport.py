@@ -32,6 +32,10 @@ class Snapshot(Protocol):
     @property
     def version(self) -> int: ...
 
+    @property
+    def nbytes(self) -> int:
+        """Of the whole model."""
+
     async def stage(self, server: Server) -> int:
         """Readies these weights on the server, which goes on sampling from its old ones. Returns the bytes sent."""
 
@@ -57,6 +61,10 @@ class HostSnapshot:
     base: int | None
     delta: list[Future[wire.Frame]]  # from the version `base`
 
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.tensors) * wire.ITEM_BYTES[self.dtype]
+
     async def stage(self, server: Server) -> int:
         route = f"weights/{self.version}"
         holds = (await server.post(f"{route}/announce", {"dtype": self.dtype, "tensors": self.tensors}))["holds"]
@@ -67,8 +75,7 @@ class HostSnapshot:
             return sum(frame.result().nbytes for frame in self.delta)
         if not self.whole:
             raise ServerError("it lost the weights that it was catching up from")
-        values = sum(math.prod(shape) for _, shape in self.tensors)
-        size = values * wire.ITEM_BYTES[self.dtype] + len(self.whole) * wire.HEADER_BYTES
+        size = self.nbytes + len(self.whole) * wire.HEADER_BYTES
         await server.put(route, _body(self.whole), size)
         return size
 
