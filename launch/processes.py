@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import math
 import os
+import re
 import shlex
 import signal
 import socket
@@ -14,6 +15,8 @@ import time
 from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Self
+
+from jaxrl_llm.safe_text import for_terminal, redact
 
 TRAIN = ("-m", "jaxrl_llm.train")
 FINISHED, MISTAKE, INTERRUPTED, STOPPED = 0, 2, 130, 143  # the trainer's exit statuses
@@ -26,8 +29,7 @@ class Command:
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)  # dry runs print these: no secrets
 
     def __str__(self) -> str:
-        variables = (f"{name}={shlex.quote(value)}" for name, value in self.variables.items())
-        return " ".join([*variables, shlex.join(self.words)])
+        return " ".join([*(f"{name}={shown([value])}" for name, value in self.variables.items()), shown(self.words)])
 
 
 class Children:
@@ -74,6 +76,18 @@ class Children:
             process.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
 
 
+def shown(words: Sequence[str]) -> str:
+    """One line that bash reads as these words, but for their secrets."""
+
+    def quoted(word: str) -> str:
+        if word.isprintable():
+            return shlex.quote(word)
+        return "$'" + re.sub(rb"[^ -~]|['\\]", lambda byte: b"\\x%02x" % ord(byte[0]), os.fsencode(word)).decode() + "'"
+
+    # Redacted together, since a key may be the word after its flag. No argument can hold a NUL.
+    return " ".join(map(quoted, redact(" \0".join(words)).split(" \0")))
+
+
 def shell_status(returncode: int) -> int:
     return 128 - returncode if returncode < 0 else returncode
 
@@ -90,7 +104,7 @@ def free_ports(count: int) -> list[int]:
 
 
 def say(message: str) -> None:
-    print(f"launch: {message}", file=sys.stderr, flush=True)
+    print(for_terminal(f"launch: {message}"), file=sys.stderr, flush=True)
 
 
 def _die_with_parent() -> None:

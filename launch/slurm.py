@@ -16,7 +16,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from processes import FINISHED, MISTAKE, STOPPED, say, shell_status
+from processes import FINISHED, MISTAKE, STOPPED, say, shell_status, shown
 from slurm_roles import Node, Role, assign
 from sweeps import Run, count, new_parser, run_launcher
 
@@ -174,7 +174,7 @@ def _own_run(runs: Sequence[Run]) -> Run:
 
 
 def _show(run: Run, trainers: Sequence[Role], servers: Sequence[Role]) -> None:
-    print(f"# {run.config.workdir!r}")
+    print(f"# {shown([run.config.workdir])}")
     for role in (*trainers, *servers):
         print(f"{role.command}  # {role.node}, task {role.task}", flush=True)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import glob
 import hashlib
 import itertools
 import re
@@ -15,11 +16,17 @@ from ml_collections import ConfigDict, FrozenConfigDict
 
 from jaxrl_llm import storage
 from jaxrl_llm.config.flags import parse_flags
-from jaxrl_llm.config.loading import bundled_configs, get_config, override, parse
+from jaxrl_llm.config.loading import bundled_configs, flatten, get_config, override, parse
 from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.errors import UserError, exit_status
+from jaxrl_llm.safe_text import for_terminal
 
 CLONE = Path(__file__).resolve().parents[1]
+_KEYS_OF_FILES = (
+    *("model.name", "model.adapter", "reference.name", "teacher.name", "critic.name", "checkpoint.fork"),
+    *("data.train", "data.eval", "data.chat_template", "rollout.urls_file", "env.name", "env.tools", "env.parser"),
+    *("reward.functions", "loss.type", "loss.advantage", "log.loggers"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +50,24 @@ class Run:
         is_sent = not Path(name).is_absolute() and ".." not in Path(name).parts and Path.cwd() == CLONE
         if name not in bundled_configs() and not is_sent:
             raise UserError(f"--config={name}: only {CLONE} is sent. Launch from there, with a relative path in it.")
+
+    def named_files(self) -> set[Path]:
+        """Those of the clone that the config names: as a path, a pattern, NAME=PATH, PATH:NAME or MODULE:NAME."""
+        values, patterns = flatten(self.config), [parse_flags(self.flags)[0]]
+        for entry in (entry.strip() for key in _KEYS_OF_FILES for entry in values[key].split(",")):
+            for name in (entry, entry.partition("=")[2]):
+                path, colon, _ = name.partition(":")
+                patterns += [path, path.replace(".", "/") + ".py"] if colon else [path]
+        return {file for pattern in patterns for file in files_matching(pattern)}
+
+
+def files_matching(pattern: str) -> set[Path]:
+    """Within the clone, and relative to it. A folder or a wildcard takes in no hidden file."""
+    if not pattern or Path(pattern).is_absolute() or ".." in Path(pattern).parts:
+        return set()
+    patterns = (each + ending for each in (pattern, glob.escape(pattern)) for ending in ("", "/**"))
+    found = (name for each in patterns for name in glob.glob(each, root_dir=CLONE, recursive=True))
+    return {Path(name) for name in found if (CLONE / name).is_file()}
 
 
 def new_parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -74,7 +99,7 @@ def run_launcher(parser: argparse.ArgumentParser, launch: Callable[[argparse.Nam
         try:
             sys.exit(launch(options, expand(flags, options.sweep)))
         except subprocess.SubprocessError as error:
-            sys.exit(f"error: {error}")
+            sys.exit(for_terminal(f"error: {error}"))
 
     sys.exit(exit_status(command, sys.argv[1:]))
 

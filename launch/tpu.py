@@ -20,14 +20,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from processes import FINISHED, MISTAKE, STOPPED, TRAIN, say, telling_status
-from sweeps import CLONE, Run, count, new_parser, run_launcher
+from processes import FINISHED, MISTAKE, STOPPED, TRAIN, say, shown, telling_status
+from sweeps import CLONE, Run, count, files_matching, new_parser, run_launcher
 
 from jaxrl_llm.config.keys import split_list
-from jaxrl_llm.errors import UserError
+from jaxrl_llm.errors import ServerError, UserError
+from jaxrl_llm.safe_text import KEY_VARIABLES
 
 _BUNDLE, _WORKER = "jaxrl-llm.tar.gz", "bash jaxrl-llm/code/launch/tpu_worker.sh"
-_SECRETS = ("VLLM_API_KEY", "HF_TOKEN", "WANDB_API_KEY", "JUDGE_API_KEY")
 _LABEL = "jaxrl-llm"
 _LOST = ("SUSPENDING", "SUSPENDED", "FAILED", "DELETING")
 _COMMAND_SECONDS = 1800
@@ -62,7 +62,11 @@ class Tpu:
 
     def claim(self) -> None:
         """Refuses a TPU of this name that the launcher had no part in, since it would delete it at the end."""
-        if resource := self._find(tries=1):
+        try:
+            resource = self._find(tries=1)
+        except ServerError as error:
+            raise UserError("gcloud can't list the TPUs. Check its login, --project and --zone.") from error
+        if resource:
             node = resource["tpu"]["nodeSpec"][0]["node"]
             if _LABEL not in node.get("labels", {}):
                 raise UserError(f"{self._name} exists, and this launcher didn't make it. Choose another name.")
@@ -76,9 +80,9 @@ class Tpu:
         deadline, requested = time.monotonic() + self._options.wait_hours * 3600, False
         while (state := self.state()) != "ACTIVE":
             if time.monotonic() > deadline:
-                raise UserError(f"No TPU within --wait-hours={self._options.wait_hours}. Try another zone or type.")
+                raise ServerError(f"No TPU within --wait-hours={self._options.wait_hours}. Try another zone or type.")
             if state == "FAILED" and requested:
-                raise UserError(f"The request for {self._name} failed: {self._find().get('state')}")
+                raise ServerError(f"The request for {self._name} failed: {self._find().get('state')}")
             if state is None:
                 say(f"Requesting {self._name}, and waiting for it.")
                 requested = True
@@ -94,7 +98,7 @@ class Tpu:
             if self.state() is None or self.call(self.delete_command()) == 0:
                 return
             time.sleep(self._options.poll_seconds)
-        raise UserError(f"{self._name} is still there, and may be billed. Run: {shlex.join(self.delete_command())}")
+        raise ServerError(f"{self._name} is still there, and may be billed. Run: {shlex.join(self.delete_command())}")
 
     def stop_trainer(self) -> None:
         """It outlives its connection, and saves when it is stopped."""
@@ -130,7 +134,7 @@ class Tpu:
             with contextlib.suppress(subprocess.SubprocessError):
                 output = subprocess.check_output(command, stdin=subprocess.DEVNULL, timeout=120, start_new_session=True)
                 return next((each for each in json.loads(output) if each["name"].endswith(f"/{self._name}")), {})
-        raise UserError(f"gcloud can't list the TPUs. If {self._name} exists: {shlex.join(self.delete_command())}")
+        raise ServerError(f"gcloud can't list the TPUs. If {self._name} exists: {shlex.join(self.delete_command())}")
 
     def _gcloud(self, *words: str) -> list[str]:
         return ["gcloud", "compute", "tpus", *words, *self._where, "--quiet"]
@@ -138,23 +142,26 @@ class Tpu:
 
 def launch(options: argparse.Namespace, runs: Sequence[Run]) -> int:
     _check(options, runs)
-    tpu = Tpu(options)
+    tpu, files = Tpu(options), _files_to_send(runs, options.include)
+    variables = [name for name in dict.fromkeys([*KEY_VARIABLES, *options.env]) if name in os.environ]
+    if variables:
+        say(f"Sending the variables {', '.join(variables)}.")
     if options.dry_run:
-        print(*map(shlex.join, [tpu.create_command(), *_setup(tpu, Path(_BUNDLE), runs, options.extras)]), sep="\n")
+        print(*map(shown, [tpu.create_command(), *_setup(tpu, Path(_BUNDLE), runs, options.extras)]), sep="\n")
         for point, run in enumerate(runs):
-            print(shlex.join(tpu.ssh_command(f"{_WORKER} run {point} ATTEMPT")))
-            print(f"# which runs: {shlex.join(['python', *TRAIN, *run.flags])}")
-        print("# --keep leaves the TPU." if options.keep else shlex.join(tpu.delete_command()))
+            print(shown(tpu.ssh_command(f"{_WORKER} run {point} ATTEMPT")))
+            print(f"# which runs: {shown(['python', *TRAIN, *run.flags])}")
+        print("# --keep leaves the TPU." if options.keep else shown(tpu.delete_command()))
         return FINISHED
     if not shutil.which("gcloud"):
         raise UserError("gcloud is not on PATH. Install the Google Cloud CLI.")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED))
     with tempfile.TemporaryDirectory() as folder:
-        setup = _setup(tpu, _pack(Path(folder, _BUNDLE), runs), runs, options.extras)
+        setup = _setup(tpu, _pack(Path(folder, _BUNDLE), runs, files, variables), runs, options.extras)
         tpu.claim()  # a wrong zone or login fails here too, before there is anything to clean up
         try:
             return telling_status([_train(tpu, setup, point, options.retries) for point in range(len(runs))])
-        except (KeyboardInterrupt, SystemExit, UserError):
+        except (KeyboardInterrupt, SystemExit, UserError, ServerError):
             say("Saving, then stopping.")
             tpu.stop_trainer()
             raise
@@ -200,20 +207,37 @@ def _setup(tpu: Tpu, bundle: Path, runs: Sequence[Run], extras: str) -> list[lis
     return [tpu.copy_command(bundle), tpu.ssh_command(" && ".join(steps))]
 
 
-def _pack(bundle: Path, runs: Sequence[Run]) -> Path:
-    """Flags and secrets travel in files, so no shell reads them and no command line shows them."""
-    git = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+def _files_to_send(runs: Sequence[Run], included: Sequence[str]) -> list[Path]:
+    """Any other file may hold a secret, so it goes only when it is named."""
+    tracked, untracked = _listed("--cached"), _listed("--others", "--exclude-standard")
+    files = {file for file in tracked if not any(part.startswith(".") for part in file.parts)}
+    files |= (tracked | untracked) & {file for run in runs for file in run.named_files()}
+    for pattern in included:
+        if not (matches := files_matching(pattern)):
+            raise UserError(f"--include={pattern}: there is no such file in {CLONE}. Give a path relative to that.")
+        files |= matches
+    if left_out := sorted(map(str, untracked - files)):
+        names = ", ".join(left_out[:10]) + ", ..." * (len(left_out) > 10)
+        say(f"Not sending what git doesn't track: {names}. --include=PATH sends one.")
+    return sorted(files)
+
+
+def _listed(*flags: str) -> set[Path]:
     try:
-        names = os.fsdecode(subprocess.check_output(git, cwd=CLONE, timeout=120)).split("\0")
+        names = os.fsdecode(subprocess.check_output(["git", "ls-files", "-z", *flags], cwd=CLONE, timeout=120))
     except (OSError, subprocess.SubprocessError) as error:
         raise UserError(f"git lists the files to send, and failed in {CLONE}: {error}") from error
+    return {Path(name) for name in names.split("\0") if (CLONE / name).is_file()}
+
+
+def _pack(bundle: Path, runs: Sequence[Run], files: Sequence[Path], variables: Sequence[str]) -> Path:
+    """Flags and secrets travel in files, so no shell reads them and no command line shows them."""
     lists: dict[str, Iterable[str]] = {f"runs/{point}": [*TRAIN, *run.flags] for point, run in enumerate(runs)}
-    lists["secrets"] = [f"{name}={os.environ[name]}" for name in _SECRETS if name in os.environ]
+    lists["secrets"] = [f"{name}={os.environ[name]}" for name in variables]
     bundle.touch(0o600)
     with tarfile.open(bundle, "w:gz", dereference=True) as archive:
-        for name in names:
-            if (CLONE / name).is_file():
-                archive.add(CLONE / name, f"jaxrl-llm/code/{name}")
+        for file in files:
+            archive.add(CLONE / file, f"jaxrl-llm/code/{file}")
         for name, words in lists.items():
             content, entry = os.fsencode("".join(f"{word}\0" for word in words)), tarfile.TarInfo(f"jaxrl-llm/{name}")
             entry.size, entry.mode, entry.mtime = len(content), 0o600, int(time.time())
@@ -226,6 +250,8 @@ def _check(options: argparse.Namespace, runs: Sequence[Run]) -> None:
         raise UserError(f"--name={options.name!r}: a TPU's name has lower-case letters, digits and hyphens.")
     if options.poll_seconds <= 0 or any(flag.startswith("--labels") for flag in options.create_flag):
         raise UserError("--poll-seconds must be above 0, and --create-flag can't replace the launcher's --labels.")
+    if not all(name in os.environ for name in options.env):  # not echoed, since it may be NAME=SECRET
+        raise UserError("--env takes the name of a variable that is set here.")
     known = tomllib.loads((CLONE / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     if unknown := set(split_list(options.extras)) - set(known):
         raise UserError(f"--extras: there is no {unknown.pop()!r}, only {', '.join(known)}.")
@@ -259,6 +285,10 @@ if __name__ == "__main__":
         "--create-flag", action="append", default=[], help="for `queued-resources create`: --create-flag=--reserved"
     )
     parser.add_argument("--extras", default="datasets,math", help="of the package, beside tpu, gcs and the loggers'")
+    parser.add_argument(
+        "--include", action="append", default=[], metavar="PATH", help="a file, folder or pattern of the clone to send"
+    )
+    parser.add_argument("--env", action="append", default=[], metavar="NAME", help="a variable to send")
     parser.add_argument("--internal-ip", action="store_true", help="connect from inside the TPU's network")
     parser.add_argument("--keep", action="store_true", help="don't delete the TPU at the end")
     parser.add_argument("--retries", type=count, default=2, help="restarts on one TPU after a crash")

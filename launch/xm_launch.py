@@ -3,14 +3,13 @@
 import argparse
 import asyncio
 import os
-import shlex
 import signal
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import psutil
-from processes import FINISHED, INTERRUPTED, STOPPED, TRAIN, say
+from processes import FINISHED, INTERRUPTED, STOPPED, TRAIN, say, shown
 from sweeps import CLONE, Run, new_parser, run_launcher
 
 from jaxrl_llm.errors import UserError
@@ -23,6 +22,7 @@ except ModuleNotFoundError:
     sys.exit(2)
 
 _SAVE_SECONDS = 600
+_IN_THE_IMAGE = [line[1:] for line in (CLONE / ".dockerignore").read_text().splitlines() if line.startswith("!")]
 # Those for which XManager 0.8 picks a machine that can hold them, and the counts that Vertex AI offers.
 _GPUS = {"a100": ("a100", (1, 2, 4, 8, 16)), "l4": ("l4_24th", (1, 2, 4, 8))}
 
@@ -39,7 +39,7 @@ def launch(options: argparse.Namespace, runs: Sequence[Run]) -> int:
         where = [options.image or str(CLONE / "Dockerfile"), "train"]
     if options.dry_run:
         for run in runs:
-            print(f"{shlex.join([*where, *run.flags])}  # {options.executor} {options.gpus or ''}".rstrip())
+            print(f"{shown([*where, *run.flags])}  # {options.executor} {options.gpus or ''}".rstrip())
         return FINISHED
     return asyncio.run(_experiment(options.title, package, executor, runs))
 
@@ -56,6 +56,11 @@ def _vertex(options: argparse.Namespace, runs: Sequence[Run]) -> tuple[Any, Any]
             raise UserError("rollout.backend=vllm: the image has no vLLM, and XManager can't pass a key secretly.")
         if not options.image:
             run.require_config_in_clone()
+            if left_out := [name for name in run.named_files() if name.parts[0] not in _IN_THE_IMAGE]:
+                raise UserError(
+                    f"{left_out[0]} would not be in the image. Move it into configs/, or add the line "
+                    f"!{left_out[0].parts[0]} to the list in .dockerignore."
+                )
     spec = xm_local.Vertex.Spec()
     if options.image:
         package = xm.container(spec, image_path=options.image, args=["train"])

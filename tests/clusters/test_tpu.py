@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import psutil
 import pytest
 
 from tests import tiny
-from tests.clusters.cluster import AWKWARD, LAUNCH, wait_until
+from tests.clusters.cluster import AWKWARD, wait_until
 
 wide = pytest.mark.wide
 TPU = ["--name=pod", "--zone=z", "--accelerator-type=v5litepod-8", "--runtime-version=v", "--poll-seconds=0.2"]
@@ -24,12 +25,12 @@ class Cloud:
         self._machine, self._stand_in, self.tpu = machine, stand_in, stand_in.folder / "tpu.json"
         self._log = stand_in.folder / "log"
 
-    def start(self, *flags, **variables):
+    def start(self, *flags, clone=tiny.ROOT, **variables):
         path = f"{Path(__file__).with_name('stand_in')}{os.pathsep}{os.environ['PATH']}"
-        command = [sys.executable, LAUNCH / "tpu.py", *TPU, *TRAIN, *flags]
+        command = [sys.executable, clone / "launch/tpu.py", *TPU, *TRAIN, *flags]
         with self._log.open("w") as log:
             env = self._stand_in.env | {"PATH": path} | variables
-            self._launcher = self._machine.start(*command, env=env, stdout=log, stderr=subprocess.STDOUT)
+            self._launcher = self._machine.start(*command, cwd=clone, env=env, stdout=log, stderr=subprocess.STDOUT)
         return self
 
     def wait(self):
@@ -66,7 +67,7 @@ def test_a_preempted_tpu_is_replaced_and_at_the_end_deleted(cloud, stand_in):
     stand_in.will("trainer", "wait", 0)
     (stand_in.folder / "drop connections").touch()
     flags = ["--spot", "--create-flag=--network=mine", "--retries=0", "--config.log.loggers=wandb"]
-    cloud.start(*flags, f"--config.data.train={AWKWARD}", VLLM_API_KEY=f"secret{AWKWARD}")
+    cloud.start(*flags, f"--config.data.train={AWKWARD}", VLLM_API_KEY=f"s3cret{AWKWARD}")
     cloud.wait_for_starts(2)
     cloud.preempt()
     assert cloud.wait() == 0, cloud.log()
@@ -76,10 +77,36 @@ def test_a_preempted_tpu_is_replaced_and_at_the_end_deleted(cloud, stand_in):
     assert len(stand_in.starts()) == 4  # gcloud's repeated commands started none
     for start in stand_in.starts():
         assert start["arguments"] == [*TRAIN, "--config.log.loggers=wandb", f"--config.data.train={AWKWARD}"]
-        assert start["variables"]["VLLM_API_KEY"] == f"secret{AWKWARD}"
+        assert start["variables"]["VLLM_API_KEY"] == f"s3cret{AWKWARD}"
         assert start["cwd"].endswith("jaxrl-llm/code")
-    assert "secret" not in cloud.log() + (stand_in.folder / "calls").read_text()
+    assert "s3cret" not in cloud.log() + (stand_in.folder / "calls").read_text()
     assert set((stand_in.folder / "installed").read_text().split()) == {"./code[tpu,gcs,datasets,math,wandb]"}
+
+
+def test_what_git_does_not_track_is_sent_only_when_it_is_named(cloud, stand_in, tmp_path):
+    def write(*names):
+        for name in names:
+            (clone / name).parent.mkdir(exist_ok=True)
+            (clone / name).write_text("text")
+        return set(names)
+
+    clone = tmp_path / "clone"
+    for name in ("launch", "configs"):
+        shutil.copytree(tiny.ROOT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(tiny.ROOT / "pyproject.toml", clone)
+    sent, kept = write("tracked.txt"), write(".env.added")
+    for words in (["init", "--quiet"], ["add", "."]):
+        subprocess.run(["git", *words], cwd=clone, check=True)
+    sent |= write("mine.py", "own/rewards.py", "rows/a.jsonl", "held[1].jsonl")
+    kept |= write(".env", "rows/.env", "key.json", "own/keys.py", "extra.txt", ".netrc")
+    flags = ["--config.reward.functions=mine.py:f,math=own.rewards:g", "--config.data.train=rows"]
+    flags += ["--config.data.eval=easy=held[1].jsonl", "--keep"]
+    for more, named in (([], set()), (["--include=ex*", "--include=.netrc", "--env=MINE"], {"extra.txt", ".netrc"})):
+        assert cloud.start(*flags, *more, clone=clone, MINE="named", OTHER="unnamed").wait() == 0, cloud.log()
+        start = stand_in.starts()[-1]
+        assert {name for name in sent | kept if Path(start["cwd"], name).exists()} == sent | named
+        assert "key.json" in cloud.log()
+    assert start["variables"]["MINE"] == "named" and "OTHER" not in start["variables"]
 
 
 @wide
@@ -118,7 +145,7 @@ def test_a_new_launcher_takes_over_from_a_dead_one_and_sweeps(cloud, stand_in):
 @wide
 @pytest.mark.parametrize(("state", "message"), [("FAILED", "failed"), ("WAITING_FOR_RESOURCES", "--wait-hours")])
 def test_a_request_that_is_not_met_is_withdrawn(cloud, state, message):
-    assert cloud.start("--wait-hours=0.002", AFTER_THE_QUEUE=state).wait() == 2
+    assert cloud.start("--wait-hours=0.002", AFTER_THE_QUEUE=state).wait() == 1
     assert message in cloud.log() and cloud.changes() == ["create", "delete"]
 
 

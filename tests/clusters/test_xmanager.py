@@ -39,6 +39,17 @@ def home(tmp_path):
     return {"HOME": str(tmp_path)}
 
 
+def test_an_image_takes_in_the_package_and_the_configs_and_nothing_else(tmp_path):
+    from docker.utils import exclude_paths  # XManager's dependency
+
+    taken = {"pyproject.toml", "README.md", "LICENSE", "configs/mine.py", "jaxrl_llm/report/assets/page.js"}
+    for name in taken | {".env.local", "key.json", "own/keys.py", "configs/.env", "jaxrl_llm/__pycache__/a.pyc"}:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    patterns = [line for line in (tiny.ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#")]
+    assert {name for name in exclude_paths(str(tmp_path), patterns) if (tmp_path / name).is_file()} == taken
+
+
 @pytest.mark.wide  # test_manual.py runs a plainer one
 def test_the_local_executor_runs_a_sweep(machine, model_folder, tmp_path, home):
     workdir = tmp_path / AWKWARD.replace("\\", "")
@@ -99,6 +110,11 @@ def test_vertex_would_get_one_job_for_each_point(machine, stand_in, home, option
         (["--dry-run"], 0, "--config.workdir=runs/grpo/seed=2"),
         (["--executor=vertex", "--gpus=h100:8"], 2, "one of a100:"),
         (["--executor=vertex", "--gpus=a100:8"], 2, "would be lost"),
+        (
+            ["--executor=vertex", "--gpus=l4:1", "--config.workdir=gs://b/r", "--config.loss.type=tests/tiny.py:f"],
+            2,
+            "tests/tiny.py would not be in the image",
+        ),
     ],
 )
 def test_a_dry_run_or_a_mistake_starts_nothing(machine, stand_in, home, flags, status, text):
