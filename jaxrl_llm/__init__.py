@@ -4,7 +4,10 @@ Names load on first use, so that importing the package does not import JAX.
 """
 
 import importlib
+import os
 from typing import Any
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
     "get_config": "jaxrl_llm.config",

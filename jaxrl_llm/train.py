@@ -8,13 +8,14 @@ from jaxrl_llm.config.loading import bundled_configs, flatten, get_config, overr
 from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.errors import UserError, exit_status
 from jaxrl_llm.learner.migration import defaults_to_keep
+from jaxrl_llm.safe_text import for_terminal
 
 
 def train(flags: Sequence[str]) -> None:
     name, overrides = parse_flags([flag for flag in flags if flag not in ("-h", "--help")])
     config = override(get_config(name), overrides)
     if {"-h", "--help"} & set(flags):
-        print(help_text(config))
+        print(for_terminal(help_text(config)))
         return
     if not name:
         raise UserError(f"--config is required: a .py or .yaml file, or one of {', '.join(bundled_configs())}.")

@@ -7,6 +7,7 @@ from jaxrl_llm.config.flags import parse_flags, split_flags
 from jaxrl_llm.config.loading import get_config, override
 from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.safe_text import for_terminal
 
 
 def main(flags: Sequence[str]) -> None:
@@ -25,4 +26,4 @@ def main(flags: Sequence[str]) -> None:
     from jaxrl_llm.learner.preview import preview
 
     for line in preview(config, args.rows, args.gold_rows):
-        print(line, flush=True)
+        print(for_terminal(line), flush=True)

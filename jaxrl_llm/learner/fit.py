@@ -45,6 +45,7 @@ from jaxrl_llm.report.progress import Progress
 from jaxrl_llm.rewards.loading import Entries, Entry
 from jaxrl_llm.rewards.scoring import close_rewards
 from jaxrl_llm.rollout.sampler import Sampler
+from jaxrl_llm.safe_text import redact_config
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,8 +148,8 @@ def _train(
     with interrupt.deferred(), contextlib.ExitStack() as stack:
         # First, since it frees the space of any unfinished checkpoint.
         saver = stack.enter_context(contextlib.closing(Saver(folder.checkpoints, config.checkpoint, start.identity)))
-        run_id = folder.begin(config.to_dict(), first_step, start.resumed)
-        run = RunInfo(folder.path, run_id, first_step, config.to_dict())
+        record = redact_config(config.to_dict())
+        run = RunInfo(folder.path, folder.begin(record, first_step, start.resumed), first_step, record)
         opened = [
             stack.enter_context(contextlib.closing(make(run))) for make in (*loggers, LiveReport) if hosts.is_leader()
         ]

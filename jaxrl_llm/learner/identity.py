@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxrl_llm.config.schema import SCHEMA
 from jaxrl_llm.models import fingerprint
+from jaxrl_llm.safe_text import redact_config
 
 START_WEIGHTS = "the weights of model.name"  # one of an Identity's fingerprints
 CRITIC_WEIGHTS, CRITIC_BASE = "the critic's start weights", "the model that the critic is built on"
@@ -28,6 +29,9 @@ class Identity:
     functions: dict[str, str] = dataclasses.field(default_factory=dict)  # the hashes of the user's source code
     chat_template: str | dict[str, str] | None = None
     dtype: str = "float32"  # that the run computes in
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "config", redact_config(self.config))  # also of a checkpoint that holds a secret
 
     def differences(self, now: "Identity") -> list[str]:
         """What would make `now` another run."""

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from jaxrl_llm import storage
-from jaxrl_llm.errors import StorageError, UserError
+from jaxrl_llm.errors import StorageError, UserError, failure
 
 _BEAT_SECONDS = 2.0  # a bucket takes one write a second to a name
 _LOOK_SECONDS = 0.25
@@ -39,7 +39,7 @@ class Lease:
         except UserError:
             raise
         except Exception as error:
-            raise UserError(f"workdir: can't use {self._folder}: {error.__cause__ or error}") from error
+            raise failure(f"workdir: can't use {self._folder}: {error.__cause__ or error}", error) from error
         self._thread.start()
         return str(self._own["id"])
 

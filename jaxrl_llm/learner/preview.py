@@ -12,7 +12,7 @@ import numpy as np
 from ml_collections import FrozenConfigDict
 
 from jaxrl_llm.data.packing import Example, room_needed
-from jaxrl_llm.data.prompts import PromptEncoder, check_prompt_length
+from jaxrl_llm.data.prompts import Limit, PromptEncoder
 from jaxrl_llm.data.replies import ReplyEncoder
 from jaxrl_llm.data.rows import Row, make_row
 from jaxrl_llm.data.sources import Dataset
@@ -46,7 +46,7 @@ def preview(config: FrozenConfigDict, rows: int, gold_rows: int) -> Iterator[str
     def encode(row: Row) -> list[Example]:
         if reader:
             return reader.encode(row, replies)
-        check_prompt_length(len(ids := prompts(rules.prepare(row) if rules else row)), config.data.max_prompt_tokens)
+        ids = prompts(rules.prepare(row) if rules else row, Limit.of_prompts(config.data.max_prompt_tokens))
         return [Example(np.array([*ids, -1]), np.arange(len(ids) + 1) == len(ids))]
 
     with contextlib.ExitStack() as stack:
