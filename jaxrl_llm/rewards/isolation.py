@@ -1,6 +1,7 @@
 """Decides whether a user's function can move to a worker without its owner noticing, and packs it for the trip."""
 
 import contextlib
+import dis
 import functools
 import inspect
 import io
@@ -11,14 +12,13 @@ import sys
 import sysconfig
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import Any
 
 import cloudpickle
 
 from jaxrl_llm.rewards.workers import Loader
-from jaxrl_llm.user_code import instructions
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, range, re.Pattern, PurePath)
 _pickling = threading.Lock()  # since cloudpickle has one registry
@@ -48,7 +48,7 @@ def shares_state(value: Any, seen: frozenset[int] = frozenset()) -> bool:
     elif isinstance(value, tuple | frozenset):
         parts = tuple(value)
     elif inspect.isfunction(value):
-        steps = list(instructions(value.__code__))
+        steps = list(_instructions(value.__code__))
         stored = {step.argval for step in steps if step.opname == "STORE_DEREF"} & set(value.__code__.co_freevars)
         if stored or vars(value) or any(step.opname == "STORE_GLOBAL" for step in steps):
             return True
@@ -83,6 +83,14 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         is_code = isinstance(value, types.CodeType)
         return (marshal.loads, (marshal.dumps(value),)) if is_code else super().reducer_override(value)
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Its own, then those of the functions inside it."""
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _instructions(inner)
 
 
 def _is_among(libraries: set[str], value: Any) -> bool:

@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl_llm import user_code
+from jaxrl_llm import rewards, user_code
 from jaxrl_llm.errors import UserError, brief
-from jaxrl_llm.rewards import isolation, numbers
+from jaxrl_llm.rewards import isolation
 from jaxrl_llm.rewards.built_in import NAMES, BuiltIn, open_built_in, worker_count
 from jaxrl_llm.rewards.forms import OpenRlhf, form_of
 from jaxrl_llm.rewards.remote import RewardServer
@@ -88,13 +88,13 @@ def _by_source(data_sources: Collection[str]) -> Iterator[tuple[str, set[str]]]:
 def _open(entry: Entry, options: Options) -> Reward:
     if isinstance(entry, BuiltIn):
         return open_built_in(entry.__name__, dataclasses.replace(options, **entry.settings))
-    if entry is numbers.gsm8k or entry is numbers.last_number:
+    if entry is rewards.gsm8k or entry is rewards.last_number:
         return open_built_in(entry.__name__, options)
     limits = options.timeout_seconds, options.max_failures
     if isinstance(entry, str) and entry.startswith(("http://", "https://")):
         server = RewardServer([url.strip() for url in entry.split("|")])
         runner = OnEventLoop(server, options.concurrency, "http")
-        return Reward("server", server, OpenRlhf("group", server), runner, *limits)
+        return Reward("server", server, OpenRlhf("group", server), runner, *limits, is_remote=True)
     if isinstance(entry, str) and ":" not in entry:
         return open_built_in(entry, options)
     if isinstance(entry, str):

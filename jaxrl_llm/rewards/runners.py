@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import functools
 import inspect
 import signal
 import threading
@@ -11,16 +12,14 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from jaxrl_llm.background import event_loop
-
-
-class Late(BaseException):
-    """Not an Exception, which the function itself would likely catch."""
+from jaxrl_llm.rewards.deadlines import Deadlines, Late
 
 
 class Runner(Protocol):
     blocks: bool  # `submit` returns only once the call has ended
+    at_once: int
 
-    def submit(self, arguments: dict[str, Any], seconds: float) -> Future[Any]: ...
+    def submit(self, arguments: dict[str, Any], deadlines: Deadlines) -> Future[Any]: ...
 
     def close(self) -> None: ...
 
@@ -28,23 +27,24 @@ class Runner(Protocol):
 class InPlace:
     """On the main thread, where a timer can interrupt it. For any other caller, on a thread that is left behind."""
 
-    blocks = True
+    blocks, at_once = True, 1
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
-    def submit(self, arguments: dict[str, Any], seconds: float) -> Future[Any]:
+    def submit(self, arguments: dict[str, Any], deadlines: Deadlines) -> Future[Any]:
         future: Future[Any] = Future()
 
-        def call() -> Any:
+        def call(seconds: float) -> Any:
             result = self._function(**arguments)
             if inspect.iscoroutine(result):  # as from a lambda around an async function
                 return asyncio.run_coroutine_threadsafe(_within(result, seconds), event_loop("rewards")).result()
             return result
 
         can_interrupt = threading.current_thread() is threading.main_thread() and hasattr(signal, "pthread_kill")
+        timed = _with_timer if can_interrupt else _on_a_thread
         try:
-            future.set_result((_with_timer if can_interrupt else _on_a_thread)(call, seconds))
+            future.set_result(deadlines.keep(lambda seconds: timed(lambda: call(seconds), seconds)))
         except (Exception, Late) as error:
             future.set_exception(error)
         return future
@@ -60,9 +60,10 @@ class OnThreads:
 
     def __init__(self, function: Callable[..., Any], threads: int) -> None:
         self._function, self._turns = function, concurrent.futures.ThreadPoolExecutor(threads, "jaxrl_llm-reward")
+        self.at_once = threads
 
-    def submit(self, arguments: dict[str, Any], seconds: float) -> Future[Any]:
-        return self._turns.submit(_on_a_thread, lambda: self._function(**arguments), seconds)
+    def submit(self, arguments: dict[str, Any], deadlines: Deadlines) -> Future[Any]:
+        return self._turns.submit(deadlines.keep, functools.partial(_on_a_thread, lambda: self._function(**arguments)))
 
     def close(self) -> None:
         self._turns.shutdown(wait=False, cancel_futures=True)
@@ -76,10 +77,10 @@ class OnEventLoop:
     def __init__(self, function: Callable[..., Any], concurrency: int, loop: str = "rewards") -> None:
         self._function, self._turns = function, concurrent.futures.ThreadPoolExecutor(concurrency, "jaxrl_llm-reward")
         self._running: set[Future[Any]] = set()
-        self._loop = loop
+        self._loop, self.at_once = loop, concurrency
 
-    def submit(self, arguments: dict[str, Any], seconds: float) -> Future[Any]:
-        return self._turns.submit(self._call, arguments, seconds)
+    def submit(self, arguments: dict[str, Any], deadlines: Deadlines) -> Future[Any]:
+        return self._turns.submit(deadlines.keep, functools.partial(self._call, arguments))
 
     def close(self) -> None:
         self._turns.shutdown(wait=False, cancel_futures=True)

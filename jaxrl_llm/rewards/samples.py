@@ -1,6 +1,7 @@
 """What goes into a reward, what comes out, and the settings that the built-in ones read."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,13 +25,22 @@ class Sample:
     group: int = 0
     is_finished: bool = True
     is_training: bool = False
+    is_thinking: bool = False  # the prompt ends by opening a thought
     max_tokens: int = 0
     # The prompt, and the prompt with the reply, as the model saw them.
     decode: Callable[[], tuple[str, str]] | None = None
 
     @property
     def gold(self) -> Any:
-        return self.columns.get("answer")
+        """NaN is how tables write a missing one."""
+        gold = self.columns.get("answer")
+        return None if _is_nan(gold) else gold
+
+    @property
+    def golds(self) -> list[Any]:
+        """A list holds several that are right. A blank one would match a reply that gives no answer."""
+        listed = self.gold if isinstance(self.gold, list) else [self.gold]
+        return [gold for gold in listed if gold is not None and not _is_nan(gold) and str(gold).strip()]
 
     @property
     def completion(self) -> str | Messages:
@@ -39,16 +49,25 @@ class Sample:
         return self.messages or [{"role": "assistant", "content": self.text}]
 
 
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and value != value
+
+
 class Score(NamedTuple):
     """Plain data, since it goes to other hosts and into checkpoints."""
 
-    value: float | None = None  # None: this reward doesn't apply, or failed
+    value: float | None = None  # None: this reward doesn't apply, or failed through no fault of the reply's
     extracted: str | None = None  # the answer that a grader found in the reply
     failure: str = ""  # "error" or "timeout"
     extras: Mapping[str, float] | None = None  # only logged
     by_token: Sequence[float] | None = None  # they add up to `value`
-    is_retried: bool = False  # alone, after its batch failed
+    is_retried: bool = False  # after its batch's call failed
     is_aside: bool = False  # it adds to the other scores, but can't stand in for them
+
+    @property
+    def is_blamed(self) -> bool:
+        """It failed, and the reply may have made it fail."""
+        return bool(self.failure) and self.value is not None
 
 
 Scores = dict[str, Score]  # by the reward's name
@@ -63,7 +82,7 @@ class Options:
     isolation: str = "auto"
     workers: int = 0
     concurrency: int = 64
-    after_think: bool = False
+    after_think: bool | str = "auto"
     overlong_tokens: int = 0
     judge_url: str = ""
     judge_model: str = ""

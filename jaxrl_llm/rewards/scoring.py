@@ -7,15 +7,18 @@ import logging
 import math
 import queue
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from jaxrl_llm.background import Poll
+from jaxrl_llm.blame import is_blameless
 from jaxrl_llm.errors import RewardError, UserError
-from jaxrl_llm.rewards.forms import Form
-from jaxrl_llm.rewards.runners import Late, Runner
+from jaxrl_llm.rewards.deadlines import Deadlines, Late
+from jaxrl_llm.rewards.forms import Form, Unit
+from jaxrl_llm.rewards.runners import Runner
 from jaxrl_llm.rewards.samples import Sample, Score, Scores
+from jaxrl_llm.rewards.totals import with_stand_ins
 
 Samples = dict[int, Sample]  # by their place in the batch
 
@@ -30,11 +33,17 @@ class Reward:
     max_failures: float
     weight: float = 1.0
     data_sources: Collection[str] = ()  # the rows that it scores; none is all
+    is_remote: bool = False  # a server or a judge, whose lateness is an outage
+    longest: float = math.inf  # a shorter deadline of its own
+    has_gold: Callable[[Sample], bool] | None = None  # whether a grader can read a row's answer
     has_warned: bool = False
 
     @property
     def uses_devices(self) -> bool:
         return getattr(self.function, "uses_devices", False) is True
+
+    def deadlines(self) -> Deadlines:
+        return Deadlines(self.seconds, self.longest, self.runner.at_once)
 
     def route(self, samples: Samples) -> Samples:
         """Where a row lists several sources and as many answers, each reward gets its own."""
@@ -61,12 +70,15 @@ class Reward:
 
 
 class Scoring:
-    """One batch's. A call that fails or is late is made again for each of its samples alone."""
+    """One batch's. A function of the batch that raises is called once more, and then for each group alone.
+
+    It never gets part of a group, since it may compare the replies.
+    """
 
     def __init__(self, rewards: Sequence[Reward], columns: Collection[str] = ()) -> None:
         self._rewards, self._columns = rewards, columns
         self._begun: set[tuple[str, int]] = set()
-        self._retried: set[tuple[str, int]] = set()
+        self._deadlines = {reward.name: reward.deadlines() for reward in rewards}
         self._steps: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # for the thread that finishes
         self._futures: list[Future[Any]] = []
         self._scores: dict[str, dict[int, Score]] = {reward.name: {} for reward in rewards}
@@ -93,57 +105,60 @@ class Scoring:
         finally:
             for future in self._futures:
                 future.cancel()
-        return [{name: scores[index] for name, scores in self._scores.items()} for index in samples]
+        found = {x.name: with_stand_ins([self._scores[x.name][n] for n in samples], x.weight) for x in self._rewards}
+        return [{name: scores[place] for name, scores in found.items()} for place in range(len(samples))]
 
     def _start(self, reward: Reward, samples: Samples) -> None:
         self._begun.update((reward.name, index) for index in samples)
         routed = reward.route(samples)
         self._scores[reward.name].update(dict.fromkeys(samples.keys() - routed.keys(), Score()))
-        key = {"batch": lambda n: 0, "group": lambda n: routed[n].group, "sample": lambda n: n}[reward.form.unit]
-        for _, indices in itertools.groupby(routed, key):
-            self._call(reward, {index: routed[index] for index in indices})
+        for part in _split(routed, reward.form.unit):
+            self._call(reward, part, reward.form.unit)
 
-    def _call(self, reward: Reward, samples: Samples) -> None:
+    def _call(self, reward: Reward, samples: Samples, unit: Unit, is_retried: bool = False) -> None:
         def submit() -> None:
-            future = reward.runner.submit(reward.form.arguments([*samples.values()], self._columns), reward.seconds)
+            deadlines = reward.deadlines() if unit == "batch" else self._deadlines[reward.name]
+            future = reward.runner.submit(reward.form.arguments([*samples.values()], self._columns), deadlines)
             self._futures.append(future)
+            take = functools.partial(self._take, reward, samples, unit, is_retried, future)
             if reward.runner.blocks:
-                self._take(reward, samples, future)
+                take()
             else:
-                future.add_done_callback(
-                    lambda _: self._steps.put(functools.partial(self._take, reward, samples, future))
-                )
+                future.add_done_callback(lambda _: self._steps.put(take))
 
         if reward.runner.blocks:
             self._steps.put(submit)  # after the others are under way
         else:
             submit()
 
-    def _take(self, reward: Reward, samples: Samples, future: Future[Any]) -> None:
+    def _take(self, reward: Reward, samples: Samples, unit: Unit, is_retried: bool, future: Future[Any]) -> None:
         if (error := future.exception()) is None:
             scores = reward.form.read(reward.name, future.result(), [*samples.values()])
             for index, score in zip(samples, scores, strict=True):
-                self._scores[reward.name][index] = score._replace(is_retried=(reward.name, index) in self._retried)
+                self._scores[reward.name][index] = score._replace(is_retried=is_retried)
         elif isinstance(error, UserError) or not isinstance(error, Exception | Late):
             raise error
-        elif len(samples) > 1:
-            _warn_once(reward, f"for {len(samples)} replies, so it is called for each alone", error)
-            for index, sample in samples.items():
-                self._retried.add((reward.name, index))
-                self._call(reward, {index: sample})
+        elif unit == "batch" and not (is_retried or isinstance(error, Late)):
+            _warn_once(reward, "for a batch, so it is called again", error)
+            self._call(reward, samples, "batch", is_retried=True)
+        elif len(groups := list(_split(samples, "group"))) > 1:
+            _warn_once(reward, "for a batch, so it is called for each group alone", error)
+            for group in groups:
+                self._call(reward, group, "group", is_retried=True)
         else:
-            [(index, sample)] = samples.items()
-            self._scores[reward.name][index] = Score(failure="timeout" if isinstance(error, Late) else "error")
-            self._count(reward, sample, error)
+            self._fail(reward, samples, error)
 
-    def _count(self, reward: Reward, sample: Sample, error: BaseException) -> None:
-        self._failures[reward.name] += 1
+    def _fail(self, reward: Reward, samples: Samples, error: BaseException) -> None:
+        is_late, where = isinstance(error, Late), next(iter(samples.values())).where
+        value = None if is_blameless(error) or (is_late and reward.is_remote) else 0.0
+        self._scores[reward.name] |= dict.fromkeys(samples, Score(value, failure="timeout" if is_late else "error"))
+        self._failures[reward.name] += len(samples)
         if self._failures[reward.name] <= reward.max_failures * self._size:
-            _warn_once(reward, f"for a reply to {sample.where}", error)
+            _warn_once(reward, f"for a reply to {where}", error)
             return
         summary = (
             f"Reward {reward.name} failed for {self._failures[reward.name]} of a batch's {self._size} replies, more "
-            f"than reward.max_failures={reward.max_failures:g} allows. The last was a reply to {sample.where}"
+            f"than reward.max_failures={reward.max_failures:g} allows. The last was a reply to {where}"
         )
         if isinstance(error, Late | RewardError):
             raise RewardError(f"{summary}: {_describe(reward, error)}") from None
@@ -156,17 +171,9 @@ def close_rewards(rewards: Sequence[Reward]) -> None:
         reward.runner.close()
 
 
-def total(scores: Scores, rewards: Sequence[Reward]) -> float | None:
-    """The weighted sum of the scores that apply. Weights are not renormalised. None if none does, or any failed."""
-    terms = [reward.weight * value for reward in rewards if (value := scores[reward.name].value) is not None]
-    applies = any(score.value is not None and not score.is_aside for score in scores.values())
-    return math.fsum(terms) if applies and not any(score.failure for score in scores.values()) else None
-
-
-def total_by_token(scores: Mapping[str, Score], rewards: Sequence[Reward]) -> list[float]:
-    """The part of `total` that per-token rewards gave; empty if there are none."""
-    rows = [[reward.weight * x for x in row] for reward in rewards if (row := scores[reward.name].by_token)]
-    return [math.fsum(column) for column in zip(*rows, strict=True)]
+def _split(samples: Samples, unit: Unit) -> Iterator[Samples]:
+    key = {"batch": lambda n: 0, "group": lambda n: samples[n].group, "sample": lambda n: n}[unit]
+    return ({index: samples[index] for index in indices} for _, indices in itertools.groupby(samples, key))
 
 
 def _warn_once(reward: Reward, when: str, error: BaseException) -> None:
@@ -179,5 +186,8 @@ def _warn_once(reward: Reward, when: str, error: BaseException) -> None:
 def _describe(reward: Reward, error: BaseException) -> str:
     if isinstance(error, Late):
         where = "".join(traceback.format_tb(error.__traceback__)[-2:-1]) if reward.runner.blocks else ""
-        return f"it took over {reward.seconds:g} s (reward.timeout_seconds).\n{where}".rstrip()
+        limit = (
+            f"{reward.longest:g} s" if reward.longest < reward.seconds else f"reward.timeout_seconds={reward.seconds:g}"
+        )
+        return f"it was late. A call has {limit}, and less after others have been late.\n{where}".rstrip()
     return str(error) if isinstance(error, RewardError) else "".join(traceback.format_exception(error)).rstrip()

@@ -6,6 +6,7 @@ Pickles pass only between this process and the ones that it starts, over a socke
 import asyncio
 import contextlib
 import ctypes
+import functools
 import inspect
 import json
 import os
@@ -23,8 +24,9 @@ from typing import Any
 
 import cloudpickle
 
+from jaxrl_llm.blame import is_blameless
 from jaxrl_llm.errors import RewardError
-from jaxrl_llm.rewards.runners import Late
+from jaxrl_llm.rewards.deadlines import Deadlines, Late
 from jaxrl_llm.rewards.samples import Score
 
 Loader = Callable[[], Callable[..., Any]]
@@ -44,9 +46,10 @@ class Workers:
         self._idle: list[_Worker] = []
         self._all: set[_Worker] = set()
         self._lock, self._is_closed = threading.Lock(), False
+        self.at_once = size
 
-    def submit(self, arguments: dict[str, Any], seconds: float) -> Future[Any]:
-        return self._threads.submit(self._call, cloudpickle.dumps(self._loader()), arguments, seconds)
+    def submit(self, arguments: dict[str, Any], deadlines: Deadlines) -> Future[Any]:
+        return self._threads.submit(self._call, cloudpickle.dumps(self._loader()), arguments, deadlines)
 
     def close(self) -> None:
         with self._lock:
@@ -57,7 +60,8 @@ class Workers:
         for worker in self._idle:
             worker.close()
 
-    def _call(self, loader: bytes, arguments: dict[str, Any], seconds: float) -> Any:
+    def _call(self, loader: bytes, arguments: dict[str, Any], deadlines: Deadlines) -> Any:
+        deadlines.check()  # before a worker is started for it
         request = cloudpickle.dumps(arguments)
         with self._lock:
             if self._is_closed:
@@ -67,7 +71,7 @@ class Workers:
             if worker.loader != loader:
                 _unwrap(worker.ask(loader, _START_SECONDS))
                 worker.loader = loader
-            answer = worker.ask(request, seconds)
+            answer = deadlines.keep(functools.partial(worker.ask, request))
         except BaseException:
             with self._lock:
                 self._all.discard(worker)
@@ -119,7 +123,7 @@ class _Worker:
 
 
 def _unwrap(answer: bytes) -> Any:
-    result, failure = pickle.loads(answer)
+    result, failure, is_outage = pickle.loads(answer)
     if not failure:
         return result
     try:
@@ -127,6 +131,8 @@ def _unwrap(answer: bytes) -> Any:
     except Exception:  # not every exception can be made again
         error = RuntimeError(failure.strip().splitlines()[-1])
     error.add_note(f"In the reward's process:\n{failure}")
+    if is_outage and not is_blameless(error):  # a pickle leaves out its causes
+        raise ConnectionError(failure)
     raise error
 
 
@@ -145,12 +151,12 @@ def _serve(descriptor: int) -> None:
                     function, result = asked(), None
                 elif inspect.iscoroutine(result := function(**asked)):
                     result = runner.run(result)
-                answer = pickle.dumps((_as_plain_data(result), ""))
+                answer = pickle.dumps((_as_plain_data(result), "", False))
             except Exception as error:
                 pickled = b""
                 with contextlib.suppress(Exception):
                     pickled = cloudpickle.dumps(error)
-                answer = pickle.dumps((pickled, traceback.format_exc()))
+                answer = pickle.dumps((pickled, traceback.format_exc(), is_blameless(error)))
             sys.stdout.flush()
             connection.send_bytes(answer)
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,8 +11,10 @@ from jaxrl_llm.data.dialogue import with_opening
 from jaxrl_llm.data.prompts import Prompt
 from jaxrl_llm.data.rows import Messages, Row
 from jaxrl_llm.parallel import hosts
+from jaxrl_llm.rewards.notation import opens_thought
 from jaxrl_llm.rewards.samples import Sample, Score, Scores
-from jaxrl_llm.rewards.scoring import Reward, Scoring, total, total_by_token
+from jaxrl_llm.rewards.scoring import Reward, Scoring
+from jaxrl_llm.rewards.totals import total_by_token, totals
 from jaxrl_llm.rollout.game import Game
 from jaxrl_llm.rollout.match import Rules
 from jaxrl_llm.rollout.sampler import Completion, DrawKey, OnGroup, Played, Request, Sampling
@@ -109,6 +110,7 @@ class Collector:
                 group=index // self.sampling.samples,
                 is_finished=episode.finish_reason != "length",
                 is_training=self.is_training,
+                is_thinking=opens_thought(self.tokenizer.decode(episode.prompt_ids[-16:])),
                 max_tokens=self.sampling.max_new_tokens,
                 decode=functools.partial(self._as_seen, episode),
             )
@@ -126,16 +128,13 @@ class Collector:
 
     def assign(self, episodes: Sequence[Episode], found: Sequence[Mapping[str, Sequence[Any]]]) -> None:
         """`found` are their scores, perhaps as lists, from a checkpoint or from another host."""
+        weights, size = {reward.name: reward.weight for reward in self.rewards}, self.sampling.samples
         for episode, scores in zip(episodes, found, strict=True):
-            episode.scores = {reward.name: Score(*scores[reward.name]) for reward in self.rewards}
-            episode.reward = total(episode.scores, self.rewards)
-            episode.token_rewards = total_by_token(episode.scores, self.rewards)
-        if self.rewards and all(episode.reward is None for episode in episodes):
-            logging.getLogger(__name__).warning(
-                "No reply got a reward: %s returned only None, as for %s. Does reward.functions suit the data?",
-                " and ".join(episodes[0].rewards),
-                episodes[0].row.where,
-            )
+            episode.scores = {name: Score(*scores[name]) for name in weights}
+            episode.token_rewards = total_by_token(episode.scores, weights)
+        for group in (episodes[start : start + size] for start in range(0, len(episodes), size)):
+            for episode, reward in zip(group, totals([episode.scores for episode in group], weights), strict=True):
+                episode.reward = reward
 
     def _episode(self, prompt: Prompt, group: int, completion: Completion) -> Episode:
         row, played = prompt.row, completion.played

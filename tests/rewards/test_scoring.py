@@ -6,9 +6,11 @@ import os
 import random
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
+import urllib.request
 
 import numpy as np
 import psutil
@@ -19,9 +21,11 @@ from jaxrl_llm.errors import RewardError
 from jaxrl_llm.rewards.isolation import shares_state
 from jaxrl_llm.rewards.loading import load_rewards
 from jaxrl_llm.rewards.samples import Options, Score
-from jaxrl_llm.rewards.scoring import Scoring, close_rewards, total, total_by_token
+from jaxrl_llm.rewards.scoring import Scoring, close_rewards
+from jaxrl_llm.rewards.totals import total_by_token, totals
 from tests import tiny
 from tests.rewards.batches import samples, scores, values
+from tests.rewards.server import serving
 
 HERE = {"isolation": "none"}
 RECORD, SCALE = [], 1
@@ -87,13 +91,13 @@ def test_bad_scores_are_refused(bad):
         values(lambda **_: bad, **HERE)
 
 
-def test_weights_are_not_renormalised_names_stay_apart_and_a_failure_voids_the_total():
-    rewards = load_rewards([lambda: 0, lambda: 0, "gsm8k"], [2.0, -1.0, 0.5])
-    assert [reward.name for reward in rewards] == ["lambda", "lambda_2", "gsm8k"]
+def test_weights_are_not_renormalised_names_stay_apart_and_an_outage_voids_the_total():
+    weights = {x.name: x.weight for x in load_rewards([lambda: 0, lambda: 0, "gsm8k"], [2.0, -1.0, 0.5])}
+    assert list(weights) == ["lambda", "lambda_2", "gsm8k"]
     found = {"lambda": Score(1.0, by_token=[0.25, 0.75]), "lambda_2": Score(), "gsm8k": Score(1.0)}
-    assert total(found, rewards) == 2.5 and total_by_token(found, rewards) == [0.5, 1.5]
-    assert total(dict.fromkeys(found, Score()), rewards) is None
-    assert total(found | {"lambda_2": Score(failure="timeout")}, rewards) is None
+    assert total_by_token(found, weights) == [0.5, 1.5]
+    group = [found, dict.fromkeys(found, Score()), found | {"lambda_2": Score(failure="timeout")}]
+    assert totals(group, weights) == [2.5, None, None]
     assert scores(lambda: [[1.0], np.array([2, 3])], **HERE) == [Score(1, by_token=[1]), Score(5, by_token=[2, 3])]
 
 
@@ -129,19 +133,43 @@ def test_routes_give_each_reward_its_own_rows_and_answers():
             load_rewards(entries, data_sources=sources)
 
 
-def awkward(completions):
-    for text in completions:
-        if text == "sleep":
-            time.sleep(60)
-        elif text == "regex":
-            re.match(r"(a+)+$", "a" * 60 + "b")
-        elif text == "power":  # no signal interrupts this
-            sum(range(10**15))
-        elif text == "crash":
-            os._exit(3)
-        elif text == "raise":
-            raise KeyError("its own")
-    return [len(text) for text in completions]
+@pytest.mark.parametrize(("weight", "stand_in"), [(1, -3), (-1, 0)])
+def test_a_failure_counts_as_the_worst_score_even_if_its_whole_group_fails(weight, stand_in):
+    def cost(solution_str):
+        return {"score": -int(solution_str), "right": 1}
+
+    rewards = load_rewards([cost], [weight], Options(**HERE))
+    found = [x["cost"] for x in Scoring(rewards).finish(samples("xx13"))]
+    assert [(x.value, x.extras["right"]) for x in found] == [(stand_in, 0), (stand_in, 0), (-1, 1), (-3, 1)]
+
+
+def asks_a_judge(solution_str, ground_truth):
+    if solution_str == "pipe":
+        raise BrokenPipeError
+    return urllib.request.urlopen(ground_truth, b"{}", timeout=30).status
+
+
+@pytest.mark.parametrize("isolation", ["none", "process"])
+def test_a_reply_is_not_blamed_when_the_server_of_a_users_function_is_away(isolation):
+    with serving(lambda *_: (503, b"")) as busy, serving(lambda *_: (400, b"")) as picky, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        urls = [busy, f"http://127.0.0.1:{closed.getsockname()[1]}", picky, busy]
+        found = scores(asks_a_judge, [*"abc", "pipe"], {"answer": urls}, isolation=isolation, max_failures=1, workers=1)
+    assert [(x.failure, x.value) for x in found] == [("error", None)] * 2 + [("error", 0)] * 2
+
+
+def awkward(solution_str):
+    if solution_str == "sleep":
+        time.sleep(60)
+    elif solution_str == "regex":
+        re.match(r"(a+)+$", "a" * 60 + "b")
+    elif solution_str == "power":  # no signal interrupts this
+        sum(range(10**15))
+    elif solution_str == "crash":
+        os._exit(3)
+    elif solution_str == "raise":
+        raise KeyError("its own")
+    return len(solution_str)
 
 
 @pytest.mark.parametrize(
@@ -165,6 +193,13 @@ def test_more_hangs_than_workers_each_time_out_and_the_rest_are_scored(isolation
     assert set(psutil.Process().children()) <= children and caplog.text.count("Reward awkward failed") == 1
 
 
+def test_a_slow_reward_has_its_whole_deadline_for_each_reply_also_after_others_have_hung():
+    def slow(solution_str):
+        return time.sleep(60 if solution_str == "x" else 0.3) or 1
+
+    assert values(slow, "axxaaa", timeout_seconds=1, **HERE) == [1, "timeout", "timeout", 1, 1, 1]
+
+
 def test_an_async_function_is_cancelled_when_it_is_late():
     async def slow(solution_str):
         return await asyncio.sleep(60 * (solution_str == "a"), 1)
@@ -173,11 +208,11 @@ def test_an_async_function_is_cancelled_when_it_is_late():
 
 
 def test_too_many_failures_stop_with_the_functions_own_traceback():
-    assert values(awkward, ["crash", "bb"]) == ["error", 2]
+    assert scores(awkward, ["crash", "bb"]) == [Score(0, failure="error"), Score(2)]
     with pytest.raises(KeyError, match="its own") as raised:
         values(awkward, ["raise", "a", "raise"])
     assert re.search(r"(?s)in awkward.*raise KeyError.*2 of a batch's 3.*row [02]", "".join(raised.value.__notes__))
-    with pytest.raises(RewardError, match=r"reward\.max_failures=0 .*row 1: it took over 0\.2 s"):
+    with pytest.raises(RewardError, match=r"reward\.max_failures=0 .*row 1: it was late.*seconds=0\.2"):
         values(awkward, ["a", "sleep"], timeout_seconds=0.2, max_failures=0)
 
 
@@ -231,7 +266,8 @@ def test_a_function_that_cancels_the_alarm_and_catches_everything_is_still_late(
             time.sleep(60 * ("a" in completions))
         return [0] * len(completions)
 
-    assert scores(stubborn, timeout_seconds=0.3, **HERE) == [Score(failure="timeout"), Score(0, is_retried=True)]
+    found = scores(stubborn, "abcd", timeout_seconds=0.3, **HERE)
+    assert found == [Score(0, failure="timeout")] * 2 + [Score(0, is_retried=True)] * 2
 
 
 def test_each_form_gets_its_own_trainers_gold():

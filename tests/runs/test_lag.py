@@ -79,7 +79,7 @@ def test_a_reward_that_fails_or_hangs_loses_no_batch_and_no_evaluation(config, l
     calls, released = itertools.count(1), threading.Event()
 
     def checksum(completion_ids):
-        if next(calls) == call or len(completion_ids) == 1:  # and again when it is retried
+        if next(calls) >= call and not released.is_set():  # also when it is called again
             if fault is ZeroDivisionError:
                 raise fault
             time.sleep(1)
