@@ -29,12 +29,14 @@ from jaxrl_llm.learner.saved import Saved, open_saved
 from jaxrl_llm.models.model import Network
 from jaxrl_llm.parallel.devices import compute_dtype
 from jaxrl_llm.rewards.environment import environment_reward
+from jaxrl_llm.rewards.golds import check_golds
 from jaxrl_llm.rewards.loading import Entries, RewardFunction, load_rewards, split_route
-from jaxrl_llm.rewards.samples import Options
+from jaxrl_llm.rewards.samples import Options, Sample
 from jaxrl_llm.rewards.scoring import Reward
 from jaxrl_llm.rollout.match import Rules
 
 _KEY = "reward.functions"
+_GOLDS_CHECKED = 50_000  # of more rows, an even spread
 
 
 class ModelReward:
@@ -138,6 +140,10 @@ def open_rewards(
         if not reward.data_sources or dataset.data_sources & set(reward.data_sources):
             reward.form.check(reward.name, dataset.columns, dataset.name)
         reward.name += "_function" * any(reward.name == other.name for other in own)
+    for dataset in datasets if any(reward.has_gold for reward in rewards) else ():
+        rows = (dataset.rows[id] for id in dataset.ids[:: -(-len(dataset.ids) // _GOLDS_CHECKED)])
+        samples = [Sample(text="", columns=x.columns, data_sources=x.data_sources, where=x.where) for x in rows]
+        check_golds(rewards + own, samples, dataset.name)
     return rewards + own
 
 

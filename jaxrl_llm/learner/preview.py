@@ -141,7 +141,7 @@ def _on_gold(
     def as_reply(form: str, sample: Sample) -> Sample:
         gold = sample.gold[0] if isinstance(sample.gold, list) and sample.gold else sample.gold
         gold = gold_letter(sample.columns) or gold if reward.name == "multiple_choice" else gold
-        text = "<think></think>" * config.reward.after_think + form.format(gold)
+        text = "<think></think>" * (config.reward.after_think is True) + form.format(gold)
         prompt = source.tokenizer.decode(encode(rows[sample.group]))
         ids = source.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return dataclasses.replace(sample, text=text, ids=ids, decode=lambda: (prompt, prompt + text))

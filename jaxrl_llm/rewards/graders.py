@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from jaxrl_llm.rewards import numbers
-from jaxrl_llm.rewards.notation import last_boxed, plain_digits, plain_marks
+from jaxrl_llm.rewards.notation import last_boxed, marked_answer
 from jaxrl_llm.rewards.samples import Options, Sample, Score
 
 _HASHES = re.compile(r"####[ \t*$\\]{0,9}(?=[-\N{MINUS SIGN}]?\\?\$?\.?\d)")
@@ -15,25 +15,22 @@ _WRAPPED = re.compile(r"\\text\w*\{([^{}]*)\}|\*\*([^*]+)\*\*\.?")
 
 
 def last_number(sample: Sample, _: Options) -> Score:
-    return _by_value(sample, numbers._last_number, plain_digits)
+    return _by_value(sample, numbers.last_number)
 
 
 def gsm8k(sample: Sample, _: Options) -> Score:
-    return _by_value(sample, numbers._marked_number, plain_marks)
+    return _by_value(sample, numbers.marked_number)
 
 
 def gsm8k_strict(sample: Sample, _: Options) -> Score:
-    def after_the_hashes(text: str) -> Decimal | None:
-        marks = list(_HASHES.finditer(text))
-        return next(iter(numbers._numbers(text[marks[-1].end() :])), None) if marks else None
-
-    return _by_value(sample, after_the_hashes, lambda text: plain_marks(text.replace("\\boxed", "")))
+    return _by_value(sample, numbers.after_hashes)
 
 
 def exact_match(sample: Sample, _: Options) -> Score:
-    golds = [gold for gold in (sample.gold if isinstance(sample.gold, list) else [sample.gold]) if gold is not None]
     answer = marked_answer(sample.text)
-    return Score(float(_folded(answer) in map(_folded, golds)) if golds else None, answer)
+    return Score(
+        float(bool(answer) and _folded(answer) in map(_folded, sample.golds)) if sample.golds else None, answer
+    )
 
 
 def reasoning_gym(sample: Sample, _: Options) -> Score:
@@ -55,8 +52,7 @@ def hashes_format(sample: Sample, _: Options) -> Score:
 
 def think_format(sample: Sample, _: Options) -> Score:
     """One thought at the start, closed, and then an answer. Some chat templates open the thought themselves."""
-    is_opened = bool(sample.decode) and sample.decode()[0].rstrip().endswith("<think>")  # type: ignore[misc]
-    text = ("<think>" * is_opened + sample.text).strip()
+    text = ("<think>" * sample.is_thinking + sample.text).strip()
     is_single = text.count("<think>") == text.count("</think>") == 1
     return Score(float(is_single and text.startswith("<think>") and not text.endswith("</think>")))
 
@@ -77,15 +73,8 @@ def unfinished(sample: Sample, _: Options) -> Score:
     return Score(0.0 if sample.is_finished else -1.0)
 
 
-def marked_answer(text: str) -> str:
-    """What the last answer tags or box hold; with neither, all of it."""
-    inside, is_closed, _ = text.rpartition("<answer>")[2].partition("</answer>")
-    text = inside if is_closed and "<answer>" in text else text
-    return last_boxed(text) or text.strip()
-
-
-def _by_value(sample: Sample, extract: Callable[[str], Decimal | None], rewrite: Callable[[str], str]) -> Score:
-    gold, found = numbers._gold(sample.gold), extract(rewrite(sample.text))
+def _by_value(sample: Sample, extract: Callable[[str], Decimal | None]) -> Score:
+    gold, found = numbers.gold_number(sample.gold), extract(sample.text)
     return Score(None if gold is None else float(found == gold), None if found is None else f"{found:f}")
 
 

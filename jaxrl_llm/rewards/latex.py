@@ -11,6 +11,10 @@ from jaxrl_llm.rewards.samples import Options, Sample, Score
 _TOLERANCE = 1e-4
 # Where math-verify would read only the first number: after a box without braces, or an answer that is bare LaTeX.
 _UNBRACED = re.compile(r"(?:\\boxed +|(?i:answer)(?: is:?|:) *(?=\S*\\[a-z])|\A(?=\S*\\[a-z]))([^\s$]+?)\$?\.?\s*\Z")
+# A last line that states the answer, if it has no words: math-verify would stop at its first space or letter.
+_STATED = re.compile(
+    r"(?i:answer)(?: is:?|:)[* ]*\$?((?:\\[A-Za-z]+\b|(?![A-Za-z]{2})[^\n$*]|\*(?=[ \w]))+?)\$?[.*\s]*\Z"
+)
 
 
 def math(sample: Sample, _: Options) -> Score:
@@ -21,13 +25,13 @@ def math(sample: Sample, _: Options) -> Score:
     def parse(text: str) -> list[Any]:
         return math_verify.parse(text, parsing_timeout=None)
 
-    given = sample.gold if isinstance(sample.gold, list) else [sample.gold]
-    written = [f"{Decimal(str(gold)):f}" if type(gold) is float else str(gold) for gold in given if gold is not None]
+    written = [f"{Decimal(str(gold)):f}" if type(gold) is float else str(gold) for gold in sample.golds]
     written = [last_boxed(gold) or gold.rpartition("####")[2].strip().strip("$") for gold in written]
     golds = [(gold, parsed) for gold in written if gold and (parsed := parse(f"\\boxed{{{gold}}}"))]
     # Only the last box counts: math-verify would join several into a set.
     boxed = last_boxed(sample.text)
-    if not boxed and (unbraced := _UNBRACED.search(sample.text[-1000:])) and "\\boxed" not in unbraced[1]:
+    unbraced = _UNBRACED.search(end := sample.text[-1000:]) or _STATED.search(end)
+    if not boxed and unbraced and "\\boxed" not in unbraced[1]:
         boxed = unbraced[1]
     answer = parse(f"\\boxed{{{boxed}}}") if boxed else [] if "\\boxed" in sample.text else parse(sample.text)
     is_right = any(

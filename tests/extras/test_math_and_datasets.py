@@ -36,6 +36,14 @@ CASES = [
     ("\\boxed{\\frac{", "1", 0),
     ("no answer", "1", 0),
     ("\\boxed{1}", None, None),
+    ("\\boxed{nan}", float("nan"), None),
+    ("Answer: 3 \\sqrt{2}", "3", 0),
+    ("Answer: 3 \\sqrt{2}", "3\\sqrt{2}", 1),
+    ("Answer: 2x+1", "2", 0),
+    ("**Answer:** $2x + 1$.", "2x+1", 1),
+    ("Answer: (1, 2)", "(1,2)", 1),
+    ("The answer is 18 dollars.", "18", 1),
+    ("The answer is **1,250**.", "1250", 1),
 ]
 
 
