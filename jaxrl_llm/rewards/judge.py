@@ -1,16 +1,13 @@
 """A language model as the grader, behind any OpenAI-compatible endpoint."""
 
 import asyncio
-import contextlib
 import json
 import math
-import os
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.rewards.remote import Endpoint, Refused
+from jaxrl_llm.rewards.chat import Chat
 from jaxrl_llm.rewards.samples import Options, Sample, Score
 
 T = TypeVar("T")
@@ -26,10 +23,8 @@ class Judge:
             raise UserError(
                 "The rewards judge and rubrics need judge.url, such as http://host:8000/v1, and judge.model."
             )
-        urls = [url.strip().rstrip("/").removesuffix("/chat/completions") for url in options.judge_url.split("|")]
-        urls = [f"{url}{'/v1' * (url.count('/') == 2)}/chat/completions" for url in urls]
-        self._endpoint, self._options = Endpoint(urls, "judge.url", os.environ.get("JUDGE_API_KEY", "")), options
-        self._takes_schemas = True
+        self._chat = Chat(options.judge_url.split("|"), options.judge_model, options.judge_max_tokens)
+        self._options = options
 
     async def grade(self, samples: Sequence[Sample]) -> list[Score]:
         [sample] = samples
@@ -83,26 +78,11 @@ class Judge:
 
     async def _ask(self, task: str, material: dict[str, Any], schema: dict[str, Any], read: Callable[[Any], T]) -> T:
         """The material is JSON, so that a response can't close its own quotation and speak as the grader's user."""
-        body: dict[str, Any] = {
-            "model": self._options.judge_model,
-            "messages": [
-                {"role": "system", "content": f"{_MATERIAL} {task}"},
-                {"role": "user", "content": json.dumps(material, ensure_ascii=False, default=str)},
-            ],
-            "temperature": 0,
-            "max_tokens": self._options.judge_max_tokens,
-        }
-
-        def read_reply(reply: Any) -> T:
-            return read(_last_object(reply["choices"][0]["message"]["content"]))
-
-        if self._takes_schemas:
-            form = {"type": "json_schema", "json_schema": {"name": "verdict", "strict": True, "schema": schema}}
-            with contextlib.suppress(Refused):
-                return await self._endpoint.post(body | {"response_format": form}, read_reply)
-        result = await self._endpoint.post(body, read_reply)
-        self._takes_schemas = False  # since it was only the schema that the server refused
-        return result
+        messages = [
+            {"role": "system", "content": f"{_MATERIAL} {task}"},
+            {"role": "user", "content": json.dumps(material, ensure_ascii=False, default=str)},
+        ]
+        return await self._chat.ask(messages, schema, read)
 
 
 def read_rubrics(sample: Sample) -> tuple[Any, list[Rubric]]:
@@ -125,15 +105,3 @@ def _as_rubrics(listed: Any) -> list[Rubric]:
 
 def _object(**properties: Any) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-
-
-def _last_object(text: str) -> Any:
-    """The last, since a judge may first quote one from the response."""
-    found, end, decode = None, 0, json.JSONDecoder(strict=False).raw_decode
-    for brace in re.finditer(r'\{\s*"', text):
-        if brace.start() >= end:
-            with contextlib.suppress(ValueError):
-                found, end = decode(text, brace.start())
-    if found is None:
-        raise ValueError("it holds no JSON object; judge.max_tokens may be too low")
-    return found

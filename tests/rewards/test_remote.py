@@ -16,7 +16,7 @@ FAULTS = {
     "429": lambda labels: (429, b"later"),
     "500": lambda labels: (500, b"oops"),
     "too many": lambda labels: {"rewards": [9, *labels]},
-    "too few": lambda labels: {"rewards": labels[1:]},
+    "too few": lambda labels: {"rewards": []},
     "nan": lambda labels: {"rewards": [float("nan")] * len(labels)},
     "text": lambda labels: {"rewards": ["1"] * len(labels)},
     "html": lambda labels: b"<html>",
@@ -31,17 +31,20 @@ def short_waits(monkeypatch):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_that_passes_is_retried_and_one_that_lasts_is_counted(fault):
+def test_a_fault_that_passes_is_retried_and_one_that_lasts_leaves_its_group_without_scores(fault):
     tries = collections.Counter()
 
     def answer(request, _):
         labels = request["labels"]
         assert request["query"] == [f"<s>p{n}{TEXTS[n]}</s>" for n in labels] and len(request["prompts"]) == len(labels)
         tries[labels[0]] += 1
-        return FAULTS[fault](labels) if 3 in labels or (labels[0] == 0 and tries[0] == 1) else {"rewards": labels}
+        is_passing = labels[0] == 0 and tries[0] == 1 and fault != "slow"
+        return FAULTS[fault](labels) if 3 in labels or is_passing else {"rewards": labels}
 
     with serving(answer) as url:
-        assert values(url, TEXTS, timeout_seconds=2) == [0, 1, 2, "timeout" if fault == "slow" else "error", 4, 5]
+        found = scores(url, TEXTS, timeout_seconds=2)
+    assert [score.value for score in found] == [0, 1, None, None, 4, 5]
+    assert found[2].failure == found[3].failure == ("timeout" if fault == "slow" else "error")
 
 
 def test_servers_share_the_load_and_may_answer_with_scalars():
@@ -103,3 +106,17 @@ def test_rubrics_are_weighted_and_new_ones_come_from_each_groups_replies():
         assert values("rubrics", replies, columns, **options) == [2.5 / 4, -1 / 4, 1.5 / 4, 3 / 4]
         assert values("rubrics", replies, columns, judge_new_rubrics=1, **options) == [2 / 5, -2 / 5, 1 / 5, 3 / 5]
         assert values("rubrics", ["a</think>bb", "aa"], columns, after_think=True, **options) == [-1 / 4, -1 / 4]
+
+
+def test_a_field_that_the_server_refuses_is_left_out_from_then_on():
+    sent = []
+
+    def answer(request, _):
+        sent.append(request.keys() - {"model", "messages"})
+        if "max_completion_tokens" in request:
+            return 400, b"Unrecognized request argument supplied: max_completion_tokens"
+        return {"choices": [{"message": {"content": '{"score": 1}'}}]}
+
+    with serving(answer) as url:
+        assert values("judge", judge_url=url, judge_model="m", concurrency=1) == [0.1, 0.1]
+    assert sent[1:] == [{"temperature", "max_tokens", "response_format"}] * 2
