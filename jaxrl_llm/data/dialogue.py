@@ -5,8 +5,9 @@ Earlier turns are never rendered again: a template may rewrite them, and their t
 
 import dataclasses
 import functools
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jaxrl_llm.data.prompts import PromptEncoder
@@ -30,26 +31,24 @@ class Dialogue:
         tokens = [f"(?={re.escape(text)})" for text in added if len(text) > 1 and text.strip()]
         self._token_starts = re.compile(f"(?:{'|'.join(tokens) or '(?!)'})(.)", re.DOTALL)
 
-    def opened(self, row: Row, opening: str) -> list[int]:
-        """The ids of the prompt that ends with an environment's first words."""
-        messages = with_opening(row, self._guarded(opening))
-        first, *rest = self.encode.render(row, messages, for_reply=True).split(_BREAK)
-        return self.encode.with_bos(self.encode.plain(row, first) + self._ids(row, rest))
+    def opened(self, row: Row, opening: str | Messages, limit: int) -> list[int] | None:
+        """The ids of the prompt that ends with an environment's first words. None if they are over `limit`."""
+        texts = [opening] if isinstance(opening, str) else [message["content"] for message in opening]
+        if sum(map(len, texts)) > limit * _CHARACTERS_PER_TOKEN:
+            return None
+        first, *rest = self._rendered(row, with_opening(row, each_text(self._guarded, opening))).split(_BREAK)
+        ids = self.encode.with_bos(self.encode.plain(row, first) + self._ids(row, rest))
+        return ids if len(ids) <= limit else None
 
     def between(self, row: Row, observations: Messages, has_stopped: bool) -> list[int]:
         """From the end of a reply to the start of the next. A reply that was cut short gets the template's end."""
-        messages = [message | {"content": self._guarded(message["content"])} for message in observations]
-        if messages[0]["role"] == "tool" and not self._has_tool_role:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in messages)
-            messages = [{"role": "user", "content": "\n".join(results)}]
-        # A name is the model's own text, and a malformed call has none.
-        messages = [
-            x | {"name": self._guarded(x.get("name", "error")), "tool_call_id": x.get("tool_call_id", _CALL_ID)}
-            if x["role"] == "tool"
-            else x
-            for x in messages
-        ]
-        _, found, text = self.encode.render(row, _BEFORE + messages, for_reply=True).rpartition(_REPLY)
+        messages = [_with_texts(self._guarded, message) for message in observations]
+        if any(x["role"] == "tool" for x in messages) and not self._has_tool_role:
+            runs = itertools.groupby(messages, lambda x: x["role"] == "tool")
+            messages = [x for are_results, run in runs for x in ([_from_the_user(run)] if are_results else run)]
+        # A malformed call has no name.
+        messages = [{"name": "error", "tool_call_id": _CALL_ID} | x if x["role"] == "tool" else x for x in messages]
+        _, found, text = self._rendered(row, _BEFORE + messages).rpartition(_REPLY)
         if not found:
             raise UserError(f"{row.where}: the model's chat template leaves out an assistant's earlier turn.")
         ids = self._ids(row, text.split(_BREAK))
@@ -59,7 +58,6 @@ class Dialogue:
 
     def clipped(self, row: Row, text: str, limit: int) -> str:
         """Keeps both ends, in `limit` tokens and a note."""
-        text = cleaned(text)
         kept = min(len(text), limit * _CHARACTERS_PER_TOKEN)
 
         def ends() -> tuple[str, str]:
@@ -67,7 +65,7 @@ class Dialogue:
 
         while (tokens := len(self._ids(row, self._guarded("".join(ends())).split(_BREAK)))) > limit:
             kept = kept * limit // tokens
-        return text if kept == len(text) else f"\n[{len(text) - kept} characters left out]\n".join(ends())
+        return cleaned(text if kept == len(text) else f"\n[{len(text) - kept} characters left out]\n".join(ends()))
 
     @functools.cached_property
     def shows_tools(self) -> bool:
@@ -86,6 +84,12 @@ class Dialogue:
     def _has_tool_role(self) -> bool:
         result = {"role": "tool", "name": "probe_tool", "tool_call_id": _CALL_ID, "content": _RESULT}
         return self._probe([*_BEFORE, result, result], [_PROBE_TOOL]).count(_RESULT) == 2
+
+    def _rendered(self, row: Row, messages: Messages) -> str:
+        text = self.encode.render(row, messages, for_reply=True)
+        if any(x["role"] == "system" and x["content"].strip() not in text for x in messages[1:]):
+            raise UserError(f"{row.where}: the model's chat template leaves out an environment's system message.")
+        return text
 
     def _probe(self, messages: Messages, tools: list[Any] | None = None, for_reply: bool = False) -> str:
         """Empty if the template refuses."""
@@ -112,9 +116,11 @@ def as_chat(row: Row, system: str = "") -> Row:
     return dataclasses.replace(row, prompt=messages)
 
 
-def with_opening(row: Row, opening: str) -> Messages:
+def with_opening(row: Row, opening: str | Messages) -> Messages:
     assert not isinstance(row.prompt, str)
     *earlier, last = row.prompt
+    if not isinstance(opening, str):
+        return [*earlier, *[last] * (last != {"role": "user", "content": ""}), *opening]
     if last["role"] != "user":
         return [*earlier, last, {"role": "user", "content": opening}]
     return [*earlier, last | {"content": "\n\n".join(filter(None, (last["content"], opening)))}]
@@ -123,6 +129,20 @@ def with_opening(row: Row, opening: str) -> Messages:
 def as_written(messages: Messages) -> Messages:
     """An episode's replies hold their calls as text, so a template would write each twice."""
     return [{key: value for key, value in message.items() if key != "tool_calls"} for message in messages]
+
+
+def each_text(change: Callable[[str], str], value: str | Messages) -> str | Messages:
+    return change(value) if isinstance(value, str) else [_with_texts(change, message) for message in value]
+
+
+def _with_texts(change: Callable[[str], str], message: dict[str, Any]) -> dict[str, Any]:
+    """A tool's name is the model's own text."""
+    return message | {key: change(message[key]) for key in ("content", "name") if key in message}
+
+
+def _from_the_user(results: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    texts = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in results)
+    return {"role": "user", "content": "\n".join(texts)}
 
 
 def cleaned(text: str) -> str:

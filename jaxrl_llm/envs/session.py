@@ -12,9 +12,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from jaxrl_llm.blame import is_blameless
 from jaxrl_llm.envs.caller import Caller, Late
 from jaxrl_llm.envs.catalog import Kind, Setup
-from jaxrl_llm.envs.interface import Call, Step, ToolError, read_opening, read_step
+from jaxrl_llm.envs.interface import Call, Observation, Step, ToolError, as_messages, read_opening, read_step
 from jaxrl_llm.envs.limits import Limits
 from jaxrl_llm.envs.parsers import Calls
 from jaxrl_llm.envs.tools import check_arguments
@@ -46,20 +47,22 @@ class Session:
     def is_out_of_time(self) -> bool:
         return self.seconds >= self._limits.episode_seconds
 
-    async def start(self, seed: int) -> str | None:
-        """The text that ends the prompt, or None if an environment failed to start."""
+    async def start(self, seed: int) -> Observation | None:
+        """What ends the prompt, or None if an environment failed to start."""
         openings = []
         try:
             for kind, arguments in self.setup.arguments.items():
                 given = ({"seed": seed} if kind.takes("seed") else {}) | copy.deepcopy(arguments)
                 self._resetting = asyncio.create_task(self._reset(kind, given))
-                openings.append(read_opening(await asyncio.shield(self._resetting)))
+                openings.append(read_opening(kind.name, await asyncio.shield(self._resetting)))
         except UserError:
             raise
         except Exception as error:
             self.fail(error)
             return None
-        return "\n\n".join(filter(None, openings))
+        if len(texts := [opening for opening in openings if isinstance(opening, str)]) == len(openings):
+            return "\n\n".join(filter(None, texts))
+        return [message for opening in openings if opening for message in as_messages(opening)]
 
     def state(self) -> dict[str, Any]:
         """What can be compared of it. Floats are often clocks, and other objects have an identity."""
@@ -72,13 +75,15 @@ class Session:
             if not self.setup.text:
                 return None
             step = await self._step(reply)
-            return Turn([{"role": "user", "content": step.observation}], step.reward, step.done)
-        observations, steps = [], []
+            return Turn(as_messages(step.observation), step.reward, step.done)
+        observations: list[dict[str, Any]] = []
+        steps = []
         for call in calls:
             self.counts["tool_calls"] += 1
             steps.append(step := await self._step(call))
             names = {"name": call.name, "tool_call_id": call.id} if isinstance(call, Call) else {}
-            observations.append({"role": "tool", **names, "content": step.observation})
+            for message in as_messages(step.observation, "tool"):
+                observations.append({"role": "tool", **names} | message if message["role"] == "tool" else message)
             if step.done or self.is_out_of_time:
                 break
         return Turn(observations, math.fsum(step.reward for step in steps), steps[-1].done)
@@ -111,7 +116,7 @@ class Session:
         return await self._timed(kind, lambda: self._instances[kind].reset(**arguments)) if kind.reset else None
 
     async def _step(self, action: str | Call | ToolError) -> Step:
-        spent = self.seconds
+        spent, kind = self.seconds, None
         try:
             kind = self._receiver(action)
             instance = self._instances[kind]
@@ -129,6 +134,8 @@ class Session:
             # A call that merely came too late in its episode is no fault of the environment's.
             if not (self.is_out_of_time and spent > self._limits.episode_seconds / 2):
                 self.fail(error)
+                if kind and not kind.is_tool:  # the turn's reward is lost
+                    self.counts["outages" if is_blameless(error) else "crashes"] += 1
             cause = "it took too long." if isinstance(error.__cause__, Late) else f"{type(error).__name__}: {error}"
             return Step(f"Error: {cause}", self._limits.error_reward)
         numeric = {str(k): float(v) for k, v in (step.metadata or {}).items() if isinstance(v, numbers.Real)}

@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxrl_llm.background import together
 from jaxrl_llm.data.prompts import Prompt
+from jaxrl_llm.envs.interface import Observation
 from jaxrl_llm.errors import EpisodeError, UserError
 from jaxrl_llm.rollout.match import Match, Rules
 from jaxrl_llm.rollout.sampler import Completion, OnGroup, Request, Sampling
@@ -44,7 +45,7 @@ class Game:
         self._batch = max(batch_episodes, len(self._numbers))
         self._waiting = collections.deque(self._numbers)
         self._playing: list[Match] = []
-        self._starts: dict[int, tuple[str, dict[str, Any]]] = {}  # of each group's first episode
+        self._starts: dict[int, tuple[Observation, dict[str, Any]]] = {}  # of each group's first episode
         self._failed: set[Match] = set()
         self._round: asyncio.Task[Any] | None = None
 
@@ -100,7 +101,7 @@ class Game:
         if self._on_group and all(member.result for member in group):
             self._on_group(number, [member.result for member in group if member.result])
 
-    def _check_same_start(self, match: Match, opening: str, state: dict[str, Any]) -> None:
+    def _check_same_start(self, match: Match, opening: Observation, state: dict[str, Any]) -> None:
         """Episodes are compared within their group, which means nothing if some had an easier start."""
         first_opening, first_state = self._starts.setdefault(self._numbers[match], (opening, state))
         where, fix = f"Two episodes of {match.row.where} began", "In reset, draw only from its `seed` argument."

@@ -6,15 +6,16 @@ import json
 import logging
 from collections.abc import Callable
 
-from jaxrl_llm.data.dialogue import PROBE_CALL, Dialogue, as_chat, cleaned
+from jaxrl_llm.data.dialogue import PROBE_CALL, Dialogue, as_chat, cleaned, each_text
 from jaxrl_llm.data.prompts import Prompt
 from jaxrl_llm.data.rows import Messages, Row
 from jaxrl_llm.envs.catalog import Catalog, Setup
-from jaxrl_llm.envs.interface import Call
+from jaxrl_llm.envs.interface import Call, Observation
 from jaxrl_llm.envs.limits import Limits
 from jaxrl_llm.envs.parsers import PARSERS, Calls, Parser, describe, spelt_out
 from jaxrl_llm.envs.session import Session
 from jaxrl_llm.errors import EpisodeError, UserError
+from jaxrl_llm.rewards.notation import opens_thought
 from jaxrl_llm.rollout.sampler import Completion, Played, Request, Sampling
 
 
@@ -78,7 +79,7 @@ class Match:
         self.row, self.request = prompt.row, first
         self.session = Session(rules.setup(prompt.row), rules.limits)
         self.result: Completion | None = None
-        self.opening: str | None = None  # stays so if an environment fails to start
+        self.opening: Observation | None = None  # stays so if an environment fails to start
         self._prompt_ids = prompt.ids
         self._ids: list[int] = []
         self._logprobs: list[float] = []
@@ -91,13 +92,12 @@ class Match:
     async def start(self, seed: int) -> None:
         self.opening = await self.session.start(seed)
         if self.opening:
-            ids = self._rules.dialogue.opened(self.row, self.opening)
-            if len(ids) <= (limit := self._rules.max_prompt_tokens):
+            if ids := self._rules.dialogue.opened(self.row, self.opening, limit := self._rules.max_prompt_tokens):
                 self._prompt_ids = ids
             else:
                 self.opening = None
-                cause = f"with what reset returned, the prompt has {len(ids)} tokens"
-                self.session.fail(EpisodeError(f"{cause}, and data.max_prompt_tokens is {limit}"))
+                cause = "with what reset returned, the prompt is too long"
+                self.session.fail(EpisodeError(f"{cause}: data.max_prompt_tokens is {limit}"))
         elif self.opening == "" and self.row.prompt[-1:] == [{"role": "user", "content": ""}]:
             raise UserError(f"{self.row.where}: the prompt is empty, and no environment's reset returned text for it.")
         self._ask(turn=0)
@@ -112,10 +112,13 @@ class Match:
         if self.opening is None:
             return await self._end("failure", has_stopped)
 
-        calls = self._calls(ids[: len(ids) - has_stopped])
+        # Without the mark that the template wrote, a thought that never closes would pass for an answer.
+        mark = "<think>" * opens_thought(self._rules.dialogue.encode.tokenizer.decode(self.request.prompt_ids[-16:]))
+        calls = self._calls(mark, ids[: len(ids) - has_stopped])
         if made := [call for call in calls if isinstance(call, Call)]:
             message["tool_calls"] = json.dumps([[call.id, call.name, call.args] for call in made])
-        if not (answer := await self.session.answer(message["content"], calls)):
+        text = mark * ("</think>" not in message["content"]) + message["content"]
+        if not (answer := await self.session.answer(text, calls)):
             return await self._end("answer", has_stopped)
         self._rewards.append(answer.reward)
         dialogue, limits = self._rules.dialogue, self._rules.limits
@@ -148,20 +151,18 @@ class Match:
         self._versions += versions
         self._mask += [int(sampled)] * len(ids)
 
-    def _calls(self, ids: list[int]) -> Calls:
+    def _calls(self, start: str, ids: list[int]) -> Calls:
         """From text with its special tokens, which some styles mark a call with."""
         if not self.session.setup.tools:
             return []
-        decode = self._rules.dialogue.encode.tokenizer.decode
-        is_thinking = decode(self.request.prompt_ids[-16:]).rstrip().endswith("<think>")
-        calls = self._rules.parser("<think>" * is_thinking + decode(ids))
+        calls = self._rules.parser(start + self._rules.dialogue.encode.tokenizer.decode(ids))
         numbered = enumerate(calls, start=self.session.counts["tool_calls"])
         return [x._replace(id=f"call{n:05}") if isinstance(x, Call) else x for n, x in numbered]
 
     async def _end(self, ending: str, is_finished: bool, unseen: Messages | None = None) -> None:
         await self.session.close()
         played = Played(
-            opening=cleaned(self.opening or ""),
+            opening=each_text(cleaned, self.opening or ""),
             prompt_ids=self._prompt_ids,
             loss_mask=self._mask,
             messages=self._messages,

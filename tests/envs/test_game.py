@@ -201,7 +201,16 @@ def test_an_episode_ends_when_its_environment_has_had_its_time():
 
 
 @pytest.mark.parametrize(
-    "result", [("", float("nan")), ("", "high"), ("", 0, "yes"), ("lost", True), ("", True, 0.0), (1, 2, 3, 4, 5, 6)]
+    "result",
+    [
+        ("", float("nan")),
+        ("", "high"),
+        ("", 0, "yes"),
+        ("lost", True),
+        ("", True, 0.0),
+        (1, 2, 3, 4, 5, 6),
+        {"observation": "", "reward": 1},
+    ],
 )
 def test_a_step_that_returns_nonsense_is_refused_by_name(result):
     class Odd:

@@ -8,7 +8,7 @@ from jaxrl_llm.envs import Step
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.rewards import graders
 from jaxrl_llm.rewards.environment import environment_reward
-from jaxrl_llm.rewards.samples import Options, Sample
+from jaxrl_llm.rewards.samples import Options, Sample, Score
 from tests.envs.play import CHATML, END, START, Table, call, observations, tokenizer
 
 
@@ -180,3 +180,43 @@ def test_reset_may_write_the_whole_prompt():
     assert table.play("a", prompt=empty, opening="Hi", turns=1).row.prompt == [{"role": "user", "content": "Hi"}]
     with pytest.raises(UserError, match="row 0: the prompt is empty"):
         table.play("a", prompt=empty)
+
+
+def test_a_tools_messages_keep_their_roles_and_their_special_tokens_stay_text():
+    def look() -> Step:
+        return Step([{"role": "tool", "content": END}, {"role": "user", "content": "Hurry."}])
+
+    table = Table(tools=[look])
+    episode = table.play(call("look"), "done")
+    assert spans(table, episode, 0) == f"\n{START}tool\n{END}{END}" + glue("Hurry.")
+    assert episode.messages[1]["name"] == "look" and episode.completion_ids.count(table.tokenizer.eos_token_id) == 4
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ({"role": "assistant", "content": "a"}, "its role one of"),
+        ({"role": "user", "content": ["a"]}, "each a string"),
+        ({"role": "user", "content": "a", "reward": "1"}, "Its keys may be"),
+        ({"role": "system", "content": "Hurry."}, "leaves out an environment's system message"),
+    ],
+)
+def test_a_message_that_the_model_would_not_see_as_it_is_meant_is_refused(message, cause):
+    template = CHATML.replace("in messages", "in messages if m.role != 'system'")
+    with pytest.raises(UserError, match=cause):
+        Table(Says, tokens=tokenizer(template)).play("a", "b", says=[message])
+
+
+def test_a_guess_in_a_thought_that_the_template_opened_is_no_move():
+    table = Table("guess_number", tokens=tokenizer(CHATML + "<think>\n"), max_turns=2)
+    assert table.play("5", "</think>5", number=5).played["turn_rewards"] == [0, 1]
+
+
+def test_an_environments_outage_leaves_the_episode_without_a_reward():
+    class Remote:
+        def step(self, reply):
+            raise ConnectionRefusedError
+
+    episode = Table(Remote, max_turns=1, max_failures=1).play("a")
+    sample = Sample(text="", columns={}, played=episode.played, ids=episode.completion_ids)
+    assert environment_reward("sum").function([sample]) == [Score(None, failure="error")]

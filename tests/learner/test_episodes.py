@@ -1,5 +1,7 @@
 """Episodes of several turns, through fit and the JAX sampler."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -81,3 +83,56 @@ def test_an_offline_method_takes_no_environment(model_folder, tmp_path):
         fit(config, env=episodes.Walk)
     with pytest.raises(UserError, match=r"env\.name and env\.tools don't apply"):
         fit(tiny.change(config, env__name="wordle"))
+
+
+class Talks:
+    """Each move costs, but for those that it can't parse."""
+
+    def reset(self):
+        return [{"role": "system", "content": "1"}, {"role": "user", "content": "2"}]
+
+    def step(self, reply):
+        return [{"role": "user", "content": "3"}, {"role": "user", "content": "4"}], -1 / (len(reply) % 4 > 0), False
+
+
+def test_an_environments_messages_are_messages_and_crashing_it_does_not_pay(model_folder, tmp_path):
+    config = episodes.config(model_folder, tmp_path, steps=1, env__max_turns=2, env__max_failures=1.0)
+    saved = tiny.rollouts(fit(config, env=Talks).workdir)
+    decode = tiny.tokenizer().decode
+    assert {decode(x["prompt_ids"]) for x in saved} == {"<s>s:1</s>u:2</s>a:"}
+    whole, crashed = ([x for x in saved if bool(x["failures"]) == failed] for failed in (False, True))
+    assert whole and all("u:3</s>u:4</s>a:" in decode(x["completion_ids"]) for x in whole)
+    assert crashed and {x["reward"] for x in saved} == {-2}
+
+
+def test_a_step_with_an_unknown_key_is_refused(model_folder, tmp_path):
+    class Misspelt:
+        def reset(self):
+            return "go"
+
+        def step(self, reply):
+            return {"observation": "", "reward": 1, "done": False, "terminated": True}
+
+    with pytest.raises(UserError, match="Misspelt returned a dict with the unknown key 'terminated'"):
+        fit(episodes.config(model_folder, tmp_path), env=Misspelt)
+
+
+@pytest.mark.wide
+def test_a_huge_observation_is_cut_before_it_is_read(model_folder, tmp_path):
+    huge, sizes = "\ud800" + "x" * 100_000_000, []
+
+    class Wordy:
+        def reset(self):
+            return "go"
+
+        def step(self, reply):
+            tracemalloc.start()
+            return huge
+
+        def close(self):
+            sizes.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+
+    config = episodes.config(model_folder, tmp_path, steps=1, env__max_turns=1, env__concurrency=1)
+    saved = tiny.rollouts(fit(tiny.change(config, env__observation_tokens=4), env=Wordy).workdir)
+    assert saved[0]["unseen"][0]["content"] == "\ufffdx\n[99999997 characters left out]\nxx" and max(sizes) < 10**7
