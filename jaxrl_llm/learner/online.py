@@ -10,6 +10,7 @@ from ml_collections import FrozenConfigDict
 from jaxrl_llm.background import Poll
 from jaxrl_llm.data.prompts import Prompt, PromptEncoder, PromptStream
 from jaxrl_llm.data.sources import Dataset
+from jaxrl_llm.data.tasks import TASKS
 from jaxrl_llm.learner.checkpoints import Position
 from jaxrl_llm.learner.feed import Drawn, Evaluation
 from jaxrl_llm.learner.optimizer import TrainState
@@ -23,8 +24,10 @@ from jaxrl_llm.rollout.episodes import Collector
 from jaxrl_llm.rollout.match import Rules
 from jaxrl_llm.rollout.pipeline import Pipeline
 from jaxrl_llm.rollout.sampler import Sampler, Sampling
+from jaxrl_llm.rollout.watch import LengthWatch, RewardWatch
 
 _TRAINING_STREAM, _EVALUATION_STREAM = 0, 1
+_TASK_TOKENS = 12  # enough for a built-in task's answer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +36,7 @@ class HeldOutPrompts:
     prompts: list[Prompt]
     sizes: dict[str, int]  # of the sets that they are from, in order
     dropped_rows: int
+    length_watch: LengthWatch
 
     @classmethod
     def plan(
@@ -54,9 +58,9 @@ class HeldOutPrompts:
         collector = Collector(
             sampling, config.seed, _EVALUATION_STREAM, source.tokenizer, rewards, dataset.columns, rules=rules
         )
-        return cls(
-            collector, prompts, {name: len(part) for name, part in parts.items()}, len(dataset.ids) - len(prompts)
-        )
+        sizes, dropped = {name: len(part) for name, part in parts.items()}, len(dataset.ids) - len(prompts)
+        key = "eval.max_new_tokens" if config.eval.max_new_tokens else "rollout.max_new_tokens"
+        return cls(collector, prompts, sizes, dropped, _length_watch(config, key, dataset))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Prompts:
     stream: PromptStream
     collector: Collector
     held_out: HeldOutPrompts | None
+    length_watch: LengthWatch
 
     @classmethod
     def plan(
@@ -96,9 +101,9 @@ class Prompts:
             is_training=True,
             rules=rules,
         )
-        return cls(
-            stream, collector, HeldOutPrompts.plan(config, source, rewards, rules, held_out) if held_out else None
-        )
+        evaluated = HeldOutPrompts.plan(config, source, rewards, rules, held_out) if held_out else None
+        watch = _length_watch(config, "rollout.max_new_tokens", train, is_meant=rollout.ignore_eos)
+        return cls(stream, collector, evaluated, watch)
 
 
 @dataclasses.dataclass
@@ -125,12 +130,15 @@ class OnlineFeed:
             interrupt=interrupt,
         )
         self._pending = self._pipeline.restore(start.cursor, start.pending)
+        self._reward_watch = RewardWatch()
 
     def draw(self, state: TrainState, position: Position) -> Drawn:
         start = time.perf_counter()
         self.sampler.sync(self.learner.trained(state).params, position.step)
         synced = time.perf_counter() - start
         self._draw = draw = self._pipeline.draw(position.cursor, self._pending)
+        self.prompts.length_watch.see(draw.episodes)
+        self._reward_watch.see(draw.episodes + draw.discarded, is_last=position.step + 1 == self.config.steps)
         groups = len(draw.episodes + draw.discarded) // self.config.rollout.group_size
         return Drawn(
             draw.episodes,
@@ -162,6 +170,7 @@ class OnlineFeed:
 
         def metrics() -> dict[str, float]:
             episodes = [episode for group in self._pipeline.result(job) for episode in group]
+            held_out.length_watch.see(episodes)
             return eval_metrics(episodes, held_out.sizes) | {
                 "eval/dropped_rows": held_out.dropped_rows,
                 "time/eval": job.scored_at - start,
@@ -179,6 +188,11 @@ class OnlineFeed:
 
     def close(self) -> None:
         self._pipeline.close()
+
+
+def _length_watch(config: FrozenConfigDict, key: str, dataset: Dataset, is_meant: bool = False) -> LengthWatch:
+    """The built-in tasks are for learning to answer briefly, so there a short limit is meant."""
+    return LengthWatch(key, config[key], is_meant or (dataset.name in TASKS and config[key] >= _TASK_TOKENS))
 
 
 def _stream(
