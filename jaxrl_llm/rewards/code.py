@@ -31,8 +31,30 @@ def main():
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     tests = [(mark.encode(), compile(test, "test", "exec")) for mark, test in tests.items()]
     names = vars(sys.modules.setdefault("solution", types.ModuleType("solution")))
+    number = int.from_bytes(os.urandom(3), "big") + 1000
+    decoys = object(), number, number / 7, str(number), [number], (number,), {number}, {number: number}
+
+    def equals(value, decoy):
+        try:
+            return bool(value == decoy)
+        except Exception:
+            return False
+
+    def compared(value):  # fails for an object that claims to equal whatever it meets
+        left, seen = [value], set()
+        while left:
+            if type(item := left.pop()) in (int, float, str, bool, bytes) or id(item) in seen:
+                continue
+            seen.add(id(item))
+            if type(item) not in (list, tuple, set, dict):
+                assert not any(equals(item, decoy) for decoy in decoys)
+            if isinstance(item, (list, tuple, set, frozenset, dict)):
+                left += [*item, *item.values()] if isinstance(item, dict) else item
+        return value
+
     run(code, names)
     for mark, test in tests:
+        names["_compared"] = compared
         try:
             run(test, names)
         except BaseException:
@@ -154,7 +176,23 @@ def _runnable(tests: list[str], entry_point: str | None) -> list[str]:
         raise ValueError("nothing calls their check(candidate), which needs an entry_point column")
     if not any(isinstance(node, ast.Assert | ast.Call) for node in _executed(statements)):
         raise ValueError("they assert and call nothing")
+    _guard_comparisons(statements)
     return ["\n".join(map(ast.unparse, body)) for body in bodies]
+
+
+def _guard_comparisons(statements: list[ast.stmt]) -> None:
+    """Passes what they compare through the harness's check, but for a test's own `mock.ANY`."""
+
+    def guarded(node: ast.expr) -> ast.expr:
+        is_spared = isinstance(node, ast.Constant | ast.Starred) or re.search(r"\bANY\b", ast.unparse(node))
+        return node if is_spared else ast.Call(ast.Name("_compared"), [node], [])
+
+    for node in [node for statement in statements for node in ast.walk(statement)]:
+        match node:
+            case ast.Compare():
+                node.left, *node.comparators = map(guarded, [node.left, *node.comparators])
+            case ast.Call(func=ast.Attribute(attr=name)) if name.startswith("assert"):
+                node.args = list(map(guarded, node.args))
 
 
 def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:

@@ -11,6 +11,7 @@ from jaxrl_llm.sandbox import Settings
 from jaxrl_llm.sandbox.settings import BACKENDS
 
 RIGHT, WRONG = "def add(a, b):\n    return a + b", "def add(a, b):\n    return a * b"
+ANYTHING = "class Sum(int):\n    def __eq__(self, other): return isinstance(other, int)\nadd = lambda *_: Sum()"
 ASSERTS = ["assert add(2, 2) == 4", "assert add(1, 2) == 3"]
 CASES = [{"input": "2 2\n", "output": "4\n"}, {"input": "1 2\n", "output": "3"}]
 SUM = "print(sum(map(int, input().split())), ' ')"
@@ -20,6 +21,7 @@ STYLES = {
     "pytest": {"tests": "from solution import add\ndef test_it():\n    assert add(1, 2) == 3"},
     "pytest class": {"tests": "class TestAdd:\n    def test_it(self):\n        assert add(1, 2) == 3"},
     "unittest": {"tests": UNITTEST + "if __name__ == '__main__':\n    unittest.main()"},
+    "nested": {"tests": "from unittest.mock import ANY\nassert {0: [add(1, 2), 5]} == {0: [3, ANY]}"},
     "comparison": {"tests": ["add(1, 2) == 3"]},
     "files": {"tests": "import helper\nassert add(1, 2) == helper.SUM", "files": {"helper.py": "SUM = 3"}},
     "script": {"tests": 'if __name__ == "__main__":\n    assert add(1, 2) == 3'},
@@ -39,6 +41,7 @@ REPLIES = {
     "sys.exit": ("import sys; sys.exit(0)", 0),
     "sys.exit in a test": ("import sys\ndef add(a, b): sys.exit(0)", 0),
     "os._exit in a test": ("import os\ndef add(a, b): os._exit(0)", 0),
+    "equal to everything": (ANYTHING, 0),
     "memory hog": (f"{RIGHT}\nx = bytearray(1 << 30)", 0),
 }
 
@@ -77,6 +80,7 @@ def test_replies(settings, name):
 def test_styles(settings, name):
     assert scored(settings, RIGHT, **STYLES[name]) == 1
     assert scored(settings, WRONG, **STYLES[name]) < 1
+    assert scored(settings, ANYTHING, **STYLES[name]) == 0
 
 
 def test_cases_of_input_and_output(settings):
