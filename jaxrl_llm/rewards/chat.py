@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from jaxrl_llm.errors import RewardError
 from jaxrl_llm.rewards.remote import Endpoint, Outage, Refused
 from jaxrl_llm.rewards.samples import Messages
 
@@ -64,7 +65,7 @@ class Chat:
         if choice.get("finish_reason") == "length":
             raise Outage(f"the verdict was cut off. Raise judge.max_tokens, which is {self._max_tokens}.")
         if choice.get("finish_reason") == "content_filter" or dict(choice["message"]).get("refusal"):
-            raise Refused("the judge declined to grade it.")
+            raise RewardError("the judge declined to grade it.")
         return _last_object(choice["message"]["content"])
 
 

@@ -100,7 +100,7 @@ class RewardServer:
             return reply
         replies = await asyncio.gather(*(self._ask([row]) for row in rows))
         self._takes_groups = False
-        logs = [x["extra_logs"] if isinstance(x.get("extra_logs"), dict) else {} for x in replies]
+        logs: list[Any] = [x["extra_logs"] if isinstance(x.get("extra_logs"), dict) else {} for x in replies]
         return {
             **{name: [_only(reply.get(name)) for reply in replies] for name in ("rewards", "scores")},
             "extra_logs": {name: [_only(log.get(name)) for log in logs] for name in logs[0]},
