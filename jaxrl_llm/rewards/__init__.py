@@ -1,7 +1,11 @@
 """Built-in rewards, as TRL-style functions. The gold answer is the `answer` column."""
 
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import Any
+
+from jaxrl_llm.rewards import numbers
+from jaxrl_llm.rewards.notation import after_thought
 
 __all__ = ["get", "gsm8k", "last_number"]
 
@@ -17,11 +21,19 @@ def get(name: str, **settings: Any) -> Callable[..., Any]:
     return plain[name] if name in plain and not settings else BuiltIn(name, **settings)
 
 
-def last_number(completions: Sequence[Any], answer: Sequence[Any], **columns: Any) -> list[float | None]:
+def last_number(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
     """1 if the reply's last number is the answer, else 0. None for a row whose answer is not a number."""
-    return get("last_number", after_think="auto")(completions, list(answer), **columns)
+    return _grade(completions, answer, numbers.last_number)
 
 
-def gsm8k(completions: Sequence[Any], answer: Sequence[Any], **columns: Any) -> list[float | None]:
+def gsm8k(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
     r"""As `last_number`, but the number after the last `####` or `\boxed{` counts if there is one."""
-    return get("gsm8k", after_think="auto")(completions, list(answer), **columns)
+    return _grade(completions, answer, numbers.marked_number)
+
+
+def _grade(
+    completions: Sequence[Any], answers: Sequence[Any], read: Callable[[str], Decimal | None]
+) -> list[float | None]:
+    texts = (after_thought(x if isinstance(x, str) else x[-1]["content"]) or "" for x in completions)
+    pairs = zip(texts, map(numbers.gold_number, answers), strict=True)
+    return [None if gold is None else float(read(text) == gold) for text, gold in pairs]

@@ -11,10 +11,8 @@ from jaxrl_llm.rewards.samples import Options, Sample, Score
 _TOLERANCE = 1e-4
 # Where math-verify would read only the first number: after a box without braces, or an answer that is bare LaTeX.
 _UNBRACED = re.compile(r"(?:\\boxed +|(?i:answer)(?: is:?|:) *(?=\S*\\[a-z])|\A(?=\S*\\[a-z]))([^\s$]+?)\$?\.?\s*\Z")
-# A last line that states the answer, if it has no words: math-verify would stop at its first space or letter.
-_STATED = re.compile(
-    r"(?i:answer)(?: is:?|:)[* ]*\$?((?:\\[A-Za-z]+\b|(?![A-Za-z]{2})[^\n$*]|\*(?=[ \w]))+?)\$?[.*\s]*\Z"
-)
+_STATED = re.compile(r"(?i:answer)(?: is:?|:)(.*)")
+_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2}")
 
 
 def math(sample: Sample, _: Options) -> Score:
@@ -29,10 +27,7 @@ def math(sample: Sample, _: Options) -> Score:
     written = [last_boxed(gold) or gold.rpartition("####")[2].strip().strip("$") for gold in written]
     golds = [(gold, parsed) for gold in written if gold and (parsed := parse(f"\\boxed{{{gold}}}"))]
     # Only the last box counts: math-verify would join several into a set.
-    boxed = last_boxed(sample.text)
-    unbraced = _UNBRACED.search(end := sample.text[-1000:]) or _STATED.search(end)
-    if not boxed and unbraced and "\\boxed" not in unbraced[1]:
-        boxed = unbraced[1]
+    boxed = last_boxed(sample.text) or _bare_answer(sample.text[-1000:])
     answer = parse(f"\\boxed{{{boxed}}}") if boxed else [] if "\\boxed" in sample.text else parse(sample.text)
     is_right = any(
         math_verify.verify(gold, answer, timeout_seconds=None)
@@ -41,6 +36,15 @@ def math(sample: Sample, _: Options) -> Score:
         for text, gold in golds
     )
     return Score(float(is_right) if golds else None, boxed or (str(answer[-1]) if answer else None))
+
+
+def _bare_answer(text: str) -> str | None:
+    """Also a last line such as "Answer: 2x + 1", if it has no words. math-verify would read only its first number."""
+    if (unbraced := _UNBRACED.search(text)) and "\\boxed" not in unbraced[1]:
+        return unbraced[1]
+    stated = _STATED.search(text.rstrip().rpartition("\n")[2])
+    answer = stated[1].replace("\\$", "").lstrip("*$ ").rstrip("*$. ") if stated else ""
+    return answer if answer and not (_WORD.search(answer) or "\\boxed" in answer or "$" in answer) else None
 
 
 def _are_other_words(a: str, b: str) -> bool:
