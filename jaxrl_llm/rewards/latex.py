@@ -43,7 +43,7 @@ def _bare_answer(text: str) -> str | None:
     if (unbraced := _UNBRACED.search(text)) and "\\boxed" not in unbraced[1]:
         return unbraced[1]
     stated = _STATED.search(text.rstrip().rpartition("\n")[2])
-    answer = stated[1].replace("\\$", "").lstrip("*$ ").rstrip("*$. ") if stated else ""
+    answer = stated[1].replace("\\$", "").lstrip("*$ ").rstrip("*$.! ") if stated else ""
     return answer if answer and not (_WORD.search(answer) or "\\boxed" in answer or "$" in answer) else None
 
 
