@@ -1,7 +1,6 @@
 """Finds the Python files and functions that a config names."""
 
 import contextlib
-import dis
 import functools
 import hashlib
 import importlib
@@ -10,7 +9,7 @@ import inspect
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -93,11 +92,3 @@ def source_hash(entry: Any) -> str | None:
         file = source if source.endswith(".py") else getattr(sys.modules.get(source), "__file__", "")
         return hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()[:12]
     return None
-
-
-def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """Its own, then those of the functions inside it."""
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from instructions(inner)

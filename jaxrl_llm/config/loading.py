@@ -93,6 +93,8 @@ def parse(name: str, value: Any) -> Any:
         )
         raise UserError(f"Unknown config key {name!r}.{hint} --help lists the keys.")
     kind, parsed = type(SCHEMA[name].default), value
+    if name == "reward.after_think" and str(value).lower() in _BOOLEANS:  # else it is auto
+        return _BOOLEANS[str(value).lower()]
     if isinstance(value, str) or (kind is float and isinstance(value, int | float) and type(value) is not bool):
         with contextlib.suppress(KeyError, ValueError):
             parsed = _BOOLEANS[str(value).lower()] if kind is bool else kind(value)

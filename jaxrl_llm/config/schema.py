@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from jaxrl_llm.choices import ADVANTAGES, CHOICES, PRESETS, PROJECTIONS, SMOOTHED
 from jaxrl_llm.config.defaults import derived
@@ -284,12 +284,16 @@ SCHEMA = {
     ),
     "reward.weights": Key("", "Comma-separated, one for each function. Empty weighs each by 1."),
     "reward.after_think": Key(
-        False, "Built-in graders read only what follows </think>, and without it a reply is wrong."
+        "auto",
+        "Built-in graders read only what follows </think>: auto if a thought was opened, True always, False never.",
+        one_of("auto", True, False),
     ),
     "reward.overlong_tokens": Key(
         0, "The reward overlong falls over this many tokens before the cap; 0 is a quarter of it.", at_least(0)
     ),
-    "reward.timeout_seconds": Key(180.0, "The deadline of one call of a reward.", POSITIVE, may_change=True),
+    "reward.timeout_seconds": Key(
+        180.0, "The deadline of one call of a reward; shorter after late calls.", POSITIVE, may_change=True
+    ),
     "reward.max_failures": Key(
         0.5,
         "The run stops when a reward fails or is late for more than this share of a batch.",
@@ -496,6 +500,7 @@ def _remaining_devices(_: int, *other_axes: int) -> int:
 
 def default_config() -> ConfigDict:
     values = {name: derived(key.default) for name, key in SCHEMA.items()}
+    values["reward.after_think"] = derived(FieldReference("auto", field_type=object))  # or a bool
 
     def derive(name: str, function: Callable[..., Any], *sources: str) -> None:
         """Until the key is set itself, it is `function(its default, *sources)`, whenever those are set."""

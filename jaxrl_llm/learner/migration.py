@@ -16,6 +16,7 @@ from jaxrl_llm.learner.checkpoint_names import saved_steps
 _CHANGED_SINCE_FORMAT_1 = (
     "loss.kl_estimator",
     "loss.kl_times_ratio",
+    "reward.after_think",
     # A built-in task's limits applied to any data.
     "batch.micro_tokens",
     "data.shuffle",

@@ -46,7 +46,7 @@ class Request(NamedTuple):
 class Played(TypedDict):
     """What an episode has beyond a single reply. Plain data, since it goes to other hosts and into checkpoints."""
 
-    opening: str  # from reset, which ends the prompt
+    opening: str | list[dict[str, Any]]  # from reset, which ends the prompt
     prompt_ids: list[int]
     loss_mask: list[int]
     messages: list[dict[str, Any]]  # that the ids hold; tool_calls is JSON text, as msgpack has no huge integers

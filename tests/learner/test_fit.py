@@ -221,11 +221,12 @@ def test_doubtful_settings_and_useless_data_are_warned_of(config, caplog):
     tiny.change(config, steps=1, optimizer__warmup_steps=5, data__shuffle=False)
     tiny.change(config, loss__beta=0.1, loss__kl_estimator="k1", loss__kl_times_ratio=False)
     rows = [{"prompt": "x" * 100, "answer": "1"}, {"prompt": "capital?", "answer": "paris"}]
-    fit(config, rewards=["last_number"], train_data=rows)
+    with pytest.raises(UserError, match="No reply got a reward"):
+        fit(config, rewards=["last_number"], train_data=rows)
     for warning in (
         "k1 in the loss",
         "ignores optimizer.warmup_steps",
         "Dropped train_data[0]",
-        "No reply got a reward",
+        "can't read the answer of 1 of 2 rows",
     ):
         assert warning in caplog.text

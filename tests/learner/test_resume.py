@@ -180,17 +180,19 @@ def test_saving_by_the_clock_leaves_no_thread_behind(config):
     ],
 )
 def test_a_failure_or_a_signal_saves_the_last_whole_step(config, left_alone, call, fault, raised):
-    calls, handler = [], signal.getsignal(signal.SIGTERM)
+    calls, is_broken, handler = [], [], signal.getsignal(signal.SIGTERM)
 
     def checksum(completion_ids):
         calls.append(1)
-        if len(calls) == call or len(completion_ids) == 1:  # and again when it is retried
+        if len(calls) >= call and is_broken:  # also when it is called again
             fault()
         return tiny.checksum(completion_ids)
 
     tiny.change(config, steps=7, **RUN | {"checkpoint__every": 0})
+    is_broken.append(True)
     with pytest.raises(raised):
         fit(config, rewards=[checksum], **DATA)
+    is_broken.clear()
     assert tiny.checkpoints(config.workdir) == [2 if call == 4 else 3] and signal.getsignal(signal.SIGTERM) == handler
     result = fit(config, rewards=[checksum], **DATA)
     assert tiny.same_weights(result.export, left_alone.export)

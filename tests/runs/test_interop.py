@@ -110,7 +110,7 @@ def test_check_shows_rows_masks_drops_and_gold_scores_without_weights(tmp_path, 
     assert cli.main(["check", "--config=dpo", *flags, "--config.data.train=instruct.jsonl"]) == 2
 
 
-def test_failures_are_counted_and_kept_out_of_the_baseline(config):
+def test_failures_are_counted_and_get_their_groups_lowest_reward(config):
     def flaky(solution_str, ground_truth):
         if len(solution_str) % 4 == 0 and ground_truth < 2:
             time.sleep(60) if ground_truth else 1 / 0
@@ -126,11 +126,11 @@ def test_failures_are_counted_and_kept_out_of_the_baseline(config):
     )
     assert {"error", "timeout"} <= set(kinds)
     for group in range(4):
-        scored = [x for x in episodes if x["group"] == group and not x["failures"]]
-        rewards = np.array([len(x["completion"]) - len(x["completion_ids"]) / 8 for x in scored])
-        expected = (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4) if len(scored) > 1 else rewards * 0
-        np.testing.assert_allclose([x["advantage"] for x in scored], expected, atol=1e-4)
-    assert all((x["reward"], x["advantage"]) == (None, 0) for x in episodes if x["failures"])
+        members = [x for x in episodes if x["group"] == group]
+        sums = np.array([len(x["completion"]) * (not x["failures"]) - len(x["completion_ids"]) / 8 for x in members])
+        rewards = np.where([bool(x["failures"]) for x in members], sums.min(), sums)
+        expected = (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)
+        np.testing.assert_allclose([x["advantage"] for x in members], expected, atol=1e-4)
 
 
 @pytest.mark.wide
