@@ -1,8 +1,7 @@
-"""Orbax checkpoints: the arrays of each TrainState by path, and one JSON record of everything else."""
+"""Checkpoints: the arrays of each TrainState by path, and a record of everything else. When they come and go."""
 
 import contextlib
 import dataclasses
-import logging
 import re
 import shutil
 import tempfile
@@ -15,18 +14,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
-from orbax.checkpoint import v1 as ocp
 
 from jaxrl_llm import storage
 from jaxrl_llm.config.schema import SCHEMA
-from jaxrl_llm.errors import UserError, brief, writing
-from jaxrl_llm.learner.checkpoint_names import MARKER, saved_steps
+from jaxrl_llm.errors import StorageError, UserError, brief
+from jaxrl_llm.learner import checkpoint_files
+from jaxrl_llm.learner.checkpoint_names import MARKER, resolve_step, saved_steps
 from jaxrl_llm.learner.identity import Identity
 from jaxrl_llm.learner.optimizer import TrainState
-from jaxrl_llm.learner.run_folder import FORMAT_VERSION, check_format, finite_or_null
+from jaxrl_llm.learner.run_folder import FORMAT_VERSION
 from jaxrl_llm.parallel import hosts
-
-_WRITE_BUFFER_BYTES = 2**28
 
 
 @dataclasses.dataclass
@@ -38,6 +35,7 @@ class Position:
     pending: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # replies to the rows after the cursor
     tokens: int = 0
     skipped_steps: int = 0
+    nonfinite_steps: int = 0  # in a row, up to this one
     dropped_rows: int = 0
     best_step: int | None = None  # by eval/reward, or by minus eval/loss
     best_reward: float | None = None
@@ -51,20 +49,23 @@ class Checkpoint:
     path: Path
     position: Position
     identity: Identity
+    format_version: int = FORMAT_VERSION
+    checksums: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)  # by array. Format 1 has none
+    kept_steps: list[int] = dataclasses.field(default_factory=list)  # by settings that the run had before
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        record = _load(path, "run", None)
-        check_format(record, path)
+        record = checkpoint_files.read_record(path)
         identity = record["identity"]
         # A key that is newer than the run was at its default.
         identity["config"] = {name: key.default for name, key in SCHEMA.items()} | identity["config"]
-        return cls(path, Position(**record["position"]), Identity(**identity))
+        rest = {name: record[name] for name in ("format_version", "checksums", "kept_steps") if name in record}
+        return cls(path, Position(**record["position"]), Identity(**identity), **rest)
 
     def restore(self, abstract: TrainState) -> TrainState:
         """One network's, into `abstract`'s shardings, whatever they were when it was saved."""
         wanted = _by_path(abstract)
-        arrays = self._arrays(wanted)
+        arrays = checkpoint_files.read_arrays(self.path, wanted, self.checksums)
         return jax.tree.unflatten(jax.tree.structure(abstract), [arrays[path] for path in wanted])
 
     def restore_weights(
@@ -72,44 +73,45 @@ class Checkpoint:
     ) -> dict[str, Any]:
         """A network's trained weights alone, as `dtype`."""
         wanted = {f"params.{network}.{name}": leaf.update(dtype=dtype) for name, leaf in abstract.items()}
-        arrays = self._arrays(wanted)
+        arrays = checkpoint_files.read_arrays(self.path, wanted, self.checksums)
         return {name: arrays[path] for name, path in zip(abstract, wanted, strict=True)}
-
-    def _arrays(self, wanted: dict[str, Any]) -> dict[str, Any]:
-        context = ocp.Context()
-        context.pytree.loading.partial_load = True
-        with context:
-            return _load(self.path, "state", wanted)
 
 
 def find_checkpoint(spec: str, key: str) -> Checkpoint:
-    """From RUN/STEP, or the checkpoint's own folder."""
-    named = storage.locate(spec)
-    folder = named.parent if named.parent.name == "checkpoints" else named.parent / "checkpoints"
-    if not named.name.isdecimal() or int(named.name) not in saved_steps(folder):
-        steps = saved_steps(folder) or saved_steps(named / "checkpoints")
-        raise UserError(
-            f"{key}: there is no checkpoint {spec}. Write RUN/STEP; the saved steps there are: "
-            f"{', '.join(map(str, steps)) or 'none'}."
-        )
-    return Checkpoint.open(folder / str(int(named.name)))
+    """From RUN, for its newest step; RUN/STEP; RUN/best; or the checkpoint's own folder."""
+    folder, step = hosts.lead(lambda: resolve_step(spec, key))
+    return Checkpoint.open(storage.locate(folder) / str(step))
 
 
 def check_can_save(folder: Path) -> None:
-    if hosts.count() > 1 and not _is_direct(folder):
+    if hosts.count() > 1 and not checkpoint_files.is_direct(folder):
         raise UserError(f"workdir: several hosts need a shared folder or gs://. Mount {folder.parent} as a folder.")
 
 
 class Saver:
-    """Saves in the background. Old checkpoints are deleted only after a newer one is complete."""
+    """Saves in the background. Old checkpoints are deleted only after a newer one has been opened again."""
 
     def __init__(self, folder: Path, options: ConfigDict, identity: Identity) -> None:
         """`options` is the config's `checkpoint` section."""
         self._folder, self._options, self._identity = storage.absolute(folder), options, identity
         self._saving: Future[None] | None = None
         self._thread = ThreadPoolExecutor(1, "jaxrl_llm-checkpoints")
-        self._step, self._time = hosts.lead(self._remove_unfinished), time.monotonic()
-        logging.getLogger("absl").addFilter(_without_tracebacks)
+        steps = hosts.lead(self._remove_unfinished)
+        self._step = self._whole_step = max(steps, default=None)  # the newest that was begun, and that was finished
+        self._kept_steps = _kept_before(Checkpoint.open(self._folder / str(steps[-1])), steps, options) if steps else []
+        self._time = time.monotonic()
+
+    def check_room(self, states: Iterable[TrainState]) -> None:
+        """A write that fails halfway fills the disk for everyone."""
+        size = sum(array.nbytes for array in jax.tree.leaves(list(states)))
+        folder = self._folder if checkpoint_files.is_direct(self._folder) else Path(tempfile.gettempdir())
+
+        def check() -> None:
+            with self._writing():
+                _check_room(folder, size)
+
+        if not storage.is_url(folder):
+            hosts.lead(check)
 
     def is_due(self, position: Position) -> bool:
         """Also raises if a save has failed, so that the run stops now rather than at the next one."""
@@ -127,31 +129,44 @@ class Saver:
         self.wait()
         if position.step == self._step:
             return
+        self.check_room(states := list(states))
         self._step, self._time = position.step, time.monotonic()
         arrays = {path: array for state in states for path, array in _by_path(state).items()}
-        record = {"format_version": FORMAT_VERSION, "position": vars(position), "identity": vars(self._identity)}
-        context = ocp.Context()
-        context.array.saving.use_compression = False  # float32 weights hardly compress, and trying takes a core
-        largest = max(shard.data.nbytes for array in arrays.values() for shard in array.addressable_shards)
-        context.memory.write_concurrent_bytes = largest + _WRITE_BUFFER_BYTES  # Orbax refuses a shard above this
+        record = {
+            "format_version": FORMAT_VERSION,
+            "position": vars(position),
+            "identity": vars(self._identity),
+            "kept_steps": self._kept_steps,
+        }
+        path, is_leader = self._folder / str(position.step), hosts.is_leader()
         with self._writing():
-            scratch = None if _is_direct(self._folder) else tempfile.TemporaryDirectory(prefix="jaxrl_llm-")
-            written = (Path(scratch.name) if scratch else self._folder) / str(position.step)
-        hosts.lead(lambda: self._make_room(written.parent, sum(array.nbytes for array in arrays.values())))
-        with self._writing(), context:
-            saving = ocp.save_checkpointables_async(str(written), {"state": arrays, "run": finite_or_null(record)})
-        is_leader, best = hosts.is_leader(), position.best_step
+            scratch = None if checkpoint_files.is_direct(path) else tempfile.TemporaryDirectory(prefix="jaxrl_llm-")
+            written = Path(scratch.name, path.name) if scratch else path
+            wait_for_files = checkpoint_files.start_writing(written, arrays, record)
 
         def finish() -> None:
             with scratch or contextlib.nullcontext():
-                saving.result()
+                try:
+                    wait_for_files()
+                except (OSError, ValueError) as error:
+                    if is_leader and not isinstance(error, TimeoutError):  # a full disk would even refuse the lease
+                        with contextlib.suppress(StorageError):
+                            self._remove_unfinished()
+                    raise
+                if is_leader:
+                    _reopen_or_remove(written)
                 if scratch:
-                    (written / MARKER).touch()
-                    storage.upload(written, self._folder / written.name, last=MARKER)
+                    checkpoint_files.upload(written, path)
+            self._whole_step = position.step
             if is_leader:
-                self._remove_old(best)
+                self._remove_old(position.best_step)
 
         self._saving = self._thread.submit(finish)
+
+    def before_update(self) -> None:
+        """On a CPU the arrays are written from where they lie, so an update meanwhile would need a second state."""
+        if jax.default_backend() == "cpu":
+            self.wait()
 
     def wait(self) -> None:
         saving, self._saving = self._saving, None
@@ -164,15 +179,9 @@ class Saver:
             self.wait()
         finally:
             self._thread.shutdown()
-            logging.getLogger("absl").removeFilter(_without_tracebacks)
 
-    def _make_room(self, folder: Path, size: int) -> None:
-        if not storage.is_url(folder):
-            with self._writing():
-                _check_room(folder, size)
-
-    def _remove_unfinished(self) -> int | None:
-        """Returns the newest step."""
+    def _remove_unfinished(self) -> list[int]:
+        """Returns the steps that are left."""
         with storage.storing(self._folder):
             storage.make_folder(self._folder)
             steps = saved_steps(self._folder)
@@ -180,65 +189,65 @@ class Saver:
                 is_step = path.name.isdecimal() and int(path.name) not in steps and path.is_dir()
                 if is_step or re.fullmatch(r"\d+\.(deleted|orbax-checkpoint-tmp.*)", path.name):
                     storage.remove(path)
-        return max(steps, default=None)
+        return steps
 
     def _remove_old(self, best: int | None) -> None:
-        options = self._options
+        options, kept = self._options, {*self._kept_steps, best if self._options.keep_best else None}
         for step in saved_steps(self._folder)[: -options.keep]:
-            if (options.keep_best and step == best) or (options.keep_every and step % options.keep_every == 0):
-                continue
-            path = self._folder / str(step)
-            # First of all it stops counting as complete.
-            if storage.is_url(path):
-                (path / MARKER).unlink()
-            else:
-                path = path.rename(path.with_suffix(".deleted"))
-            storage.remove(path)
+            if not (step in kept or (options.keep_every and step % options.keep_every == 0)):
+                _remove(self._folder / str(step))
 
-    def _writing(self) -> contextlib.AbstractContextManager[None]:
-        return writing(self._folder / str(self._step or ""), Exception)
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except jax.errors.JaxRuntimeError:
+            raise  # out of memory is not the disk's fault
+        except Exception as error:
+            cause = brief(error.__cause__ or error if isinstance(error, StorageError) else error)
+            way_on = (
+                "There is no checkpoint yet, so the same command starts again"
+                if self._whole_step is None
+                else f"The same command resumes from step {self._whole_step}"
+            )
+            raise StorageError(f"Can't write to {self._folder}: {cause}. {way_on}, once that is fixed.") from error
 
 
-def _is_direct(path: Path) -> bool:
-    """Whether Orbax can use it. A checkpoint at any other URL passes through a local folder."""
-    return not storage.is_url(path) or str(path).startswith("gs://")
+def _kept_before(newest: Checkpoint, steps: list[int], now: ConfigDict) -> list[int]:
+    """What the run's earlier settings kept, and `now` might not. A flag that is left out must not delete anything."""
+    keep, every, best = (newest.identity.config[f"checkpoint.{key}"] for key in ("keep", "keep_every", "keep_best"))
+    kept = set(newest.kept_steps)
+    if every and every != now.keep_every:
+        kept |= {step for step in steps if step % every == 0}
+    if best and not now.keep_best and newest.position.best_step is not None:
+        kept.add(newest.position.best_step)
+    if keep > now.keep == SCHEMA["checkpoint.keep"].default:
+        kept.update(steps[-keep:])
+    return sorted(kept.intersection(steps))
 
 
-def _load(path: Path, name: str, wanted: Any) -> Any:
-    with _reading(path), contextlib.ExitStack() as stack:
-        if not _is_direct(path):
-            local = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxrl_llm-")))
-            for within, file in storage.files_under(path).items():
-                if "/" not in within or (within.startswith(f"{name}/") and ".." not in within.split("/")):
-                    storage.download(file, local / within)
-            path = local
-        loaded: Any = ocp.load_checkpointables(str(storage.absolute(path)), {name: wanted})
-        return loaded[name]
+def _reopen_or_remove(path: Path) -> None:
+    try:
+        checkpoint_files.reopen(path)
+    except Exception:
+        _remove(path)  # or a resume would choose it
+        raise
+
+
+def _remove(path: Path) -> None:
+    """First of all it stops counting as complete. A link is the user's own, to a checkpoint that was moved away."""
+    if storage.is_url(path):
+        (path / MARKER).unlink()
+        storage.remove(path)
+    elif not path.is_symlink():
+        storage.remove(path.rename(path.with_suffix(".deleted")))
 
 
 def _check_room(folder: Path, size: int) -> None:
-    """A write that fails halfway fills the disk for everyone, and buries its cause in tracebacks."""
     disk = shutil.disk_usage(folder)
     if disk.total and disk.free < size:  # some network mounts report no size
-        raise OSError(f"No space left: it needs {size / 2**20:.1f} MiB, and {disk.free / 2**20:.1f} are free")
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except jax.errors.JaxRuntimeError:
-        raise  # out of memory is not the checkpoint's fault
-    except Exception as error:
-        raise UserError(
-            f"Can't read the checkpoint {path}: {brief(error)}. "
-            "If it is damaged, move it away to resume from the one before."
-        ) from error
-
-
-def _without_tracebacks(record: logging.LogRecord) -> bool:
-    """Each of Orbax's threads logs a failed write with its traceback. The same error is raised to us."""
-    return not (record.levelno == logging.ERROR and "orbax" in record.pathname)
+        free = f"{folder} has {disk.free / 2**20:.1f} free"
+        raise OSError(f"No space left: a checkpoint needs {size / 2**20:.1f} MiB, and {free}")
 
 
 def _by_path(state: TrainState) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import hashlib
 import logging
 import uuid
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,8 @@ class LogprobCache:
         for name in hosts.lead(lambda: [x.name for x in storage.children(folder) if x.suffix == ".safetensors"]):
             try:
                 stored = safetensors.numpy.load((path := folder / name).read_bytes())
+                if "crc32" in stored and stored["crc32"] != _crc(stored):
+                    raise ValueError("it doesn't match its checksum")
                 values = np.split(stored["logprobs"], stored["ends"][:-1])
                 self._known |= dict(zip(map(bytes, stored["keys"]), values, strict=True))
             except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
@@ -59,10 +62,15 @@ class LogprobCache:
             "ends": np.cumsum([len(value) for value in values]),
             "logprobs": np.concatenate(values),
         }
+        tensors["crc32"] = np.array([_crc(tensors)])
         with storage.storing(self._folder):
             storage.make_folder(self._folder)
         storage.replace(self._folder / f"{uuid.uuid4().hex}.safetensors", safetensors.numpy.save(tensors))
         self._unsaved = []
+
+
+def _crc(tensors: Mapping[str, np.ndarray]) -> int:
+    return zlib.crc32(b"".join(tensors[name].tobytes() for name in ("keys", "ends", "logprobs")))
 
 
 def _key(example: Example) -> bytes:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 
 from jaxrl_llm.background import Poll
 from jaxrl_llm.data.packing import Example
-from jaxrl_llm.errors import StorageError
+from jaxrl_llm.errors import StorageError, UserError
+from jaxrl_llm.learner.checkpoint_names import eval_score
 from jaxrl_llm.learner.checkpoints import Position, Saver
 from jaxrl_llm.learner.feed import Evaluation, Feed
 from jaxrl_llm.learner.optimizer import TrainState
@@ -25,6 +27,7 @@ from jaxrl_llm.report.profiler import Profiler
 from jaxrl_llm.report.progress import Progress
 
 _log = logging.getLogger(__name__)
+_MAX_NONFINITE_STEPS = 3  # in a row
 
 
 @dataclasses.dataclass
@@ -57,13 +60,18 @@ class Loop:
 
     def run(self, resumed: bool) -> None:
         """Trains to the last step. However it ends, the last whole step is saved if it still can be."""
+        config = self.plan.config
         try:
+            if self.position.step < config.steps:
+                self.saver.check_room(self.states.values())  # now, rather than after hours of training
             self._close_step(is_start=not resumed)
-            while self.position.step < self.plan.config.steps:
+            while self.position.step < config.steps:
                 self.poll()
                 with self.profiler.tracing(self.position.step + 1):
                     self._step()
                 self._close_step()
+                self._check_finite(_MAX_NONFINITE_STEPS)
+            self._check_finite(min(_MAX_NONFINITE_STEPS, config.steps))
             self._save(wait=True)
         except BaseException as error:
             if not isinstance(error, StorageError):
@@ -75,6 +83,23 @@ class Loop:
             self._feed.close()
             del self._feed, self._closing  # they refer back to the loop, and a cycle would keep the weights alive
         self.saver.wait()
+        if config.checkpoint.keep_best and self.position.best_step is not None:
+            self.progress.note(f"Step {self.position.best_step} had the best evaluation: {self.folder.path / 'best'}")
+
+    def _check_finite(self, limit: int) -> None:
+        count, line = self.position.nonfinite_steps, self.position.metrics
+        if count and count >= limit:
+            names = [
+                name
+                for name, value in line.items()
+                if name.rpartition("/")[2] in ("loss", "grad_norm") and (value is None or not math.isfinite(value))
+            ]
+            raise UserError(
+                f"{' and '.join(names) or 'The loss or its gradient'}: not finite (NaN or infinite) in the "
+                f"{count} step{'s' * (count > 1)} up to step {self.position.step}, so nothing was learned there. "
+                "Look for a division by zero or the log of 0 in a custom loss or advantage, for huge rewards, or for "
+                "a learning rate that is too high."
+            )
 
     def _step(self) -> None:
         plan, before, step = self.plan, self.position, self.position.step + 1
@@ -87,6 +112,7 @@ class Loop:
         updates = self._learn(examples, step)
         line: dict[str, Any] = {"step": step, **drawn.seconds, "time/train": time.perf_counter() - training}
 
+        nonfinite = _are_nonfinite(updates)
         skipped = max(update.pop("skipped") for update in updates) > 0
         if skipped:
             _log.warning("Step %d: an update had no scored tokens or was not finite, and changed nothing.", step)
@@ -100,6 +126,7 @@ class Loop:
             critic_steps=before.critic_steps + ("critic" in self.learners),
             tokens=before.tokens + drawn.tokens,
             skipped_steps=before.skipped_steps + skipped,
+            nonfinite_steps=before.nonfinite_steps + 1 if nonfinite else 0,
             dropped_rows=before.dropped_rows + drawn.dropped_rows,
             metrics=line,
         )
@@ -172,13 +199,14 @@ class Loop:
                     self.position.step,
                 )
             self._log_and_save()
+        self.saver.before_update()
 
     def _log_and_save(self) -> None:
         closing, position, line = self._closing, self.position, self.position.metrics
         assert closing
         if closing.evaluation:
             line |= {"step": position.step} | closing.evaluation.metrics()
-            reward, best = -line["eval/loss"] if "eval/loss" in line else line.get("eval/reward"), position.best_reward
+            reward, best = eval_score(line), position.best_reward
             if not closing.is_start and reward is not None and (best is None or reward > best):
                 position.best_step, position.best_reward = position.step, reward
         self._closing = None
@@ -214,3 +242,12 @@ class Loop:
             self._rescued = self.position.step
             caveat = f" It will sample {left_out} unfinished groups anew, from that step's weights." if left_out else ""
             self.progress.note(f"Saved step {self.position.step}. The same command resumes from it.{caveat}")
+
+
+def _are_nonfinite(updates: Sequence[dict[str, float]]) -> bool:
+    """Whether some network had gradients in this step, and none that it could use."""
+    skipped: dict[str, list[float]] = {}
+    for update in updates:
+        for name in (name for name in update if name.rpartition("/")[2] == "grad_norm"):
+            skipped.setdefault(name, []).append(update["skipped"])
+    return any(map(all, skipped.values()))

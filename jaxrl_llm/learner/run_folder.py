@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_llm import storage
-from jaxrl_llm.errors import StorageError, UserError, writing
+from jaxrl_llm.errors import StorageError, UserError, brief, writing
+from jaxrl_llm.learner.checkpoint_names import read_metrics, saved_steps
 from jaxrl_llm.learner.lease import Lease
 from jaxrl_llm.learner.migration import kept_defaults
 from jaxrl_llm.parallel import hosts
 
-FORMAT_VERSION = 1
-_UPLOAD_SECONDS = 10
+FORMAT_VERSION = 2
+_UPLOAD_SECONDS, _UPLOAD_SHARE = 10, 0.01  # the least time between two, and the most of a run's time in them
 _PACKAGES = ("jaxrl-llm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "numpy")
 
 
@@ -29,11 +30,11 @@ class RunFolder:
     def __init__(self, workdir: str, lease_seconds: float = 60) -> None:
         self.path = storage.locate_output(workdir)
         self.checkpoints, self.export, self.critic = (self.path / name for name in ("checkpoints", "export", "critic"))
-        self._config, self._metrics, self._rollouts = (
-            self.path / name for name in ("config.json", "metrics.jsonl", "rollouts")
+        self._config, self._metrics, self._rollouts, self._report = (
+            self.path / name for name in ("config.json", "metrics.jsonl", "rollouts", "report.html")
         )
         self.lease, self._lease_seconds = Lease(self.path, lease_seconds), lease_seconds
-        self._uploaded, self._unsent, self._uploaded_at = "", "", 0.0  # of metrics.jsonl, in a bucket
+        self._uploaded, self._unsent, self._next_upload = "", "", 0.0  # of metrics.jsonl, in a bucket
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -57,20 +58,22 @@ class RunFolder:
         return hosts.lead(self._read_metrics)
 
     def append_metrics(self, line: Mapping[str, Any]) -> None:
-        """On the leader alone. A bucket can only take the whole file again, so lines wait a few seconds for others."""
+        """On the leader alone. A bucket can only take the whole file again, so lines wait for others."""
         if not storage.is_url(self.path):
             storage.append(self._metrics, _lines([line]))
             return
         self._unsent += _lines([line])
-        if time.monotonic() - self._uploaded_at > _UPLOAD_SECONDS:
+        if time.monotonic() > self._next_upload:
             self.flush()
 
     def flush(self) -> None:
         """Before a checkpoint, since a resume can't make up the lines before its own."""
         self.lease.check()
         if self._unsent:
+            start = time.monotonic()
             storage.replace(self._metrics, self._uploaded + self._unsent)
-            self._uploaded, self._unsent, self._uploaded_at = self._uploaded + self._unsent, "", time.monotonic()
+            self._uploaded, self._unsent = self._uploaded + self._unsent, ""
+            self._next_upload = start + max(_UPLOAD_SECONDS, (time.monotonic() - start) / _UPLOAD_SHARE)
 
     def write_rollouts(self, step: int, records: Iterable[Mapping[str, Any]]) -> None:
         def write() -> None:
@@ -95,18 +98,14 @@ class RunFolder:
         storage.replace(self._metrics, kept)
         self._uploaded = kept if storage.is_url(self.path) else ""
         for path in storage.children(self._rollouts):
-            number = re.match(r"step-(\d+)\.jsonl", path.name)
+            number = re.fullmatch(r"step-(\d+)\.jsonl(\.partial)?", path.name)
             if number and (int(number[1]) > step or not resumed):
                 path.unlink()
         return str(record["run_id"])
 
     def _read_metrics(self) -> list[dict[str, Any]]:
         self.flush()
-        lines = []
-        for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
-            with contextlib.suppress(ValueError):  # a kill or a full disk cut it short
-                lines.append(json.loads(line))
-        return lines
+        return read_metrics(self._metrics)
 
     def _check_shared(self, lease_id: str) -> None:
         """Each host writes its own shards of a checkpoint. On disks of their own, none would hold a whole one."""
@@ -118,13 +117,26 @@ class RunFolder:
 
     def _read_config(self) -> dict[str, Any]:
         """Refuses a folder whose files a run would overwrite, unless a run wrote them."""
-        record = None
-        with contextlib.suppress(OSError, ValueError):
+        steps = [step for step in saved_steps(self.checkpoints)[-1:] if (self.checkpoints / f"{step}/run").exists()]
+        try:
             record = json.loads(self._config.read_bytes())
+        except FileNotFoundError:
+            if steps:  # which hold the config too
+                return {}
+            record = None
+        except OSError as error:
+            raise StorageError(f"Can't read {self._config}: {brief(error)}.") from error
+        except ValueError as error:
+            way_on = (
+                f"Delete it: the same command then resumes from step {steps[0]}, and writes it again."
+                if steps
+                else "There is no checkpoint to resume from, so choose another workdir."
+            )
+            raise UserError(f"workdir: {self._config} is cut short or overwritten ({error}). {way_on}") from error
         if isinstance(record, dict) and "format_version" in record:
             check_format(record, self._config)
             return record
-        for path in (self._config, self._metrics, self._rollouts, self.checkpoints, self.export):
+        for path in (self._config, self._metrics, self._rollouts, self.checkpoints, self.export, self._report):
             if path.is_file() or storage.children(path):
                 raise UserError(f"workdir: {self.path} holds {path.name}, but no run's config.json. Choose another.")
         return {}
@@ -135,9 +147,9 @@ def versions() -> dict[str, str]:
 
 
 def check_format(record: Mapping[str, Any], path: Path) -> None:
-    if record["format_version"] != FORMAT_VERSION:
+    if record["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise UserError(
-            f"{path} has format version {record['format_version']}, and this release reads {FORMAT_VERSION}. "
+            f"{path} has format version {record['format_version']}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade jaxrl_llm."
         )
 
@@ -146,7 +158,7 @@ def finite_or_null(value: Any) -> Any:
     """JSON has no NaN."""
     if isinstance(value, Mapping):
         return {key: finite_or_null(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):  # Orbax would write a named tuple as an object
+    if isinstance(value, list | tuple):
         return [finite_or_null(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
