@@ -24,11 +24,12 @@ sys.exit(cli.main(["train", *sys.argv[3:]]))
 """
 
 
+# As on a mount that reports no size, or a disk that another job fills.
 UNFORESEEN = """
-import sys
+import atexit, shutil, sys, time
 from jaxrl_llm import cli
-from jaxrl_llm.learner import checkpoints
-checkpoints._check_room = lambda *_: None
+shutil.disk_usage = lambda path, real=shutil.disk_usage: real(path)._replace(total=0)
+atexit.register(time.sleep, 0.5)  # for whatever the abandoned writes have to say
 sys.exit(cli.main(["train", *sys.argv[1:]]))
 """
 
@@ -81,24 +82,37 @@ def test_saved_on_four_devices_it_resumes_on_one(model_folder, tmp_path, left_al
     assert tiny.relative_error(tiny.tensors(tmp_path / "export"), tiny.tensors(left_alone / "export")) < 1e-4
 
 
-@pytest.mark.wide
-@pytest.mark.parametrize("foreseen", [True, False], ids=["before the write", "during it"])
-def test_a_full_disk_leaves_the_last_checkpoint_usable(model_folder, tmp_path, left_alone, foreseen):
-    """The disk is a small tmpfs in a mount namespace of its own, with room for one checkpoint and a quarter."""
+def run_on_a_small_disk(command, disk, kib, copy_to, foreseen):
+    """The disk is a tmpfs in a mount namespace of its own. Returns the one error."""
     unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     if not shutil.which("unshare") or tiny.run([*unshare, "true"]).returncode:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs a mount namespace, from unshare")
-    size = int(tiny.run(["du", "-sk", left_alone / "checkpoints" / "12"]).stdout.split()[0])
-    disk, rescued = tmp_path / "disk", tmp_path / "rescued"
     disk.mkdir()
     script = (
         'disk=$1 to=$2; mount -t tmpfs -o "size=$3k" tmpfs "$disk"; shift 3; "$@"; s=$?; cp -a "$disk" "$to"; exit $s'
     )
-    command = tiny.command(model_folder, disk, **RUN, checkpoint__keep=1, log__rollout_groups=0)
     if not foreseen:
         command[1:3] = "-c", UNFORESEEN
-    failed = tiny.run([*unshare, "sh", "-c", script, "sh", disk, rescued, str(size * 5 // 4 + 16), *command])
-    assert failed.returncode == 1 and re.search("error: Can't write .*No space left", failed.stderr), failed.stderr
-    assert not foreseen or "Traceback" not in failed.stderr  # Orbax's threads may print their own
+    failed = tiny.run([*unshare, "sh", "-c", script, "sh", disk, copy_to, str(kib), *command])
+    assert failed.returncode == 1 and "Traceback" not in failed.stderr, failed.stderr
+    [error] = re.findall("error: Can't write .*No space left.*", failed.stderr)
+    return error
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("foreseen", [True, False], ids=["before the write", "during it"])
+def test_a_full_disk_leaves_the_last_checkpoint_usable(model_folder, tmp_path, left_alone, foreseen):
+    size = int(tiny.run(["du", "-sk", left_alone / "checkpoints" / "12"]).stdout.split()[0])
+    disk, rescued = tmp_path / "disk", tmp_path / "rescued"
+    command = tiny.command(model_folder, disk, **RUN, checkpoint__keep=1, log__rollout_groups=0)
+    assert "resumes from step 2," in run_on_a_small_disk(command, disk, size * 5 // 4 + 16, rescued, foreseen)
     assert tiny.checkpoints(rescued) == [2]
     assert_ends_as(tiny.command(model_folder, rescued, **RUN), rescued, left_alone)
+
+
+@pytest.mark.parametrize("foreseen", [pytest.param(True, marks=pytest.mark.wide), False], ids=["before", "during"])
+def test_a_full_disk_at_the_first_save_says_that_there_is_no_checkpoint(model_folder, tmp_path, foreseen):
+    command = tiny.command(model_folder, tmp_path / "disk", **RUN, log__rollout_groups=0)
+    error = run_on_a_small_disk(command, tmp_path / "disk", 120, tmp_path / "copy", foreseen)
+    assert "no checkpoint yet" in error and tiny.checkpoints(tmp_path / "copy") == []
+    assert bool(tiny.read_lines(tmp_path / "copy" / "metrics.jsonl")) != foreseen, "no training that can't be saved"
