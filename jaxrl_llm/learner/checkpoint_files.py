@@ -4,6 +4,7 @@ import contextlib
 import glob
 import json
 import tempfile
+import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -55,8 +56,12 @@ def start_writing(path: Path, arrays: Mapping[str, jax.Array], record: Mapping[s
     def wait() -> None:
         seen = None
         while True:
-            with contextlib.suppress(TimeoutError):
+            start = time.monotonic()
+            try:
                 return saving.result(_STALL_SECONDS)
+            except TimeoutError:
+                if time.monotonic() - start < _STALL_SECONDS:  # the save's own
+                    raise
             if seen == (seen := _sizes(path.parent)):
                 raise TimeoutError(f"Nothing more was written for {_STALL_SECONDS} s")
 

@@ -151,7 +151,7 @@ class Saver:
                 except (OSError, ValueError) as error:
                     if is_leader and not isinstance(error, TimeoutError):  # a full disk would even refuse the lease
                         with contextlib.suppress(StorageError):
-                            self._remove_unfinished()
+                            self._remove_unfinished(str(position.step))
                     raise
                 if is_leader:
                     _reopen_or_remove(written)
@@ -180,14 +180,14 @@ class Saver:
         finally:
             self._thread.shutdown()
 
-    def _remove_unfinished(self) -> list[int]:
-        """Returns the steps that are left."""
+    def _remove_unfinished(self, step: str = r"\d+") -> list[int]:
+        """Of the steps that match `step`. Returns the complete ones."""
         with storage.storing(self._folder):
             storage.make_folder(self._folder)
             steps = saved_steps(self._folder)
             for path in storage.children(self._folder):
-                is_step = path.name.isdecimal() and int(path.name) not in steps and path.is_dir()
-                if is_step or re.fullmatch(r"\d+\.(deleted|orbax-checkpoint-tmp.*)", path.name):
+                is_step = re.fullmatch(step, path.name) and int(path.name) not in steps and path.is_dir()
+                if is_step or re.fullmatch(rf"{step}\.(deleted|orbax-checkpoint-tmp.*)", path.name):
                     storage.remove(path)
         return steps
 

@@ -239,6 +239,7 @@ class Loop:
         if is_whole and self.position.step > self._rescued and hosts.all_arrive():
             left_out = self._save(wait=False)
             self.saver.wait()
+            hosts.gather(None)  # the leader has more to do, and JAX would not wait for it at the exit
             self._rescued = self.position.step
             caveat = f" It will sample {left_out} unfinished groups anew, from that step's weights." if left_out else ""
             self.progress.note(f"Saved step {self.position.step}. The same command resumes from it.{caveat}")

@@ -42,6 +42,7 @@ SHORT = {
     "eval.max_rows": 1,
     # Four tokens solve nothing, and a tied group would skip the gradient pass.
     "reward.functions": "gsm8k,tests.tiny:checksum",
+    "rollout.temperature": 2.0,
 }
 if tiny.GSM8K.exists():
     SHORT |= {"data.train": tiny.GSM8K / "gsm8k_train.jsonl", "data.eval": tiny.GSM8K / "gsm8k_test.jsonl"}
@@ -90,15 +91,16 @@ def check_survives_a_kill(folder, model, **changes):
     restored = ("resuming", lambda: (run / "config.json").stat().st_mtime_ns != began)
     rest = ("training after the resume", logged(4)), ("saving", saved(4)), ("exporting", lambda: False)
     assert watch(train, peaks, restored, *rest) == 0
-    lines = tiny.read_lines(run / "metrics.jsonl")
-    assert [line["step"] for line in lines] == [0, 1, 2, 3, 4] and all(line["grad_norm"] for line in lines[1:])
-    assert tiny.untimed(lines[:4]) == tiny.untimed(lost[:4])
-
     export = [sys.executable, "-c", "import sys, jaxrl_llm.cli as cli; sys.exit(cli.main(sys.argv[1:]))", "export"]
     assert watch([*export, run, folder / "again"], peaks, ("the export command", lambda: False)) == 0
     shutil.rmtree(folder / "again")
     for name, peak in peaks.items():
         print(f"{name}: {peak:.2f} GiB, {peak / peaks['training']:.2f} times training's")
+
+    lines = tiny.read_lines(run / "metrics.jsonl")
+    assert [line["step"] for line in lines] == [0, 1, 2, 3, 4]
+    assert 0 not in [line["grad_norm"] for line in lines[1:]]
+    assert tiny.untimed(lines[:4]) == tiny.untimed(lost[:4])
 
     trained, report = transformers.AutoModelForCausalLM.from_pretrained(run / "export", output_loading_info=True)
     assert not any(report.values())
