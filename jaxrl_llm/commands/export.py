@@ -3,28 +3,25 @@
 import argparse
 from collections.abc import Sequence
 
-from jaxrl_llm import storage
 from jaxrl_llm.commands.output import new_path
 
 
 def main(flags: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("jaxrl-llm export", description=__doc__, allow_abbrev=False)
-    parser.add_argument("checkpoint", help="RUN/STEP, or RUN for its newest step")
+    parser.add_argument("checkpoint", help="RUN/STEP, RUN/best, or RUN for its newest step")
     parser.add_argument("output", help="a new folder")
     parser.add_argument("--dtype", choices=("auto", "float32", "bfloat16"), help="by default the run's export.dtype")
     parser.add_argument("--base", default="", help="where the run's model.name is now, if it has moved")
     args = parser.parse_args(flags)
     output = new_path(args.output)
 
-    from jaxrl_llm.learner.checkpoint_names import saved_steps
     from jaxrl_llm.learner.checkpoints import find_checkpoint
     from jaxrl_llm.learner.saved import config_of, from_checkpoint
     from jaxrl_llm.models.export import export
     from jaxrl_llm.parallel.devices import compute_dtype
     from jaxrl_llm.parallel.mesh import host_mesh
 
-    steps = saved_steps(storage.locate(args.checkpoint) / "checkpoints")
-    checkpoint = find_checkpoint(f"{args.checkpoint}/{steps[-1]}" if steps else args.checkpoint, "export")
+    checkpoint = find_checkpoint(args.checkpoint, "export")
     config = config_of(checkpoint)
     saved = from_checkpoint(checkpoint, "export", host_mesh(), compute_dtype(checkpoint.identity.dtype), args.base)
     export(saved.source, saved.load(exact=True), output, args.dtype or config.export.dtype)

@@ -444,7 +444,9 @@ SCHEMA = {
         False, "Also save and keep the step with the highest eval/reward, or the lowest eval/loss.", may_change=True
     ),
     "checkpoint.fork": Key(
-        "", "RUN/STEP: start from that checkpoint's weights, optimizer, data position and reference.", may_change=True
+        "",
+        "RUN/STEP, RUN/best, or RUN for its newest: start from its weights, optimizer, data position and reference.",
+        may_change=True,
     ),
     "eval.every": Key(
         50, "Steps between evaluations; 0 is only at the start and the end.", at_least(0), may_change=True

@@ -50,7 +50,8 @@ class Start:
         now, before = (
             x.config["batch.minibatches"] * x.config["batch.epochs"] for x in (self.identity, self.checkpoint.identity)
         )
-        return state._replace(updates=state.updates * now // before)
+        whole, rest = divmod(state.updates, before)  # a product of all three could pass int32
+        return state._replace(updates=whole * now + rest * now // before)
 
 
 def find_start(plan: Plan, folder: RunFolder) -> Start:

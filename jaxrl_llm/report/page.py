@@ -19,7 +19,7 @@ from jaxrl_llm.safe_text import redact, redact_config
 
 FILE_NAME = "report.html"
 SIGNATURE = b'<meta name="generator" content="jaxrl_llm">'
-_FORMAT_VERSION = 1  # of the run's folder
+_FORMAT_VERSION = 2  # of the run's folder
 
 
 def read_run(folder: Path, name: str) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def _read_config(folder: Path) -> dict[str, str]:
     except ValueError as error:
         raise UserError(f"{path} is not JSON: {error}") from error
     match record:
-        case {"format_version": version} if version != _FORMAT_VERSION:
+        case {"format_version": version} if version not in range(1, _FORMAT_VERSION + 1):
             raise UserError(
                 f"{path} has format version {version}, and this release reads {_FORMAT_VERSION}. Upgrade jaxrl_llm."
             )

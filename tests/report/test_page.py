@@ -114,7 +114,7 @@ def test_runs_of_one_name_are_told_apart(tmp_path, monkeypatch):
         ("run .", None, "has no config.json"),
         ("run", "{", "config.json is not JSON"),
         ("run", '{"model_type": "llama"}', "is not a run's config"),
-        ("run", '{"format_version": 2}', "has format version 2"),
+        ("run", '{"format_version": 99}', "has format version 99"),
         ("run --output run/metrics.jsonl", None, "exists, and is not a report"),
         ("run --output run", None, "Can't write run: Is a directory"),
         ("run --output absent/report.html", None, "Can't write absent/report.html: No such file or directory\n"),
