@@ -20,6 +20,7 @@ from jaxrl_llm.safe_text import for_terminal, redact
 
 TRAIN = ("-m", "jaxrl_llm.train")
 FINISHED, MISTAKE, INTERRUPTED, STOPPED = 0, 2, 130, 143  # the trainer's exit statuses
+SAVE_SECONDS = 4 * 3600  # for a 70B model on slow storage. The trainer itself ends a save that stalls
 _PR_SET_PDEATHSIG = 1
 
 

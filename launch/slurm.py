@@ -16,7 +16,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from processes import FINISHED, MISTAKE, STOPPED, say, shell_status, shown
+from processes import FINISHED, MISTAKE, SAVE_SECONDS, STOPPED, say, shell_status, shown
 from slurm_roles import Node, Role, assign
 from sweeps import Run, count, new_parser, run_launcher
 
@@ -30,7 +30,6 @@ _BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND", "S
 _TASK = (sys.executable, str(Path(__file__).with_name("slurm_task.py")))
 _COMMAND_SECONDS = 600  # a busy controller, or a node's prolog, can be slow
 _REQUEUE_TRIES = 10
-_SAVE_SECONDS = 1800
 _SERVER_STOP_SECONDS = 30
 
 
@@ -101,7 +100,7 @@ class Job:
         server_status = serving and serving.poll()
         if server_status and not self._signalled:
             say(f"A vLLM server exited with status {server_status}. Its log is {Path(log).resolve()}.")
-        status = self._stop(training, _SAVE_SECONDS)
+        status = self._stop(training, SAVE_SECONDS)
         if serving:
             self._stop(serving, _SERVER_STOP_SECONDS)
         return MISTAKE if status and server_status == MISTAKE else status

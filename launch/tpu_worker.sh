@@ -10,7 +10,7 @@ stop() {
     pid=$(<"$attempt/pid")
     # The lock is held while the attempt lives, so a number that has been reused is never signalled.
     flock --nonblock "$attempt/lock" true || kill -TERM -- "-$pid" || true
-    flock --timeout 600 "$attempt/lock" true || kill -KILL -- "-$pid" || true
+    flock --timeout 1500 "$attempt/lock" true || kill -KILL -- "-$pid" || true
   done
 }
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import psutil
-from processes import FINISHED, INTERRUPTED, STOPPED, TRAIN, say, shown
+from processes import FINISHED, INTERRUPTED, SAVE_SECONDS, STOPPED, TRAIN, say, shown
 from sweeps import CLONE, Run, new_parser, run_launcher
 
 from jaxrl_llm.errors import UserError
@@ -21,7 +21,6 @@ except ModuleNotFoundError:
     print("error: XManager is not installed here. In a clone, run: pip install '.[xmanager]'", file=sys.stderr)
     sys.exit(2)
 
-_SAVE_SECONDS = 600
 _IN_THE_IMAGE = [line[1:] for line in (CLONE / ".dockerignore").read_text().splitlines() if line.startswith("!")]
 # Those for which XManager 0.8 picks a machine that can hold them, and the counts that Vertex AI offers.
 _GPUS = {"a100": ("a100", (1, 2, 4, 8, 16)), "l4": ("l4_24th", (1, 2, 4, 8))}
@@ -100,7 +99,7 @@ async def _experiment(title: str, package: Any, executor: Any, runs: Sequence[Ru
     except RuntimeError:  # XManager raises a run's failure again on the way out
         if not status:
             raise
-    psutil.wait_procs(stopping, _SAVE_SECONDS)
+    psutil.wait_procs(stopping, SAVE_SECONDS)
     return status
 
 

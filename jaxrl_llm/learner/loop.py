@@ -73,6 +73,11 @@ class Loop:
                 self._check_finite(_MAX_NONFINITE_STEPS)
             self._check_finite(min(_MAX_NONFINITE_STEPS, config.steps))
             self._save(wait=True)
+            if config.steps and not any(int(state.updates) for state in self.states.values()):
+                raise UserError(
+                    f"No step of {config.steps} had anything to train on, so the weights are still the first ones. "
+                    "Were all replies cut off under loss.mask_truncated, or all groups tied where pairs are needed?"
+                )
         except BaseException as error:
             if not isinstance(error, StorageError):
                 self._rescue()

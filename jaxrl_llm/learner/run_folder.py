@@ -98,7 +98,7 @@ class RunFolder:
         storage.replace(self._metrics, kept)
         self._uploaded = kept if storage.is_url(self.path) else ""
         for path in storage.children(self._rollouts):
-            number = re.fullmatch(r"step-(\d+)\.jsonl(\.partial)?", path.name)
+            number = re.fullmatch(r"step-(\d+)\.jsonl(\.[0-9a-f]{8}\.partial|\.partial)?", path.name)
             if number and (int(number[1]) > step or not resumed):
                 path.unlink()
         return str(record["run_id"])
