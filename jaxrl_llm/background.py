@@ -2,11 +2,14 @@
 
 import asyncio
 import functools
+import os
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 Poll = Callable[[], None]  # called during long work or a wait; it may raise, to abandon that
+_EXIT_SECONDS = 60
 _making = threading.Lock()
 
 
@@ -21,6 +24,15 @@ def _started(name: str) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name=f"jaxrl_llm-{name}", daemon=True).start()
     return loop
+
+
+def exit_process(status: int) -> NoReturn:
+    """Python waits for other threads as it exits, and after a failure one may never end, as on a dead mount."""
+    if status:
+        timer = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+        timer.daemon = True
+        timer.start()
+    sys.exit(status)
 
 
 async def together(work: Iterable[Coroutine[Any, Any, Any]]) -> None:

@@ -4,6 +4,7 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
+from jaxrl_llm.background import exit_process
 from jaxrl_llm.errors import exit_status
 
 _COMMANDS = {
@@ -39,5 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0 if asked else 2
 
 
+def run() -> None:
+    exit_process(main())
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    run()

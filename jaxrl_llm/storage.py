@@ -15,6 +15,12 @@ from jaxrl_llm.errors import StorageError, UserError, brief, is_outage, writing
 
 T = TypeVar("T")
 _STALL_SECONDS = 300
+# What S3, Cloud Storage, CloudFront and Azure sign with.
+_SIGNATURE = re.compile(r"((x-amz-|x-goog-)?signature|sig)=", re.IGNORECASE)
+_SIGNING = re.compile(
+    r"(x-(amz|goog)-[\w-]+|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid|sig|s[et]|sk[te])=",
+    re.IGNORECASE,
+)
 _RETRY_SECONDS = (1, 2, 4, 8, 15)
 
 
@@ -111,6 +117,12 @@ def upload(local: Path, folder: Path, last: str = "") -> None:
 def download(file: Path, local: Path) -> None:
     local.parent.mkdir(parents=True, exist_ok=True)
     retried(lambda: _remote(file).fs.get_file(_remote(file).path, str(local)))
+
+
+def unsigned_query(url: str) -> list[str]:
+    """The parameters that may choose what the URL names: all but those of a signature, if it has one."""
+    parameters = list(filter(None, url.partition("?")[2].split("&")))
+    return [x for x in parameters if not _SIGNING.match(x)] if any(map(_SIGNATURE.match, parameters)) else parameters
 
 
 def retried(request: Callable[[], T]) -> T:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from jaxrl_llm.background import exit_process
 from jaxrl_llm.config.flags import help_text, parse_flags
 from jaxrl_llm.config.loading import bundled_configs, flatten, get_config, override
 from jaxrl_llm.config.validation import resolve
@@ -26,4 +27,4 @@ def train(flags: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(exit_status(train, sys.argv[1:]))
+    exit_process(exit_status(train, sys.argv[1:]))

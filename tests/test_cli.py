@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import pytest
@@ -92,3 +93,12 @@ def test_every_bundled_config_takes_a_step_on_a_tiny_model(name, model_folder, t
     ]
     assert cli.main(["train", *run, *small, *data]) == 0
     assert [line["step"] for line in tiny.read_lines(tmp_path / "metrics.jsonl")] == [0, 1]
+
+
+def test_a_failed_command_exits_though_a_thread_never_ends():
+    program = """if True:
+        import threading, time, jaxrl_llm.background, jaxrl_llm.cli
+        jaxrl_llm.background._EXIT_SECONDS = 0.2
+        threading.Thread(target=time.sleep, args=[3600]).start()
+        jaxrl_llm.cli.run()"""
+    assert subprocess.run([sys.executable, "-c", program, "train"], capture_output=True, timeout=60).returncode == 2

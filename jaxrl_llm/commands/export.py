@@ -12,9 +12,11 @@ def main(flags: Sequence[str]) -> None:
     parser.add_argument("output", help="a new folder")
     parser.add_argument("--dtype", choices=("auto", "float32", "bfloat16"), help="by default the run's export.dtype")
     parser.add_argument("--base", default="", help="where the run's model.name is now, if it has moved")
+    parser.add_argument("--chat-template", default="", help="Jinja text, or a file of it, in place of the run's")
     args = parser.parse_args(flags)
     output = new_path(args.output)
 
+    from jaxrl_llm.config.validation import resolve
     from jaxrl_llm.learner.checkpoints import find_checkpoint
     from jaxrl_llm.learner.saved import config_of, from_checkpoint
     from jaxrl_llm.models.export import export
@@ -24,5 +26,6 @@ def main(flags: Sequence[str]) -> None:
     checkpoint = find_checkpoint(args.checkpoint, "export")
     config = config_of(checkpoint)
     saved = from_checkpoint(checkpoint, "export", host_mesh(), compute_dtype(checkpoint.identity.dtype), args.base)
+    saved.use_chat_template(resolve({"data.chat_template": args.chat_template}, training=False))
     export(saved.source, saved.load(exact=True), output, args.dtype or config.export.dtype)
     print(f"Exported step {checkpoint.position.step} to {output}")

@@ -35,7 +35,7 @@ def _without_effect(config: ConfigDict) -> Iterator[tuple[str, Collection[str]]]
     else:
         read = set(loss).difference(*OFFLINE_KEYS.values()) | {*reduced, "beta", "mask_truncated"}
         read -= {"surrogate", "ratio", *_CLIPS} if ":" in loss.type else set()
-    yield of_type, set(loss) - read - {"type", "balance_weight"}
+    yield of_type, set(loss) - read - {"type", "balance_weight", "kl_times_ratio"}  # the last: older runs keep it
     if config.batch.minibatches * config.batch.epochs == 1:
         yield "A step of one update (batch.minibatches and batch.epochs are 1) clips nothing, and", _CLIPS
     for option, value, options in (

@@ -18,17 +18,11 @@ from jaxrl_llm.errors import UserError, writing
 
 _STALL_SECONDS = 60
 _LOCK_SECONDS = 4 * 3600  # another process of this machine is downloading the same file
-# What S3, Cloud Storage, CloudFront and Azure sign with. Any other parameter may choose the file.
-_SIGNING = re.compile(
-    r"(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid|sig|s[et]|sk[te])=",
-    re.IGNORECASE,
-)
 
 
 def local_copy(url: Path | str) -> Path:
     """A string is a web address, which is sent exactly as it is. The server is always asked whether it has changed."""
-    address, _, query = str(url).partition("?")
-    name = [address, *(parameter for parameter in query.split("&") if not _SIGNING.match(parameter))]
+    name = [str(url).partition("?")[0], *storage.unsigned_query(str(url))]
     folder = storage.cache_folder("data") / hashlib.sha256(json.dumps(name).encode()).hexdigest()[:32]
     file, stamp, partial = (folder / name for name in ("content", "version.json", "partial"))
     with writing(folder):

@@ -74,7 +74,7 @@ def reopen(path: Path) -> None:
     with _context():
         found = ocp.checkpointables_metadata(str(path)).metadata.get("state") or {}
     if missing := listed.keys() - found.keys():
-        raise OSError(f"{len(missing)} of its {len(listed)} arrays can't be opened again")
+        raise ValueError(f"{len(missing)} of its {len(listed)} arrays can't be opened again")
     with contextlib.suppress(StorageError):  # they only serve to name a damaged file
         storage.replace(path / _SIZES, json.dumps(_sizes(path)))
 
@@ -145,14 +145,22 @@ def _reading(path: Path) -> Iterator[None]:
     except (UserError, jax.errors.JaxRuntimeError, MemoryError):
         raise  # out of memory is not the checkpoint's fault
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        is_io = isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
-        if is_io or str(cause).startswith(_NOT_DAMAGE):  # TensorStore's status codes
+        cause = _first_cause(error)
+        if not is_damage(error):
             raise StorageError(f"Can't read the checkpoint {path}: {brief(cause)}. Try again.") from error
         raise _unreadable(path, _damaged_file(path) or brief(cause)) from error
     hosts.gather(None)
+
+
+def is_damage(error: BaseException) -> bool:
+    """Whether a failed read says something about the files, and not about the way to them."""
+    cause = _first_cause(error)
+    is_io = isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
+    return not (is_io or str(cause).startswith(_NOT_DAMAGE))  # TensorStore's status codes
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    return _first_cause(error.__cause__) if error.__cause__ else error
 
 
 def _damaged_file(path: Path) -> str | None:

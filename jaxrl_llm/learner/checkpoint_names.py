@@ -33,23 +33,22 @@ def names_a_checkpoint(spec: str) -> bool:
     return named.parent.name == "checkpoints" or (named.parent / "checkpoints").is_dir()
 
 
-def resolve_step(spec: str, key: str) -> tuple[str, int]:
-    """The checkpoints' folder and the step, from RUN (its newest), RUN/STEP, RUN/best or a checkpoint's own folder."""
+def resolve_step(spec: str, key: str) -> tuple[str, int, bool]:
+    """The checkpoints' folder, the step that is named or else the newest, and whether `spec` is RUN/best."""
     named = storage.locate(spec)
     if steps := saved_steps(named / "checkpoints"):
-        return str(named / "checkpoints"), steps[-1]
+        return str(named / "checkpoints"), steps[-1], False
     folder = named.parent if named.parent.name == "checkpoints" else named.parent / "checkpoints"
     steps = saved_steps(folder)
-    listed = f"the saved steps there are: {', '.join(map(str, steps)) or 'none'}."
     if named.name == "best" and steps:
-        best = _best_step(folder.parent / "metrics.jsonl", steps[-1])
-        if best in steps:
-            return str(folder), best
-        problem = "no trained step was evaluated" if best is None else f"the best step, {best}, was not kept"
-        raise UserError(f"{key}: there is no {spec}, since {problem}. It needs checkpoint.keep_best; {listed}")
+        return str(folder), steps[-1], True
     if named.name.isdecimal() and int(named.name) in steps:
-        return str(folder), int(named.name)
-    raise UserError(f"{key}: there is no checkpoint {spec}. Write RUN, RUN/STEP or RUN/best; {listed}")
+        return str(folder), int(named.name), False
+    raise UserError(f"{key}: there is no checkpoint {spec}. Write RUN, RUN/STEP or RUN/best; {listing(steps)}")
+
+
+def listing(steps: list[int]) -> str:
+    return f"the saved steps there are: {', '.join(map(str, steps)) or 'none'}."
 
 
 def eval_score(line: Mapping[str, Any]) -> float | None:
@@ -66,8 +65,5 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     return [line for line in lines if isinstance(line, dict) and "step" in line]
 
 
-def _best_step(metrics: Path, newest: int) -> int | None:
-    """From the log, since a step that was saved on a signal is evaluated only after the resume."""
-    trained = (line for line in read_metrics(metrics) if "time/step" in line and line["step"] <= newest)
-    scores = {line["step"]: score for line in trained if (score := eval_score(line)) is not None}
-    return max(scores, key=scores.__getitem__, default=None)
+def logged_score(metrics: Path, step: int) -> float | None:
+    return next((eval_score(x) for x in read_metrics(metrics) if x["step"] == step and "time/step" in x), None)

@@ -19,11 +19,13 @@ from jaxrl_llm import storage
 from jaxrl_llm.config.schema import SCHEMA
 from jaxrl_llm.errors import StorageError, UserError, brief
 from jaxrl_llm.learner import checkpoint_files
-from jaxrl_llm.learner.checkpoint_names import MARKER, resolve_step, saved_steps
+from jaxrl_llm.learner.checkpoint_names import MARKER, listing, logged_score, resolve_step, saved_steps
 from jaxrl_llm.learner.identity import Identity
 from jaxrl_llm.learner.optimizer import TrainState
 from jaxrl_llm.learner.run_folder import FORMAT_VERSION
 from jaxrl_llm.parallel import hosts
+
+_REOPEN_SECONDS = 1, 4
 
 
 @dataclasses.dataclass
@@ -79,8 +81,19 @@ class Checkpoint:
 
 def find_checkpoint(spec: str, key: str) -> Checkpoint:
     """From RUN, for its newest step; RUN/STEP; RUN/best; or the checkpoint's own folder."""
-    folder, step = hosts.lead(lambda: resolve_step(spec, key))
-    return Checkpoint.open(storage.locate(folder) / str(step))
+    name, step, wants_best = hosts.lead(lambda: resolve_step(spec, key))
+    found = Checkpoint.open((folder := storage.locate(name)) / str(step))
+    if not wants_best:
+        return found
+    # A step that was saved on a signal is evaluated only after the resume, so only the log has its score.
+    best, steps = found.position, hosts.lead(lambda: saved_steps(folder))
+    score = hosts.lead(lambda: logged_score(folder.parent / "metrics.jsonl", step))
+    if score is not None and (best.best_reward is None or score > best.best_reward):
+        return found
+    if best.best_step in steps:
+        return Checkpoint.open(folder / str(best.best_step))
+    problem = f"the best step, {best.best_step}, was not kept" if best.best_step else "no trained step was evaluated"
+    raise UserError(f"{key}: there is no {spec}, since {problem}. It needs checkpoint.keep_best; {listing(steps)}")
 
 
 def check_can_save(folder: Path) -> None:
@@ -98,7 +111,8 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "jaxrl_llm-checkpoints")
         steps = hosts.lead(self._remove_unfinished)
         self._step = self._whole_step = max(steps, default=None)  # the newest that was begun, and that was finished
-        self._kept_steps = _kept_before(Checkpoint.open(self._folder / str(steps[-1])), steps, options) if steps else []
+        newest = Checkpoint.open(self._folder / str(steps[-1])) if steps else None
+        self._kept_steps = _kept_before(newest, steps, identity) if newest else []
         self._time = time.monotonic()
 
     def check_room(self, states: Iterable[TrainState]) -> None:
@@ -213,24 +227,32 @@ class Saver:
             raise StorageError(f"Can't write to {self._folder}: {cause}. {way_on}, once that is fixed.") from error
 
 
-def _kept_before(newest: Checkpoint, steps: list[int], now: ConfigDict) -> list[int]:
+def _kept_before(newest: Checkpoint, steps: list[int], now: Identity) -> list[int]:
     """What the run's earlier settings kept, and `now` might not. A flag that is left out must not delete anything."""
-    keep, every, best = (newest.identity.config[f"checkpoint.{key}"] for key in ("keep", "keep_every", "keep_best"))
+    (keep, every, best), (keep_now, every_now, best_now) = (
+        [run.config[f"checkpoint.{key}"] for key in ("keep", "keep_every", "keep_best")]
+        for run in (newest.identity, now)
+    )
     kept = set(newest.kept_steps)
-    if every and every != now.keep_every:
+    if every and every != every_now:
         kept |= {step for step in steps if step % every == 0}
-    if best and not now.keep_best and newest.position.best_step is not None:
+    if best and (not best_now or newest.identity.changed_evaluation(now)) and newest.position.best_step is not None:
         kept.add(newest.position.best_step)
-    if keep > now.keep == SCHEMA["checkpoint.keep"].default:
+    if keep > keep_now == SCHEMA["checkpoint.keep"].default:
         kept.update(steps[-keep:])
     return sorted(kept.intersection(steps))
 
 
 def _reopen_or_remove(path: Path) -> None:
+    for seconds in _REOPEN_SECONDS:  # Orbax reports some passing failures as arrays that are missing
+        with contextlib.suppress(Exception):
+            return checkpoint_files.reopen(path)
+        time.sleep(seconds)
     try:
         checkpoint_files.reopen(path)
-    except Exception:
-        _remove(path)  # or a resume would choose it
+    except Exception as error:
+        if checkpoint_files.is_damage(error):
+            _remove(path)  # or a resume would choose it
         raise
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl_llm import user_code
+from jaxrl_llm import storage, user_code
 from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.config.loading import flatten
 from jaxrl_llm.learner.identity import CODE_KEYS, CRITIC_BASE, CRITIC_WEIGHTS, GIVEN, START_WEIGHTS, Identity
@@ -44,6 +44,9 @@ def identify(plan: Plan) -> Identity:
             settings[name] = [f"{route}{_kind(entry)}" for route, entry in _routed(entries)]
             code |= _numbered(name, [entry for _, entry in _routed(entries)])
     functions = {name: hashed for name, entry in code.items() if (hashed := user_code.source_hash(entry))}
+    entries = [*split_list(config["reward.functions"]), *(x for x in code.values() if isinstance(x, str))]
+    if queries := [storage.unsigned_query(entry) for entry in entries if "?" in entry]:  # which the record masks
+        functions["the reward servers' queries"] = fingerprint.of_data(queries)
     template, dtype = source.tokenizer.chat_template, plan.model.dtype.name
     return Identity(config, fingerprints, os.getcwd(), settings, functions, template, dtype)
 

@@ -15,6 +15,7 @@ GIVEN = "fit's "  # begins the name of what was passed in place of a key
 MODEL_KEYS = ("model.name", "model.adapter", "reference.name", "teacher.name", "critic.name")
 CODE_KEYS = ("reward.functions", "loss.type", "loss.advantage", "env.name", "env.tools", "env.parser")
 _BY_CONTENT = (*MODEL_KEYS, "data.chat_template")
+_SHAPE_THE_SCORE = ("eval.max_rows", "eval.max_new_tokens", "eval.samples", "eval.temperature")
 _WITH_PATHS = (*CODE_KEYS, "data.train", "data.eval")
 
 
@@ -26,7 +27,7 @@ class Identity:
     fingerprints: dict[str, str]  # of what the config only names: weights, rows and a chat template
     directory: str  # that the config's relative paths start from
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # that are not the config's, such as rope_theta
-    functions: dict[str, str] = dataclasses.field(default_factory=dict)  # the hashes of the user's source code
+    functions: dict[str, str] = dataclasses.field(default_factory=dict)  # hashes of the user's source code and queries
     chat_template: str | dict[str, str] | None = None
     dtype: str = "float32"  # that the run computes in
 
@@ -55,6 +56,9 @@ class Identity:
 
     def changed_settings(self, now: dict[str, Any]) -> list[str]:
         return _changes(self.settings, now)
+
+    def changed_evaluation(self, now: "Identity") -> list[str]:
+        return [key for key in _SHAPE_THE_SCORE if self.config[key] != now.config[key]]
 
     def changed_functions(self, now: "Identity") -> list[str]:
         return _changes(self.functions, now.functions)

@@ -10,7 +10,7 @@ from pathlib import Path
 from ml_collections import FrozenConfigDict
 
 from jaxrl_llm.config.keys import split_list
-from jaxrl_llm.learner.datasets import open_held_out, set_chat_template
+from jaxrl_llm.learner.datasets import open_held_out
 from jaxrl_llm.learner.environments import open_rules
 from jaxrl_llm.learner.model_rewards import open_rewards
 from jaxrl_llm.learner.online import HeldOutPrompts
@@ -38,7 +38,7 @@ class Inference:
             config, "policy"
         )
         self._saved.check_writes_text()
-        set_chat_template(config, self._saved.source)
+        self._saved.use_chat_template(config)
         rules = open_rules(config, self._saved.source, [dataset])
         is_scored = rules or split_list(config.reward.functions)
         rewards = open_rewards(config, None, mesh, [dataset], rules) if is_scored else []

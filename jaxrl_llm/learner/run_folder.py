@@ -128,7 +128,7 @@ class RunFolder:
             raise StorageError(f"Can't read {self._config}: {brief(error)}.") from error
         except ValueError as error:
             way_on = (
-                f"Delete it: the same command then resumes from step {steps[0]}, and writes it again."
+                f"Delete it: the run resumes from step {steps[0]}, whose checkpoint holds the config too."
                 if steps
                 else "There is no checkpoint to resume from, so choose another workdir."
             )

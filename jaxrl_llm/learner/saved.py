@@ -1,5 +1,6 @@
 """A model that is only read: a Hugging Face model, a PEFT adapter, or the policy in one of our checkpoints."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -58,6 +59,21 @@ class Saved:
         """With the config's attention kernel, and in the hosts' memory if memory.offload names its role."""
         model = self.model.replace(attention=config.model.attention, offloaded=is_offloaded(config, role))
         return dataclasses.replace(self, model=checked(model, config.model.attention))
+
+    def use_chat_template(self, config: FrozenConfigDict) -> None:
+        """The config's if it names one, and else the model's own, for which a checkpoint of format 1 has only a key."""
+        set_chat_template(config, self.source)
+        if config.data.chat_template or not self.checkpoint or (run := self.checkpoint.identity).chat_template:
+            return
+        if template := run.config["data.chat_template"]:
+            with contextlib.suppress(UserError):
+                own = resolve({"data.chat_template": located(run.directory, template)}, training=False)
+                set_chat_template(own, self.source)
+            if template_fingerprint(self.source) != run.fingerprints["data.chat_template"]:
+                raise UserError(
+                    f"{self.checkpoint.path} was trained with the chat template in {template}, which is missing or has "
+                    "changed. Put it back, or name one: --chat-template for export, and else data.chat_template."
+                )
 
     def check_writes_text(self) -> None:
         check_writes_text(self.source, self.model.arch)
@@ -121,10 +137,6 @@ def from_checkpoint(checkpoint: Checkpoint, key: str, mesh: Mesh, dtype: jnp.dty
         raise UserError(f"{key}: {source.name} has changed since {checkpoint.path} was saved: {'; '.join(changes)}.")
     if identity.chat_template:
         source.tokenizer.chat_template = identity.chat_template
-    elif template := config.data.chat_template:  # format 1 holds only the key
-        set_chat_template(resolve({"data.chat_template": find(template)}, training=False), source)
-        if template_fingerprint(source) != identity.fingerprints["data.chat_template"]:
-            raise UserError(f"{key}: data.chat_template, {template}, has changed since {checkpoint.path} was saved.")
     model = build_model(policy_architecture(config, source), mesh, dtype, lora=policy_lora(config, source))
     return Saved(source, model, checkpoint)
 

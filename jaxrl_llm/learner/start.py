@@ -19,7 +19,6 @@ from jaxrl_llm.parallel import hosts
 
 _FORK = "checkpoint.fork"
 _SHAPE_THE_STATE = ("optimizer.name", "lora.rank", "lora.alpha", "lora.targets", "lora.base_bits")
-_SHAPE_THE_SCORE = ("eval.max_rows", "eval.max_new_tokens", "eval.samples", "eval.temperature")
 _log = logging.getLogger(__name__)
 
 
@@ -64,9 +63,8 @@ def find_start(plan: Plan, folder: RunFolder) -> Start:
             f"critic.name: the run ends by replacing {folder.critic}. Move that, or choose another workdir."
         )
     if steps := hosts.lead(lambda: saved_steps(folder.checkpoints)):
-        return _resume(
-            config, _with_same_rows(Checkpoint.open(folder.checkpoints / str(steps[-1])), plan), identity, folder
-        )
+        newest = _with_same_rows(Checkpoint.open(folder.checkpoints / str(steps[-1])), plan)
+        return _resume(config, newest, identity, folder, steps)
     for written in filter(storage.children, [folder.export, *[folder.critic] * bool(plan.critic)]):
         what = "an export" if written == folder.export else "a critic"
         raise UserError(
@@ -89,27 +87,29 @@ def _with_same_rows(checkpoint: Checkpoint, plan: Plan) -> Checkpoint:
     return dataclasses.replace(checkpoint, identity=dataclasses.replace(checkpoint.identity, fingerprints=known))
 
 
-def _resume(config: FrozenConfigDict, newest: Checkpoint, identity: Identity, folder: RunFolder) -> Start:
+def _resume(
+    config: FrozenConfigDict, newest: Checkpoint, identity: Identity, folder: RunFolder, saved: list[int]
+) -> Start:
     differences, forked_from = newest.identity.differences(identity), newest.identity.config[_FORK]
     if config.checkpoint.fork not in ("", forked_from):
         differences.append(f"{_FORK}: {forked_from!r} -> {config.checkpoint.fork!r} (a fork needs a new workdir)")
-    rescored = [key for key in _SHAPE_THE_SCORE if newest.identity.config[key] != identity.config[key]]
-    if config.checkpoint.keep_best and newest.position.best_step is not None:
-        differences += [f"{key}, while checkpoint.keep_best compares the evaluations" for key in rescored]
     if differences:
         raise UserError(
             f"workdir: {folder.path} holds a run that differs from this one:\n  "
             + "\n  ".join(differences)
-            + "\nTo start afresh, choose another workdir. To go on from its weights with these changes, "
-            f"also set {_FORK}={folder.path}/{newest.position.step}."
+            + "\nTo resume it, set these as they were. To start afresh, choose another workdir. To go on from its "
+            f"weights with these changes, also set {_FORK}={folder.path}/{newest.position.step}."
         )
     _check_steps(config.steps, newest)
     identity = dataclasses.replace(identity, config=identity.config | {_FORK: forked_from})
     for change in newest.identity.changed_functions(identity):
-        _log.warning("The run goes on with changed code. The source's hash for %s", change)
-    for key in rescored:
+        _log.warning("The run goes on with a changed function. The hash for %s", change)
+    for key in (rescored := newest.identity.changed_evaluation(identity)):
         _log.warning("%s changed, so evaluations from here on can't be compared with the earlier ones.", key)
-    return Start(identity, newest.position, newest, resumed=True)
+    position = newest.position
+    if rescored or (config.checkpoint.keep_best and position.best_step not in saved):
+        position = dataclasses.replace(position, best_step=None, best_reward=None)  # the search starts again
+    return Start(identity, position, newest, resumed=True)
 
 
 def _fork(config: FrozenConfigDict, parent: Checkpoint, identity: Identity) -> Start:

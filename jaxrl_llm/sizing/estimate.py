@@ -82,13 +82,13 @@ class _Pass:
         )
         # Each of a token's experts gets a copy of it, on every device of `expert`, since all might be that device's.
         experts, copies = shards(mesh, "experts"), arch.experts.active * shards(mesh, "experts") if arch.experts else 0
-        self.by_block = 0.0  # a matrix for each block of those copies, which are padded to whole blocks
+        self.by_block, padding = 0.0, 1.0  # off a TPU those are padded to blocks, which each get a matrix
         if arch.experts and mesh.devices.flat[0].platform != "tpu":
             rows = -(-tokens // self.context) * copies
             block, blocks = block_shape(rows, arch.experts.count // experts)
-            copies *= block * blocks / rows
+            padding = block * blocks / rows
             self.by_block = blocks * arch.hidden_size * arch.intermediate_size * self.item / self.tensor
-        self.wide, self.routed = self.wide * (copies or 1), self.hidden * copies
+        self.wide, self.routed = self.wide * (copies or 1) * padding, self.hidden * copies * padding
         stacks = {name: leaf for name, leaf in model.plain.abstract.items() if name.startswith("layers.")}
         self.gathered = sum(leaf.size / (experts if leaf.ndim > 3 else 1) for leaf in stacks.values())
         self.gathered *= self.item / arch.num_layers / self.tensor

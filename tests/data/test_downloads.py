@@ -50,6 +50,12 @@ def test_a_file_is_downloaded_once_and_again_when_it_changes(site, check):
     assert site.statuses == [200, 304, 200, 200] and site.requests[0][0].endswith("?id=1&X-Amz-Signature=a%2Fb")
 
 
+def test_a_parameter_that_signatures_use_chooses_the_file_where_there_is_no_signature(site, check):
+    for policy in "ab":
+        check(f"{site.url}?policy={policy}")
+    assert site.statuses == [200, 200]
+
+
 def test_a_file_without_a_version_is_never_taken_from_the_cache(site, check):
     site.has_etag = False
     check(site.url)

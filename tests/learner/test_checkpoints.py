@@ -1,6 +1,8 @@
 """No work is lost: what is kept, what a step is called, and what damage, slow storage and odd paths do."""
 
 import asyncio
+import contextlib
+import errno
 import itertools
 import json
 import re
@@ -99,6 +101,17 @@ def test_a_run_means_its_newest_step_and_best_its_best(train, run, best, tmp_pat
     assert f"the best step, {best}, was not kept" in capsys.readouterr().err
 
 
+def test_the_search_for_the_best_starts_again_when_scores_change_or_the_best_is_gone(
+    train, run, best, tmp_path, capsys
+):
+    shutil.rmtree((lost := Path(shutil.copytree(run, tmp_path / "lost"))) / "checkpoints" / str(best))
+    for folder, changes, kept in ((run, {"eval__max_rows": 2}, [best, 5, 8]), (lost, {}, [5, 8])):
+        train(folder, steps=8, **KEEPING | changes)
+        assert tiny.checkpoints(folder) == sorted(kept)
+        assert cli.main(["export", f"{folder}/best", str(folder / "chosen")]) == 0
+        assert f"Exported step 8 to {folder / 'chosen'}" in capsys.readouterr().out
+
+
 def test_zeroed_weights_are_refused_and_the_export_stays(train, run, finished, best):
     zero_some_weights(run)
     with pytest.raises(UserError, match=rf"7/state, doesn't match its checksum.* from step {max(best, 5)}"):
@@ -153,9 +166,27 @@ def test_a_path_that_looks_like_a_pattern_resumes(train, finished, tmp_path, mon
 
 def test_a_save_that_cannot_be_opened_again_does_not_count(train, run, best, monkeypatch):
     monkeypatch.setattr(ocdbt_utils, "merge_ocdbt_per_process_files", lambda *_, **__: asyncio.sleep(0))
+    monkeypatch.setattr("jaxrl_llm.learner.checkpoints._REOPEN_SECONDS", [0], raising=False)
     with pytest.raises(OSError, match="resumes from step 7"):
         train(run, steps=8, **KEEPING)
     assert tiny.checkpoints(run) == sorted([best, 5, 7])
+
+
+@pytest.mark.parametrize("failures", [1, 99])
+def test_a_save_that_cannot_be_read_for_now_is_not_deleted(train, run, monkeypatch, failures):
+    read, count = Path.read_bytes, itertools.count()
+
+    def stale(file):
+        if file.match("8/run/data.json") and next(count) < failures:
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return read(file)
+
+    monkeypatch.setattr(Path, "read_bytes", stale)
+    monkeypatch.setattr("jaxrl_llm.learner.checkpoints._REOPEN_SECONDS", [0])
+    with pytest.raises(OSError, match="Stale") if failures > 1 else contextlib.nullcontext():
+        train(run, steps=8, checkpoint__keep=1)
+    monkeypatch.undo()
+    assert (7 in tiny.checkpoints(run)) == (failures > 1) and train(run, steps=8).steps_trained == 0
 
 
 def test_a_save_may_take_hours(train, run, monkeypatch):

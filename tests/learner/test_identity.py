@@ -125,8 +125,6 @@ def test_an_edited_reward_and_other_evaluation_settings_resume_and_are_logged(co
     assert f"fit's rewards: '{before}' -> '{after}'" in caplog.text and "eval.max_rows changed" in caplog.text
     with pytest.raises(UserError, match="fit's rewards"):
         fit(config, rewards=[second, first], **data)
-    with pytest.raises(UserError, match=r"eval\.max_rows, while checkpoint\.keep_best"):
-        fit(tiny.change(config, eval__max_rows=2, checkpoint__keep_best=True), rewards=[second], **data)
 
 
 @pytest.mark.wide

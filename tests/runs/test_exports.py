@@ -12,6 +12,7 @@ import safetensors.numpy
 import transformers
 
 from jaxrl_llm import cli, fit, storage
+from jaxrl_llm.learner import checkpoint_files
 from jaxrl_llm.models.export import export
 from jaxrl_llm.models.model import Network
 from jaxrl_llm.models.pretrained import open_pretrained
@@ -82,6 +83,23 @@ def test_a_checkpoint_and_an_adapter_keep_the_runs_chat_template(base, run, tmp_
     command("merge", run.export / "adapter", "--output", tmp_path / "merged")
     for folder in (run.export, tmp_path / "step", tmp_path / "merged"):
         assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == TEMPLATE
+
+
+def test_a_template_that_format_1_only_named_is_found_or_asked_for(base, run, tmp_path, monkeypatch, capsys):
+    read = checkpoint_files.read_record
+    named_only = {"identity": read(run.workdir / "checkpoints" / "2")["identity"] | {"chat_template": None}}
+    monkeypatch.setattr(checkpoint_files, "read_record", lambda path: read(path) | named_only)
+    command("export", run.workdir, tmp_path / "found")
+    moved = (base / "mine.jinja").rename(base / "moved.jinja")
+    try:
+        assert cli.main(["export", str(run.workdir), str(tmp_path / "lost")]) == 2
+        assert "mine.jinja, which is missing" in capsys.readouterr().err
+        command("export", run.workdir, tmp_path / "named", "--chat-template", moved)
+        fit(offline.config("distill", base, tmp_path / "student", f"{run.workdir}/2", steps=0), **ROWS)
+    finally:
+        moved.rename(base / "mine.jinja")
+    for name in ("found", "named"):
+        assert transformers.AutoTokenizer.from_pretrained(tmp_path / name).chat_template == TEMPLATE
 
 
 @pytest.mark.wide

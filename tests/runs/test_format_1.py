@@ -1,6 +1,7 @@
 """Run folders that the release of format 1 wrote go on as that release went on with them. See format_1/make.py."""
 
 import json
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -52,6 +53,13 @@ def test_a_run_resumes_and_exports_with_the_objective_that_it_began_with(name, s
 def test_asking_for_a_new_default_is_a_change_like_any_other(change, capsys):
     assert train("plain", 3, f"--config.{change}") == 2
     assert change.partition("=")[0] in capsys.readouterr().err
+
+
+def test_without_its_config_file_a_run_names_the_keys_that_resume_it(capsys):
+    Path("plain/config.json").unlink()
+    assert train("plain", 2) == 2
+    before = re.findall(r"^  ([\w.]+): (\w+) ->", capsys.readouterr().err, re.MULTILINE)
+    assert before and train("plain", 2, *(f"--config.{key}={value}" for key, value in before)) == 0
 
 
 def test_a_run_that_never_saved_starts_anew_with_todays_defaults():

@@ -41,6 +41,7 @@ def test_no_secret_is_written_or_printed_and_a_renewed_one_resumes(signed, model
     assert cli.main(["train", *flags, "--help"]) == 0
     said = "".join(capsys.readouterr()) + caplog.text
     assert "Resuming from" in said and "Dropped http://" in said and "s3cret" not in said
+    assert "The hash for the reward servers' queries" in said  # the record can't tell a new key from a new task
     assert not holding(tmp_path, "s3cret") and len(holding(tmp_path / "run" / "checkpoints", "/score?***")) == 2
 
 

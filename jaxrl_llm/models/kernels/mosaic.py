@@ -39,7 +39,8 @@ def attend(q: Array, k: Array, v: Array, span_end: Array, positions: Array | Non
     rows, tokens, _, head = q.shape
 
     def attend_row(row: int) -> Heads:
-        ends, at = (x if x is None else pad_to_multiple(x[row, None], _TILE, axis=1) for x in (span_end, positions))
+        ends = pad_to_multiple(span_end[row, None], _TILE, axis=1)
+        at = None if positions is None else pad_to_multiple(positions[row, None], _TILE, axis=1)
         last = jnp.maximum(ends - 1, jnp.arange(ends.size))  # padding sees itself
         padded = (pad_to_multiple(pad_to_multiple(x[row], _TILE, axis=0), 64, axis=2) for x in (q, k, v))
         return _attend(head**-0.5, *padded, Tree(last, at, None if at is None else at - window + 1))
@@ -78,19 +79,20 @@ def _backward(scale: float, saved: tuple, d_out: Heads) -> tuple[Heads, Heads, H
     q, k, v, tree, out, log_total = saved
     of_queries = [q, d_out, log_total, (d_out.astype(jnp.float32) * out).sum(-1).T]
 
-    def weigh(scores: Array, d_weights: Array, log_total: Ref, baseline: Ref, query_axis: int) -> tuple[Array, Array]:
-        weights = jnp.exp2(scores * (scale * math.log2(math.e)) - _read(log_total, scores, query_axis))
-        return weights, weights * (d_weights - _read(baseline, scores, query_axis))
+    def weigh(scores: Array, d_weights: Array, sums: list[Ref], query_axis: int) -> tuple[Array, Array]:
+        log_total, baseline = (_read(x, scores, query_axis) for x in sums)
+        weights = jnp.exp2(scores * (scale * math.log2(math.e)) - log_total)
+        return weights, weights * (d_weights - baseline)
 
     def query_step(carry: tuple, kept: Sequence[Ref], streamed: Sequence[Ref], mask: Callable) -> tuple:
         (q, d_out, *sums), (k, v) = kept, streamed
         scores, d_weights = _products((q, k), (d_out, v))
-        return _accumulate((carry[0], weigh(mask(scores), d_weights, *sums, query_axis=0)[1], k))
+        return _accumulate((carry[0], weigh(mask(scores), d_weights, sums, query_axis=0)[1], k))
 
     def key_step(carry: tuple, kept: Sequence[Ref], streamed: Sequence[Ref], mask: Callable) -> tuple:
         (k, v), (q, d_out, *sums) = kept, streamed
         scores, d_weights = _products((k, q), (v, d_out))
-        weights, d_scores = weigh(mask(scores), d_weights, *sums, query_axis=1)
+        weights, d_scores = weigh(mask(scores), d_weights, sums, query_axis=1)
         return _accumulate((carry[0], d_scores, q), (carry[1], weights, d_out))
 
     def query_sweep(fold: Callable) -> tuple[Array]:
