@@ -11,10 +11,10 @@ def get_config() -> ConfigDict:
     config.workdir = "runs/wordle"
     config.data.train = "env:wordle"
     config.env.name = "wordle"
+    config.env.max_turns = 6  # the game's rule, whatever the words
     set_task_limits(
         config,
         {
-            "env.max_turns": 6,
             "env.turn_tokens": 8,
             "rollout.max_new_tokens": 192,
             "batch.micro_tokens": 1280,

@@ -24,23 +24,30 @@ def is_set(config: ConfigDict, name: str) -> bool:
 
 
 def set_task_limits(config: ConfigDict, limits: Mapping[str, Any]) -> None:
-    """Gives keys defaults that hold only while the data, rewards and environment are those that `config` now has."""
+    """Gives keys defaults that hold only while the data, rewards and environment are those that `config` now has.
+
+    Only those of `eval` also depend on `data.eval`.
+    """
     task = tuple(config[name] for name in _TASK)
-    sources = [section.get_ref(field) for section, field in (_place(config, x) for x in ("data.eval", *_TASK))]
+    sources = [section.get_ref(field) for section, field in (_place(config, x) for x in _TASK)]
     for name, limit in limits.items():
         section, field = _place(config, name)
-        limited = derived(section.get_ref(field), functools.partial(_limit, limit, task), *sources)
+        held_out = config.data.get_ref("eval") if name.startswith("eval.") else FieldReference("auto")
+        limited = derived(section.get_ref(field), functools.partial(_limit, limit, task), held_out, *sources)
         with section.unlocked():
             del section[field]  # assigning to it would count as setting it
             section[field] = limited
 
 
-def without_task_limits(config: ConfigDict) -> ConfigDict:
-    """A copy for a task that is given beside the config, as to `fit`, so that no key tells of it."""
-    other = copy.deepcopy(config)
-    other.data.train = ""
+def without_task_limits(config: ConfigDict, key: str = "data.train") -> ConfigDict:
+    """A copy for a task that is given beside the config, as to `fit`, so that no key tells of it.
+
+    With `key="data.eval"`, only its evaluation set is.
+    """
+    other, field = copy.deepcopy(config), key.removeprefix("data.")
+    other.data[field] = "given"
     other = other.copy_and_resolve_references()
-    other.data.train = config.data.train
+    other.data[field] = config[key]
     return other
 
 

@@ -22,7 +22,7 @@ def parse_flags(flags: Sequence[str]) -> tuple[str, dict[str, str]]:
             hint = f" Did you mean --config.{name}?" if name in SCHEMA else ""
             raise UserError(f"Unknown argument {flag!r}.{hint}\n{USAGE}")
         key = name.partition(".")[2]
-        is_switch = key not in SCHEMA or isinstance(SCHEMA[key].default, bool)
+        is_switch = key not in SCHEMA or isinstance(SCHEMA[key].default, bool) or key == "reward.after_think"
         if flag.startswith("--no"):
             if equals or not key or not is_switch:
                 raise UserError(f"{flag} is only for a key that is true or false, and takes no value.")

@@ -66,6 +66,11 @@ def test_mistakes_are_named(changes, message):
         resolve(override(get_config(), changes))
 
 
+@pytest.mark.parametrize(("prefix", "value"), [("--", "true"), ("--no", "false")])
+def test_after_think_is_a_switch_too(prefix, value):
+    assert parse_flags([f"{prefix}config.reward.after_think"]) == ("", {"reward.after_think": value})
+
+
 def test_flags_in_every_form():
     flags = "--config.steps 5 --config=a.py --config.mesh.data -1 --noconfig.data.shuffle --config.rollout.ignore_eos"
     assert parse_flags([*flags.split(), "--config.workdir=a b=c", "--config.data.eval="]) == (

@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from jaxrl_llm import fit, get_config
+from jaxrl_llm.config.defaults import without_task_limits
 from jaxrl_llm.config.flags import parse_flags
 from jaxrl_llm.config.loading import bundled_configs, override
 from tests import manual, tiny
@@ -21,13 +22,24 @@ def limits(config):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_other_data_gets_the_usual_limits(name):
-    assert limits(override(get_config(name), {"data.train": "mine.jsonl"})) == limits(get_config())
+    rules = {"env.max_turns": 6} if name == "wordle" else {}
+    assert limits(override(get_config(name), {"data.train": "mine.jsonl"})) == limits(get_config()) | rules
     assert limits(get_config(name)) != limits(get_config())
 
 
-@pytest.mark.parametrize("key", ["data.eval", "reward.functions", "env.name", "env.tools"])
+@pytest.mark.parametrize("key", ["reward.functions", "env.name", "env.tools"])
 def test_so_does_any_other_part_of_a_task(key):
     assert limits(override(get_config("grpo"), {key: "mine.py:mine"})) == limits(get_config())
+
+
+def test_another_evaluation_set_is_used_whole_and_changes_nothing_in_training():
+    config = override(get_config("wordle"), {"data.eval": "mine.jsonl"})
+    assert limits(config) == limits(get_config("wordle")) | {"eval.max_rows": get_config().eval.max_rows}
+    assert limits(without_task_limits(get_config("wordle"), "data.eval")) == limits(config)
+
+
+def test_wordle_allows_six_guesses_whatever_the_words():
+    assert override(get_config("wordle"), {"data.train": "mine.jsonl"}).env.max_turns == 6
 
 
 def test_the_task_keeps_its_limits_and_a_set_key_wins_in_either_order():
