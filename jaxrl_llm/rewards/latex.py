@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from jaxrl_llm.rewards.notation import last_boxed
+from jaxrl_llm.rewards.numbers import lone_number
 from jaxrl_llm.rewards.samples import Options, Sample, Score
 
 _TOLERANCE = 1e-4
@@ -27,13 +28,18 @@ def math(sample: Sample, _: Options) -> Score:
     written = [last_boxed(gold) or gold.rpartition("####")[2].strip().strip("$") for gold in written]
     golds = [(gold, parsed) for gold in written if gold and (parsed := parse(f"\\boxed{{{gold}}}"))]
     # Only the last box counts: math-verify would join several into a set.
-    boxed = last_boxed(sample.text) or _bare_answer(sample.text[-1000:])
+    box = last_boxed(sample.text)
+    boxed = box or _bare_answer(sample.text[-1000:])
     answer = parse(f"\\boxed{{{boxed}}}") if boxed else [] if "\\boxed" in sample.text else parse(sample.text)
+    # Outside LaTeX, what follows a number may be its unit, which math-verify would take for a factor.
+    number = lone_number(boxed) if boxed and not box else None
+    readings = [answer] if number is None else [answer, parse(f"\\boxed{{{number:f}}}")]
     is_right = any(
-        math_verify.verify(gold, answer, timeout_seconds=None)
+        math_verify.verify(gold, reading, timeout_seconds=None)
         and not _are_other_words(text, boxed or "")
-        and not _differ_in_ratio(gold[0], answer[0], "%" in text + str(answer[-1]))
+        and not _differ_in_ratio(gold[0], reading[0], "%" in text + str(reading[-1]))
         for text, gold in golds
+        for reading in readings
     )
     return Score(float(is_right) if golds else None, boxed or (str(answer[-1]) if answer else None))
 

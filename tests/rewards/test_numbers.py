@@ -48,6 +48,14 @@ from tests import tiny
         ("#### 2/3", "2", 0, 0),
         ("\\boxed{2y + x}", "2", 0, 0),
         ("\\boxed{\\text{She has } 2 \\text{ eggs}}", "2", 1, 1),
+        *((f"\\boxed{{2 \\text{{{unit}}}}}", "2", 1, 1) for unit in (" T-shirts", " (dollars)", " N", "元", " días")),
+        *((f"\\boxed{{2 \\text{{ {unit}}}}}", "2", 1, 1) for unit in ("fifth graders", "more than Al", "do not")),
+        *((f"\\boxed{{{box}}}", "2", 1, 1) for box in ("\\displaystyle 2", "{2}", "2m", "₹2", "Rs. 2", "\\approx 2")),
+        ("\\boxed{-\\$2}", "-2", 1, 1),
+        *(("2", gold, 1, 1) for gold in (["2", "2.0"], "2个", "<answer>2</answer>", "about 2", "2 m/s^2", "答案是2")),
+        *((reply, "2", 0, 0) for reply in ("\\sqrt[3]{2}", "#### 2 / 3", "1 / 2", "#### 2 + 3", "#### 2k", "2 pi")),
+        *((f"\\boxed{{{box}}}", "2", 1, 0) for box in ("\\text{not } 2", "x >= 2", "x != 2", "x \\le 2", "2 n", "2!")),
+        *((f"\\boxed{{{box}}}", "2", 1, 0) for box in ("\\text{negative } 2", "x = 3, y = 2", "x - 2", "f(2)")),
         ("<think>It is 2", "2", 0, 0),
         ("<think>\\boxed{3}</think> 2", "2", 1, 1),
     ],
@@ -55,6 +63,12 @@ from tests import tiny
 def test_graders(reply, gold, last, gsm8k):
     assert rewards.get("last_number")(completions=[reply], answer=[gold]) == [last]
     assert rewards.get("gsm8k")(completions=[[{"role": "assistant", "content": reply}]], answer=[gold]) == [gsm8k]
+
+
+@pytest.mark.parametrize("name", ["gsm8k", "gsm8k_strict", "last_number"])
+def test_a_thought_that_the_prompt_opened_is_no_answer(name):
+    replies, prompts = ["#### 2", "</think>#### 2", "#### 2"], ["a<think>\n", "a<think>\n", "a"]
+    assert rewards.get(name)(completions=replies, answer=[2] * 3, prompts=prompts) == [0, 1, 1]
 
 
 @given(st.integers(-(10**30), 10**30), st.sampled_from(["{}", "{:,}", "{}.00"]), st.text("abc .,$*\n", max_size=9))
