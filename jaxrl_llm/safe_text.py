@@ -11,7 +11,12 @@ MASK = "***"
 KEY_VARIABLES = ("VLLM_API_KEY", "HF_TOKEN", "WANDB_API_KEY", "JUDGE_API_KEY")
 _SHORTEST_KEY = 12  # a shorter one is a placeholder, such as EMPTY
 # No list of parameters' names is complete, so all of a query goes. It ends where a list's next URL begins.
-_QUERY = r"""(?:(?![,|](?:[^\s,=&:]+=)?\w+://)[^\s"<>])*[^\s"<>'.,:;|)\\]"""
+_QUERY = r"""(?:(?![,|](?:[^\s,|=&:]+=)?\w+://)[^\s"<>])*[^\s"<>'.,:;|)\\]"""
+_WORD = r"""[^\s\0'"-][^\s'"]*"""  # that is not the next flag
+_SECRET_NAME = (
+    r"(?!(?:bos|eos|pad|stop)_token)[\w-]{0,40}"
+    r"(?:(?:api|access|secret|private|(?<![a-z]))key|token|secret|passw(?:or)?d|authorization|credentials?|cookie)"
+)
 _SECRETS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
@@ -19,8 +24,10 @@ _SECRETS = [
         r'(://)[^\s/:@\[]*:(?!//|\d+[/,|?])[^\s@"]{0,500}(?=@)',
         rf'(https?://(?:(?!://)[^\s"<>?])*\?){_QUERY}',
         rf'(/[^\s"<>?/]*\?)(?=[\w-]+=){_QUERY}',  # in a bucket, or a path that a server quotes; not a wildcard
-        r"""(--(?:api[-_]key|hf[-_]token)[= ][ \0'"]*+)[^\s'"-][^\s'"]*""",
-        r'("(?:[\w-]{0,40}(?:api[-_]?key|password|secret)|(?:(?:access|api|auth|hf)[-_]?)?token)"\s*:\s*")(?:[^"\\]|\\.)+',
+        rf"""(--hf[-_]token[= ][ \0'"]*+){_WORD}""",
+        rf"""(--api[-_]key[= ][ \0'"]*+){_WORD}(?:(?: [ \0]*|['"] +['"]){_WORD})*""",  # vLLM takes several
+        rf'("{_SECRET_NAME}"\s*:\s*")(?:[^"\\]|\\.)+',
+        rf"('{_SECRET_NAME}': ')(?:[^'\\]|\\.)+",  # as Python prints a dict
     )
 ]
 # What a model reads has to stay as it was written, since exports and resumes go by the record.
@@ -44,17 +51,21 @@ def redact_config(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]
             return redact_config(value, f"{key}.")
         if not isinstance(value, str) or key in _PROSE:
             return value
-        # There a comma ends even a query.
-        return ",".join(map(redact, value.split(","))) if key == "reward.functions" else redact(value)
+        # There a comma ends even a query, unless more of its parameters follow.
+        return ",".join(map(redact, re.split(",(?![^?]*&)", value))) if key == "reward.functions" else redact(value)
 
     return {name: recorded(prefix + name, value) for name, value in config.items()}
 
 
-def for_terminal(text: str) -> str:
+def redact_message(text: str) -> str:
     for name in KEY_VARIABLES:  # a server may quote the key that it refuses
         if len(key := os.environ.get(name, "")) >= _SHORTEST_KEY:
             text = text.replace(key, MASK)
-    return _OBEYED.sub(lambda found: ascii(found[0])[1:-1], redact(text))
+    return redact(text)
+
+
+def for_terminal(text: str) -> str:
+    return _OBEYED.sub(lambda found: ascii(found[0])[1:-1], redact_message(text))
 
 
 def guard_log() -> None:

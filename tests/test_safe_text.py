@@ -28,6 +28,13 @@ SAME = None
             '{"u":"http://h?k=1","my_api_key": "a","n":2}',
             '{"u":"http://h?***","my_api_key": "***","n":2}',
         ),
+        ("reward.functions", "https://h/r?tasks=a,b&key=1,gsm8k", "https://h/r?***,gsm8k"),
+        ("rollout.server_flags", "--api-key a b --api-key 'c' 'd' -tp 2", "--api-key *** --api-key '***' -tp 2"),
+        *(
+            ("env.arguments", f'{{"a": {{"{name}": "Bearer b"}}}}', f'{{"a": {{"{name}": "***"}}}}')
+            for name in ("secret_key", "aws_secret_access_key", "github_token", "Authorization", "accessKey")
+        ),
+        ("env.arguments", '{"eos_token": "a", "monkey": "b", "max_tokens": "3"}', SAME),
         ("data.system_prompt", "Cite pages as https://h/page?id=1.", SAME),
     ],
 )
