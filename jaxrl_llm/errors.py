@@ -20,6 +20,9 @@ _BROKEN_CONNECTIONS = {
     *("NetworkError", "TimeoutException", "RemoteProtocolError"),
     "HTTPClientError",
 }
+# A completion's program causes these too, by exiting or hanging.
+_AMBIGUOUS = {"BrokenPipeError", "ConnectionResetError", "TimeoutError", "TimeoutException"}
+_HTTP_CLIENTS = ("http", "urllib", "aiohttp")  # how their modules' names begin
 
 guard_log()  # here, since whatever logs has imported this module
 
@@ -70,11 +73,16 @@ def exit_status(command: Callable[[Sequence[str]], None], flags: Sequence[str]) 
     return 0
 
 
-def is_outage(error: BaseException | None) -> bool:
-    """Whether a server or the network failed, rather than the request. Libraries wrap the error that tells."""
+def is_outage(error: BaseException | None, *, of_completion: bool = False) -> bool:
+    """Whether a server or the network failed, rather than the request. Libraries wrap the error that tells.
+
+    `of_completion` is for a reward, environment or tool that was given one. It may say so by a plain ConnectionError.
+    """
     is_broken, seen = False, []
     while error is not None and error not in seen:
         seen.append(error)
+        if of_completion and type(error) is ConnectionError:
+            return True
         holders = error, getattr(error, "response", None)
         statuses = (getattr(holder, name, None) for holder in holders for name in ("status", "status_code", "code"))
         if status := next((x for x in statuses if isinstance(x, int) and 400 <= x < 600), None):
@@ -83,10 +91,17 @@ def is_outage(error: BaseException | None) -> bool:
             return error.errno == socket.EAI_AGAIN  # else the name is misspelt
         if isinstance(error, ssl.SSLCertVerificationError):
             return False
-        is_broken |= any(kind.__name__ in _BROKEN_CONNECTIONS for kind in type(error).__mro__)
+        kinds = {kind.__name__ for kind in type(error).__mro__}
+        if not (of_completion and kinds & _AMBIGUOUS) or _is_from_http(error):
+            is_broken |= bool(kinds & _BROKEN_CONNECTIONS)
         is_broken |= isinstance(error, OSError) and error.errno in (errno.ENETUNREACH, errno.EHOSTUNREACH)
         error = error.__cause__ or error.__context__
     return is_broken
+
+
+def _is_from_http(error: BaseException) -> bool:
+    modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(str(name).startswith(_HTTP_CLIENTS) for name in (type(error).__module__, *modules))
 
 
 def failure(message: str, cause: BaseException) -> ServerError | UserError:

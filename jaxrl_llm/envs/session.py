@@ -12,14 +12,14 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxrl_llm.blame import is_blameless
 from jaxrl_llm.envs.caller import Caller, Late
 from jaxrl_llm.envs.catalog import Kind, Setup
 from jaxrl_llm.envs.interface import Call, Observation, Step, ToolError, as_messages, read_opening, read_step
 from jaxrl_llm.envs.limits import Limits
 from jaxrl_llm.envs.parsers import Calls
 from jaxrl_llm.envs.tools import check_arguments
-from jaxrl_llm.errors import EpisodeError, UserError, did_you_mean
+from jaxrl_llm.errors import EpisodeError, UserError, did_you_mean, is_outage
+from jaxrl_llm.safe_text import redact_message
 
 _RESET_GRACE_SECONDS = 10  # when a run stops: a close that came before its reset had finished would miss things
 
@@ -129,15 +129,17 @@ class Session:
             self.counts["errors"] += 1
             if error.__cause__ and not isinstance(error.__cause__, ToolError):
                 self.raised = error.__cause__
-            return Step(f"Error: {error}", self._limits.error_reward)
+            return Step(redact_message(f"Error: {error}"), self._limits.error_reward)
         except Exception as error:
             # A call that merely came too late in its episode is no fault of the environment's.
             if not (self.is_out_of_time and spent > self._limits.episode_seconds / 2):
                 self.fail(error)
-                if kind and not kind.is_tool:  # the turn's reward is lost
-                    self.counts["outages" if is_blameless(error) else "crashes"] += 1
+                if is_outage(error, of_completion=True):
+                    self.counts["outages"] += 1
+                elif kind and not kind.is_tool:  # the turn's reward is lost
+                    self.counts["crashes"] += 1
             cause = "it took too long." if isinstance(error.__cause__, Late) else f"{type(error).__name__}: {error}"
-            return Step(f"Error: {cause}", self._limits.error_reward)
+            return Step(redact_message(f"Error: {cause}"), self._limits.error_reward)
         numeric = {str(k): float(v) for k, v in (step.metadata or {}).items() if isinstance(v, numbers.Real)}
         self.metadata |= {name: value for name, value in numeric.items() if math.isfinite(value)}
         return step

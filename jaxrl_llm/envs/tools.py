@@ -1,10 +1,11 @@
 """Tools' definitions, the check of a call against one, and the environment that a typed function is."""
 
+import contextlib
 import functools
 import inspect
 import json
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jsonschema
@@ -12,7 +13,7 @@ import referencing
 
 from jaxrl_llm import user_code
 from jaxrl_llm.envs.interface import Call, Step, ToolError, as_text
-from jaxrl_llm.errors import UserError
+from jaxrl_llm.errors import UserError, is_outage
 
 Definition = dict[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
 
@@ -55,7 +56,7 @@ def check_arguments(tool: Definition, call: Call) -> None:
 
 
 class FunctionTool:
-    """What the function raises is shown to the model, as a failed call."""
+    """What the function raises is shown to the model, as a failed call. Only an outage is not the model's mistake."""
 
     def __init__(self, function: Callable[..., Any], name: str = "") -> None:
         self._function, self._signature = function, inspect.signature(function)
@@ -69,26 +70,30 @@ class FunctionTool:
         given = {
             k: v for k, v in call.args.items() if v is not None or parameters[k].default is inspect.Parameter.empty
         }
-        try:
+        with _as_tool_error():
             result = self._function(**given)
-        except Exception as error:
-            raise _as_tool_error(error) from error
         return _awaited(result) if inspect.isawaitable(result) else _as_step(result)
 
 
 async def _awaited(result: Any) -> Step:
-    try:
+    with _as_tool_error():
         return _as_step(await result)
-    except Exception as error:
-        raise _as_tool_error(error) from error
 
 
 def _as_step(result: Any) -> Step:
     return result if isinstance(result, Step) else Step(as_text(result))
 
 
-def _as_tool_error(error: Exception) -> ToolError:
-    return ToolError(str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}")
+@contextlib.contextmanager
+def _as_tool_error() -> Iterator[None]:
+    try:
+        yield
+    except ToolError as error:
+        raise ToolError(str(error)) from error
+    except Exception as error:
+        if is_outage(error, of_completion=True):
+            raise
+        raise ToolError(f"{type(error).__name__}: {error}") from error
 
 
 def _define(function: Callable[..., Any], name: str) -> Definition:

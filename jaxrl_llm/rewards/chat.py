@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from jaxrl_llm.errors import RewardError
-from jaxrl_llm.rewards.remote import Endpoint, Outage, Refused
+from jaxrl_llm.rewards.remote import Endpoint, Refused
 from jaxrl_llm.rewards.samples import Messages
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class Chat:
         """One that was cut off is not read: the only object in it may be a quotation from the response."""
         choice = dict(reply["choices"][0])
         if choice.get("finish_reason") == "length":
-            raise Outage(f"the verdict was cut off. Raise judge.max_tokens, which is {self._max_tokens}.")
+            raise RewardError(f"the verdict was cut off. Raise judge.max_tokens, which is {self._max_tokens}.")
         if choice.get("finish_reason") == "content_filter" or dict(choice["message"]).get("refusal"):
             raise RewardError("the judge declined to grade it.")
         return _last_object(choice["message"]["content"])

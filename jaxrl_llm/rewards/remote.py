@@ -28,6 +28,14 @@ class Refused(RewardError):
     """The server won't take what this request holds, such as a reply that is too long for it."""
 
 
+class _Failed(Exception):
+    """One try. With `is_broken`, the server did take the request, and failed on it."""
+
+    def __init__(self, problem: str, is_broken: bool = False, wait: float = 0.0) -> None:
+        super().__init__(problem)
+        self.is_broken, self.wait = is_broken, wait
+
+
 @dataclasses.dataclass
 class Endpoint:
     """Servers that take turns, so that a second try goes to another."""
@@ -36,6 +44,7 @@ class Endpoint:
     key_name: str  # to blame
     headers: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
     turn: int = 0
+    _answered: tuple[str, Callable[[Any], Any]] | None = dataclasses.field(default=None, repr=False)  # the last one
 
     def __post_init__(self) -> None:
         for url in self.urls:
@@ -45,37 +54,60 @@ class Endpoint:
                 )
 
     async def post(self, body: Mapping[str, Any], read: Callable[[Any], T]) -> T:
-        """`read` raises ValueError, TypeError or LookupError for a reply that another try may better."""
+        """`read` raises ValueError, TypeError or LookupError for a reply that another try may better.
+
+        A broken server answers 500 or nonsense, but so does one whose grader this request breaks. To tell which, a
+        request that it did answer is sent again just before the last try.
+        """
+        data, has_broken = json.dumps(body, default=str), False
+        first, self.turn = self.turn, self.turn + 1
+        for attempt in range(_TRIES):
+            url, is_last = self.urls[(first + attempt) % len(self.urls)], attempt + 1 == _TRIES
+            is_well = is_last and has_broken and await self._is_well(url)
+            try:
+                result = await self._try(url, data, read)
+            except _Failed as failed:
+                if is_well and failed.is_broken:
+                    raise RewardError(f"{url} answers other requests, but this one only with {failed}") from None
+                problem, has_broken = str(failed), has_broken or failed.is_broken
+                wait = max(_FIRST_WAIT_SECONDS * 2**attempt * _jitter.uniform(1, 1.5), failed.wait)
+            else:
+                self._answered = data, read
+                return result
+            if not is_last:
+                await asyncio.sleep(wait)
+        raise Outage(f"{_TRIES} tries of {url} failed, the last with {problem}")
+
+    async def _is_well(self, url: str) -> bool:
+        if self._answered:
+            with contextlib.suppress(_Failed, RewardError):
+                await self._try(url, *self._answered)
+                return True
+        return False
+
+    async def _try(self, url: str, data: str, read: Callable[[Any], T]) -> T:
         import aiohttp
 
-        data, headers = json.dumps(body, default=str), {"Content-Type": "application/json", **self.headers}
-        first, self.turn = self.turn, self.turn + 1
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_connect=30), trust_env=True) as session:
-            for attempt in range(_TRIES):
-                url = self.urls[(first + attempt) % len(self.urls)]
-                wait = _FIRST_WAIT_SECONDS * 2**attempt * _jitter.uniform(1, 1.5)
-                try:
-                    async with session.post(url, data=data, headers=headers, allow_redirects=False) as response:
-                        content = bytearray()
-                        while len(content) < _LARGEST_REPLY and (chunk := await response.content.readany()):
-                            content += chunk
-                    if response.status == 200:
-                        return read(json.loads(content))
-                    problem = f"HTTP {response.status}: {bytes(content[:500])!r}"
-                    if response.status < 500 and response.status not in (408, 409, 425, 429):
-                        raise (Refused if response.status in (400, 413, 422) else Outage)(f"{url} answered {problem}")
-                    wait = max(wait, min(_asked_wait(response.headers), _LONGEST_WAIT_SECONDS))
-                except RewardError:
-                    raise
-                except (aiohttp.ClientError, OSError) as error:
-                    problem = str(error) or type(error).__name__
-                except (ValueError, TypeError, LookupError, RecursionError) as error:
-                    problem = (
-                        f"an unusable reply ({type(error).__name__}: {str(error)[:200]}): {bytes(content[:200])!r}"
-                    )
-                if attempt + 1 < _TRIES:
-                    await asyncio.sleep(wait)
-        raise Outage(f"{_TRIES} tries of {url} failed, the last with {problem}")
+        headers, content = {"Content-Type": "application/json", **self.headers}, bytearray()
+        try:
+            async with (
+                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_connect=30), trust_env=True) as session,
+                session.post(url, data=data, headers=headers, allow_redirects=False) as response,
+            ):
+                while len(content) < _LARGEST_REPLY and (chunk := await response.content.readany()):
+                    content += chunk
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            raise _Failed(str(error) or type(error).__name__) from None
+        if response.status != 200:
+            problem = f"HTTP {response.status}: {bytes(content[:500])!r}"
+            if response.status < 500 and response.status not in (408, 409, 425, 429):
+                raise (Refused if response.status in (400, 413, 422) else Outage)(f"{url} answered {problem}")
+            raise _Failed(problem, response.status == 500, min(_asked_wait(response.headers), _LONGEST_WAIT_SECONDS))
+        try:
+            return read(json.loads(content))
+        except (ValueError, TypeError, LookupError, RecursionError) as error:
+            problem = f"an unusable reply ({type(error).__name__}: {str(error)[:200]}): {bytes(content[:200])!r}"
+            raise _Failed(problem, is_broken=True) from None
 
 
 def _asked_wait(headers: Mapping[str, str]) -> float:

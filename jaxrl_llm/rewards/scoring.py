@@ -12,9 +12,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from jaxrl_llm.background import Poll
-from jaxrl_llm.blame import is_blameless
-from jaxrl_llm.errors import RewardError, UserError
-from jaxrl_llm.rewards.deadlines import Deadlines, Late
+from jaxrl_llm.errors import RewardError, UserError, is_outage
+from jaxrl_llm.rewards.deadlines import Deadlines, Late, Skipped
 from jaxrl_llm.rewards.forms import Form, Unit
 from jaxrl_llm.rewards.runners import Runner
 from jaxrl_llm.rewards.samples import Sample, Score, Scores
@@ -150,7 +149,8 @@ class Scoring:
 
     def _fail(self, reward: Reward, samples: Samples, error: BaseException) -> None:
         is_late, where = isinstance(error, Late), next(iter(samples.values())).where
-        value = None if is_blameless(error) or (is_late and reward.is_remote) else 0.0
+        is_excused = reward.is_remote or isinstance(error, Skipped) if is_late else is_outage(error, of_completion=True)
+        value = None if is_excused else 0.0
         self._scores[reward.name] |= dict.fromkeys(samples, Score(value, failure="timeout" if is_late else "error"))
         self._failures[reward.name] += len(samples)
         if self._failures[reward.name] <= reward.max_failures * self._size:
@@ -189,5 +189,7 @@ def _describe(reward: Reward, error: BaseException) -> str:
         limit = (
             f"{reward.longest:g} s" if reward.longest < reward.seconds else f"reward.timeout_seconds={reward.seconds:g}"
         )
+        if isinstance(error, Skipped):
+            return f"it was not graded, since too many calls before it were late. A call has {limit}."
         return f"it was late. A call has {limit}, and less after others have been late.\n{where}".rstrip()
     return str(error) if isinstance(error, RewardError) else "".join(traceback.format_exception(error)).rstrip()

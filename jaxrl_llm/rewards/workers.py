@@ -24,8 +24,7 @@ from typing import Any
 
 import cloudpickle
 
-from jaxrl_llm.blame import is_blameless
-from jaxrl_llm.errors import RewardError
+from jaxrl_llm.errors import RewardError, is_outage
 from jaxrl_llm.rewards.deadlines import Deadlines, Late
 from jaxrl_llm.rewards.samples import Score
 
@@ -123,7 +122,7 @@ class _Worker:
 
 
 def _unwrap(answer: bytes) -> Any:
-    result, failure, is_outage = pickle.loads(answer)
+    result, failure, was_outage = pickle.loads(answer)
     if not failure:
         return result
     try:
@@ -131,7 +130,7 @@ def _unwrap(answer: bytes) -> Any:
     except Exception:  # not every exception can be made again
         error = RuntimeError(failure.strip().splitlines()[-1])
     error.add_note(f"In the reward's process:\n{failure}")
-    if is_outage and not is_blameless(error):  # a pickle leaves out its causes
+    if was_outage and not is_outage(error, of_completion=True):  # a pickle leaves out its causes and traceback
         raise ConnectionError(failure)
     raise error
 
@@ -156,7 +155,7 @@ def _serve(descriptor: int) -> None:
                 pickled = b""
                 with contextlib.suppress(Exception):
                     pickled = cloudpickle.dumps(error)
-                answer = pickle.dumps((pickled, traceback.format_exc(), is_blameless(error)))
+                answer = pickle.dumps((pickled, traceback.format_exc(), is_outage(error, of_completion=True)))
             sys.stdout.flush()
             connection.send_bytes(answer)
 

@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl_llm.envs import Step
+from jaxrl_llm.envs import Step, ToolError
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.rewards import graders
 from jaxrl_llm.rewards.environment import environment_reward
 from jaxrl_llm.rewards.samples import Options, Sample, Score
+from jaxrl_llm.rewards.totals import totals
 from tests.envs.play import CHATML, END, START, Table, call, observations, tokenizer
 
 
@@ -212,11 +213,32 @@ def test_a_guess_in_a_thought_that_the_template_opened_is_no_move():
     assert table.play("5", "</think>5", number=5).played["turn_rewards"] == [0, 1]
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "failures"), [(ConnectionRefusedError, 1), (ValueError, 0), (TimeoutError, 0), (ToolError, 0)]
+)
+def test_only_a_tools_outage_leaves_the_episode_without_a_reward_and_no_error_shows_a_key(kind, failures, is_async):
+    def search() -> str:
+        raise kind("no https://api.example/x?key=s3cret with {'Authorization': 'Bearer s3cret'}")
+
+    async def later() -> str:
+        return search()
+
+    tool = later if is_async else search
+    episode = Table(tools=[tool], max_failures=1).play(call(tool.__name__), "a")
+    sample = Sample(text="", columns={}, played=episode.played, ids=episode.completion_ids)
+    [score] = environment_reward("sum", has_graders=True).function([sample])
+    assert totals([{"environment": score, "f": Score(0.0)}], {"environment": 1, "f": 1}) == [None if failures else 0]
+    assert (episode.played["counts"]["failures"], episode.played["counts"]["errors"]) == (failures, 1 - failures)
+    assert observations(episode)[0].endswith("no https://api.example/x?*** with {'Authorization': '***'}")
+
+
 def test_an_environments_outage_leaves_the_episode_without_a_reward():
     class Remote:
         def step(self, reply):
-            raise ConnectionRefusedError
+            raise ConnectionRefusedError("https://api.example/x?key=s3cret")
 
     episode = Table(Remote, max_turns=1, max_failures=1).play("a")
+    assert observations(episode) == ["Error: ConnectionRefusedError: https://api.example/x?***"]
     sample = Sample(text="", columns={}, played=episode.played, ids=episode.completion_ids)
     assert environment_reward("sum").function([sample]) == [Score(None, failure="error")]

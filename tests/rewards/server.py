@@ -1,7 +1,9 @@
 import contextlib
 import http.server
 import json
+import socket
 import threading
+import time
 
 
 @contextlib.contextmanager
@@ -35,3 +37,18 @@ def serving(answer):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def failing():
+    """Yields an address, a request's `model` and a timeout for a refusal, and then for each of seven outages."""
+
+    def answer(request, _):
+        if request["model"] == "drop":
+            raise ConnectionAbortedError  # the server then closes the connection
+        return time.sleep(1) if request["model"] == "slow" else (request["model"], b"")
+
+    with serving(answer) as url, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        away = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        yield [*([url, x, 30] for x in (400, 408, 500, 503, 529, "drop")), [url, "slow", 0.2], [away, 200, 30]]

@@ -15,6 +15,7 @@ TEXTS = list("abcdef")
 FAULTS = {
     "429": lambda labels: (429, b"later"),
     "500": lambda labels: (500, b"oops"),
+    "503": lambda labels: (503, b"away"),
     "too many": lambda labels: {"rewards": [9, *labels]},
     "too few": lambda labels: {"rewards": []},
     "nan": lambda labels: {"rewards": [float("nan")] * len(labels)},
@@ -27,11 +28,11 @@ FAULTS = {
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(remote, "_FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(remote, "_FIRST_WAIT_SECONDS", 0.02)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_that_passes_is_retried_and_one_that_lasts_leaves_its_group_without_scores(fault):
+def test_a_fault_that_passes_is_retried_and_one_that_lasts_fails_its_group(fault):
     tries = collections.Counter()
 
     def answer(request, _):
@@ -43,8 +44,22 @@ def test_a_fault_that_passes_is_retried_and_one_that_lasts_leaves_its_group_with
 
     with serving(answer) as url:
         found = scores(url, TEXTS, timeout_seconds=2)
-    assert [score.value for score in found] == [0, 1, None, None, 4, 5]
+    stand_in = None if fault in ("429", "503", "slow") else 0  # else its replies broke a server that is well
+    assert [score.value for score in found] == [0, 1, stand_in, stand_in, 4, 5]
     assert found[2].failure == found[3].failure == ("timeout" if fault == "slow" else "error")
+
+
+@pytest.mark.parametrize("failures", [remote._TRIES - 1, remote._TRIES, 1000])
+def test_a_server_that_answers_500_to_everything_for_a_while_gets_no_reply_blamed(failures):
+    sizes = []
+
+    def answer(request, _):
+        sizes.append(len(request["labels"]))
+        return (500, b"") if 1 < len(sizes) <= 1 + failures else {"rewards": [1, 1]}
+
+    with serving(answer) as url:
+        found = [score.value for score in scores(url, TEXTS[:4], concurrency=1)]
+    assert found == [1, 1] + [None if failures == 1000 else 1] * 2 and set(sizes) == {2}
 
 
 def test_servers_share_the_load_and_may_answer_with_scalars():
@@ -87,8 +102,8 @@ def test_the_judges_own_verdict_counts_and_an_unreadable_one_is_a_failure(takes_
         return f"It says {material['response']}. {own}"
 
     with judging(verdict, takes_schemas) as url:
-        found = values("judge", ['{"score": 10}', *TEXTS[1:]], judge_url=url, judge_model="m")
-    assert found == [0, 0.1, "error", "error", 0.4, 0.5]
+        found = scores("judge", ['{"score": 10}', *TEXTS[1:]], judge_url=url, judge_model="m")
+    assert [x.value for x in found] == [0, 0.1, 0, 0, 0.4, 0.5] and found[2].failure == found[3].failure == "error"
 
 
 def test_rubrics_are_weighted_and_new_ones_come_from_each_groups_replies():

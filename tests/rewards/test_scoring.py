@@ -1,12 +1,12 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import json
 import multiprocessing
 import os
 import random
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -25,7 +25,7 @@ from jaxrl_llm.rewards.scoring import Scoring, close_rewards
 from jaxrl_llm.rewards.totals import total_by_token, totals
 from tests import tiny
 from tests.rewards.batches import samples, scores, values
-from tests.rewards.server import serving
+from tests.rewards.server import failing
 
 HERE = {"isolation": "none"}
 RECORD, SCALE = [], 1
@@ -144,18 +144,27 @@ def test_a_failure_counts_as_the_worst_score_even_if_its_whole_group_fails(weigh
 
 
 def asks_a_judge(solution_str, ground_truth):
-    if solution_str == "pipe":
-        raise BrokenPipeError
-    return urllib.request.urlopen(ground_truth, b"{}", timeout=30).status
+    url, mode, seconds = ground_truth
+    return urllib.request.urlopen(url, json.dumps({"model": mode}).encode(), timeout=seconds).status
 
 
 @pytest.mark.parametrize("isolation", ["none", "process"])
 def test_a_reply_is_not_blamed_when_the_server_of_a_users_function_is_away(isolation):
-    with serving(lambda *_: (503, b"")) as busy, serving(lambda *_: (400, b"")) as picky, socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        urls = [busy, f"http://127.0.0.1:{closed.getsockname()[1]}", picky, busy]
-        found = scores(asks_a_judge, [*"abc", "pipe"], {"answer": urls}, isolation=isolation, max_failures=1, workers=1)
-    assert [(x.failure, x.value) for x in found] == [("error", None)] * 2 + [("error", 0)] * 2
+    with failing() as cases:
+        found = scores(asks_a_judge, "a" * 8, {"answer": cases}, isolation=isolation, max_failures=1, workers=1)
+    assert [(x.failure, x.value) for x in found] == [("error", 0)] + [("error", None)] * 7
+
+
+def test_a_reply_is_blamed_for_what_its_own_program_can_cause():
+    class TimeoutException(Exception):  # as graders and httpx both name theirs
+        pass
+
+    kinds = [BrokenPipeError, ConnectionResetError, TimeoutError, multiprocessing.TimeoutError, TimeoutException]
+
+    def runs(solution_str, ground_truth):
+        raise [*kinds, ConnectionError][ground_truth]
+
+    assert [x.value for x in scores(runs, "abcdef", max_failures=1, **HERE)] == [0] * 5 + [None]
 
 
 def awkward(solution_str):
@@ -198,6 +207,19 @@ def test_a_slow_reward_has_its_whole_deadline_for_each_reply_also_after_others_h
         return time.sleep(60 if solution_str == "x" else 0.3) or 1
 
     assert values(slow, "axxaaa", timeout_seconds=1, **HERE) == [1, "timeout", "timeout", 1, 1, 1]
+
+
+@pytest.mark.parametrize("first", [0, 0.15])
+def test_hangs_cost_a_batch_under_four_deadlines_and_only_replies_that_were_graded_are_blamed(first):
+    called = []
+
+    def hangs(solution_str, ground_truth):
+        called.append(ground_truth)
+        return time.sleep(60 if ground_truth else first) or 1
+
+    start, found = time.monotonic(), scores(hangs, "a" * 64, timeout_seconds=0.5, max_failures=1, **HERE)
+    assert time.monotonic() - start < first + 4 * 0.5 and len(called) > 3
+    assert [x.value for x in found] == [1] + [0 if n in called else None for n in range(1, 64)]
 
 
 def test_an_async_function_is_cancelled_when_it_is_late():

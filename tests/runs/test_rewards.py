@@ -172,6 +172,6 @@ def test_a_judge_that_is_a_reasoning_model_on_azure(config, monkeypatch):
     with serving(answer) as url:
         tiny.change(config, judge__url=f"{url}/openai/deployments/m?api-version=1", judge__model="m")
         result = fit(tiny.change(config, reward__max_failures=0.8), rewards="judge", train_data=ROWS)
-    assert [x["reward"] for x in tiny.rollouts(result.workdir)] == [0.7] * 4 + [None] * 8 + [0] * 4
+    assert [x["reward"] for x in tiny.rollouts(result.workdir)] == [0.7] * 4 + [0] * 4 + [None] * 4 + [0] * 4
     times = [when for row, when in asked if row == 0]
     assert times[4] - times[0] >= 1.5 and sum(row == 1 for row, _ in asked) == 4
