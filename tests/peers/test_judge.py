@@ -70,7 +70,7 @@ def test_both_wait_as_long_as_they_are_asked_to(header):
 
 @pytest.mark.parametrize(
     ("reason", "error", "score"),
-    [("length", openai.LengthFinishReasonError, None), ("content_filter", openai.ContentFilterFinishReasonError, 0)],
+    [("length", openai.LengthFinishReasonError, 0), ("content_filter", openai.ContentFilterFinishReasonError, 0)],
 )
 def test_neither_reads_an_unfinished_verdict_or_asks_again(reason, error, score):
     requests = []
