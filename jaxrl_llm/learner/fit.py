@@ -80,8 +80,9 @@ def fit(
     """
     if not isinstance(config, ConfigDict | Mapping):
         raise UserError(f"fit takes a config, not {config!r}. Get one from jaxrl_llm.get_config.")
-    has_own_task = any(part is not None for part in (rewards, train_data, eval_data, env, tools))
-    frozen = resolve(_values(complete(config), has_own_task), custom_advantage=advantage is not None)
+    has_own_task = any(part is not None for part in (rewards, train_data, env, tools))
+    replaced = "data.train" if has_own_task else "" if eval_data is None else "data.eval"
+    frozen = resolve(_values(complete(config), replaced), custom_advantage=advantage is not None)
     if isinstance(rewards, str) or callable(rewards):
         rewards = [rewards]
     env, tools = (x if x is None or isinstance(x, list | tuple | Mapping) else [x] for x in (env, tools))
@@ -91,8 +92,8 @@ def fit(
         )
 
 
-def _values(config: ConfigDict, has_own_task: bool) -> dict[str, Any]:
-    values, kept = flatten(without_task_limits(config) if has_own_task else config), defaults_to_keep(config)
+def _values(config: ConfigDict, replaced: str) -> dict[str, Any]:
+    values, kept = flatten(without_task_limits(config, replaced) if replaced else config), defaults_to_keep(config)
     if older := [f"{name}={value}" for name, value in kept.items() if value != values[name]]:
         logging.getLogger(__name__).warning("This run keeps the defaults that it began with: %s.", ", ".join(older))
     return values | kept
