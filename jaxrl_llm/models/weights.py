@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import math
 import zlib
@@ -104,10 +105,10 @@ def reading(source: Pretrained, arch: Architecture, lora: Lora | None = None, se
         if not (axes := stacked_axes(name)):
             return tensor(hf_names(name, arch).item(), index).astype(dtype, copy=False)
         names = hf_names(name, arch)[index[:axes]]
-        stack = np.empty((*names.shape, *np.broadcast_to(0, shapes[names.flat[0]])[index[axes:]].shape), dtype)
-        for place, each in np.ndenumerate(names):
-            stack[place] = tensor(each, index[axes:])
-        return stack
+        parts = (tensor(each, index[axes:]) for each in names.flat)
+        first = next(parts)
+        stack = np.fromiter(itertools.chain([first], parts), np.dtype((dtype, first.shape)), names.size)  # one copy
+        return stack.reshape(*names.shape, *first.shape)
 
     with open_tensors(source) as tensors:
         _check(source, tensors)

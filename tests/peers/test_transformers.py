@@ -96,9 +96,10 @@ def torch_loss(config, episodes, policy, start):
 
     terms = []
     for ours, theirs, spread, advantage in zip(logprobs, initial, entropy, advantages, strict=True):
-        term = -advantage * (ours - ours.detach()).exp() - options.entropy_bonus * spread
+        ratio = (ours - ours.detach()).exp()
+        term = -advantage * ratio - options.entropy_bonus * spread
         if options.type not in ("rloo", "reinforce_pp"):
-            term = term + options.beta * ((theirs - ours).exp() - (theirs - ours) - 1)
+            term = term + options.beta * ratio * ((theirs - ours).exp() - (theirs - ours) - 1)
         terms.append(term)
     loss = {"gspo": torch.stack([term.mean() for term in terms]).mean(), "dr_grpo": torch.cat(terms).sum() / (16 * 8)}
     return loss.get(options.type, torch.cat(terms).mean()), torch.cat(logprobs), torch.cat(entropy)
