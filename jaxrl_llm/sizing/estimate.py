@@ -115,7 +115,7 @@ class _Pass:
         activations = 4 * self.hidden + 2 * self.queries + 2 * self.keys + 3 * self.wide + 3 * self.routed
         lora = self.model.lora  # its merged weights pass through float32, and so do dequantised ones
         merging = (1 + bool(lora.base_bits)) * self.gathered * 4 / self.item if lora else 0
-        working = self.gathered + 2 * self.by_block + activations
+        working = self.gathered + self.by_block + activations
         return self.cast + merging + (1 + backward) * working + self._attention(backward)
 
     def head(self, backward: bool = False) -> float:

@@ -15,7 +15,7 @@ from jaxrl_llm.data.packing import Example, pack
 from jaxrl_llm.models import kernel_check
 from jaxrl_llm.models.attention import best_kernel, packed_attention
 from jaxrl_llm.models.hf_config import read_architecture
-from jaxrl_llm.models.kernels import cudnn, splash, xla
+from jaxrl_llm.models.kernels import cudnn, grouped, splash, xla
 from jaxrl_llm.models.model import build_model
 from jaxrl_llm.parallel.mesh import data_shards, sharding
 from tests import tiny
@@ -117,6 +117,12 @@ def test_the_step_lowers_for_cuda_with_cudnn_and_no_square_array(axes, monkeypat
     assert not re.search(r"tensor<[\dx]*3072x[\dx]*3072", text)
 
 
+def test_the_step_lowers_for_cuda_with_mosaic_and_runs_its_forward_once():
+    model = tiny_model(tiny.mesh(tensor=2, context=2), "bfloat16", "matmuls", "mosaic")
+    text = lower_step(model, 3072, "cuda").as_text()
+    assert text.count("@mosaic_gpu_v2(") == 3 and not re.search(r"tensor<[\dx]*3072x[\dx]*3072", text)
+
+
 def test_the_step_lowers_for_tpu_with_splash_and_no_square_array(monkeypatch):
     """As far as it goes without libtpu. tests/tpu compiles it."""
     monkeypatch.setattr(splash, "platform", lambda: "tpu")
@@ -130,12 +136,14 @@ def test_the_step_lowers_for_tpu_with_splash_and_no_square_array(monkeypatch):
 @pytest.mark.parametrize(("kernel", "platform"), [("splash", "tpu"), ("cudnn", "cuda")])
 @pytest.mark.parametrize("family", [MIXED, EXPERTS], ids=["mixed", "experts"])
 def test_sliding_layers_and_experts_lower_for_accelerators(kernel, platform, family, monkeypatch):
-    monkeypatch.setattr(splash, "platform", lambda: "tpu")
+    for module in (splash, grouped):
+        monkeypatch.setattr(module, "platform", lambda: platform)
     monkeypatch.setattr(cudnn.cudnn, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(cudnn.cudnn, "check_compute_capability", lambda needed: float(needed) <= 9.0)
     model = tiny_model(tiny.mesh(tensor=2, expert=2), "bfloat16", attention=kernel, **family)
     text = lower_step(model, 3072, platform).as_text()
-    assert ("ragged_dot" in text) == (family is EXPERTS) and not re.search(r"tensor<[\dx]*3072x[\dx]*3072", text)
+    assert ("ragged_dot" in text) == (family is EXPERTS and platform == "tpu")
+    assert not re.search(r"tensor<[\dx]*3072x[\dx]*3072", text)
 
 
 def test_temporary_memory_grows_with_the_row_and_not_its_square():

@@ -54,9 +54,9 @@ class Groups(NamedTuple):
 
 
 def block_shape(rows: int, count: int) -> tuple[int, int]:
-    """A block's size, at most an average group's, and the most blocks that the rows can need: twice as many slots."""
+    """A block's size, at most an average group's, and enough blocks for any groups: up to twice as many slots."""
     block = min(1 << (max(rows // count, 1).bit_length() - 1), _LARGEST_BLOCK)
-    return block, (rows + count * (block - 1)) // block
+    return block, -(-(rows + count * (block - 1)) // block)
 
 
 @jax.custom_vjp
