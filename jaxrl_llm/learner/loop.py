@@ -28,6 +28,7 @@ from jaxrl_llm.report.progress import Progress
 
 _log = logging.getLogger(__name__)
 _MAX_NONFINITE_STEPS = 3  # in a row
+_STEPS_TO_EXPECT_AN_UPDATE = 10  # fewer may hold only tied or cut-off replies by chance
 
 
 @dataclasses.dataclass
@@ -73,7 +74,9 @@ class Loop:
                 self._check_finite(_MAX_NONFINITE_STEPS)
             self._check_finite(min(_MAX_NONFINITE_STEPS, config.steps))
             self._save(wait=True)
-            if config.steps and not any(int(state.updates) for state in self.states.values()):
+            if config.steps >= _STEPS_TO_EXPECT_AN_UPDATE and not any(
+                int(state.updates) for state in self.states.values()
+            ):
                 raise UserError(
                     f"No step of {config.steps} had anything to train on, so the weights are still the first ones. "
                     "Were all replies cut off under loss.mask_truncated, or all groups tied where pairs are needed?"

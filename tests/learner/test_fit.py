@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxrl_llm
-from jaxrl_llm import UserError, cli, fit
+from jaxrl_llm import UserError, fit
 from tests import matrix, tiny
 
 ROWS = [{"prompt": f"{n} and {n}", "answer": str(n)} for n in range(6)]
@@ -108,12 +108,14 @@ def test_a_step_with_nothing_scored_changes_nothing_and_is_counted(tmp_path):
         tensors["model.embed_tokens.weight"][tiny.STOPS, 0] = -9
 
     model = tiny.write_model(tmp_path / "model", edit=never_stop)
-    run = tmp_path / "run"
-    with pytest.raises(UserError, match="No step of 2 had anything to train on"):
-        fit(tiny.config(model, run, loss__mask_truncated=True, optimizer__weight_decay=0.5, loss__beta=0.1))
-    assert [line["skipped_steps"] for line in tiny.read_lines(run / "metrics.jsonl")] == [1, 2]
-    assert not (run / "export").exists() and cli.main(["export", str(run), str(tmp_path / "last")]) == 0
-    assert tiny.same_weights(tmp_path / "last", model)
+    config = tiny.config(
+        model, tmp_path / "run", loss__mask_truncated=True, optimizer__weight_decay=0.5, loss__beta=0.1
+    )
+    result = fit(config)
+    assert [line["skipped_steps"] for line in result.metrics] == [1, 2]
+    assert tiny.same_weights(result.export, model)
+    with pytest.raises(UserError, match="No step of 10 had anything to train on"):
+        fit(tiny.change(config, steps=10))
 
 
 def test_large_rewards_keep_their_differences_and_missing_ones_stay_out(config):
