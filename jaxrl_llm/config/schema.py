@@ -73,7 +73,7 @@ SCHEMA = {
     ),
     "model.attention": Key(
         "auto",
-        "The attention kernel; auto is splash on a TPU, mosaic or cudnn on a GPU that has one, and xla elsewhere.",
+        "The attention kernel; auto is splash on a TPU, cudnn on a GPU that has it, and xla elsewhere.",
         one_of("auto", "xla", "splash", "mosaic", "cudnn"),
         may_change=True,
     ),

@@ -22,8 +22,8 @@ from jaxrl_llm.parallel.mesh import MESH_AXES, spec
 
 
 def best_kernel(device: jax.Device, dtype: jnp.dtype, head_dim: int) -> str:
-    fused = ["splash"] if device.platform == "tpu" else ["mosaic", "cudnn"]
-    return next(kernel for kernel in (*fused, "xla") if not unmet_need(kernel, device, dtype, head_dim))
+    fused = "splash" if device.platform == "tpu" else "cudnn"  # not mosaic, until a GPU has shown it to be faster
+    return "xla" if unmet_need(fused, device, dtype, head_dim) else fused
 
 
 def unmet_need(kernel: str, device: jax.Device, dtype: jnp.dtype, head_dim: int) -> str:

@@ -94,16 +94,16 @@ def test_a_faulty_kernel_is_replaced_or_refused(kernel, message, monkeypatch, ca
 
 
 def test_the_kernel_goes_by_the_device_and_the_type():
-    def chosen(platform, capability="", dtype="bfloat16", head=128):
+    def chosen(platform, capability="", dtype="bfloat16"):
         device = types.SimpleNamespace(platform=platform, compute_capability=capability)
-        return best_kernel(device, jnp.dtype(dtype), head)
+        return best_kernel(device, jnp.dtype(dtype), 128)
 
     assert chosen("tpu") == chosen("tpu", dtype="float32") == "splash"
-    assert chosen("gpu", "9.0") == "mosaic"
-    assert chosen("gpu", "9.0", head=256) == chosen("gpu", "10.0") == "cudnn"
+    assert chosen("gpu", "9.0") == chosen("gpu", "10.0") == "cudnn"
     assert {chosen("cpu"), chosen("gpu", "8.0"), chosen("gpu", "gfx942"), chosen("gpu", "9.0", "float32")} == {"xla"}
-    with pytest.raises(UserError, match="cudnn attention needs bfloat16 on an NVIDIA GPU"):
-        kernel_check.checked(tiny_model(tiny.mesh(), attention="cudnn"), "cudnn")
+    for kernel, need in (("cudnn", "an NVIDIA GPU"), ("mosaic", "a Hopper GPU")):
+        with pytest.raises(UserError, match=f"{kernel} attention needs bfloat16 on {need}"):
+            kernel_check.checked(tiny_model(tiny.mesh(), attention=kernel), kernel)
 
 
 @pytest.mark.parametrize("axes", [{"tensor": 2, "context": 2}, wide({})], ids=str)

@@ -24,7 +24,8 @@ Heads = Float[Array, "token heads head"]
 Ref = Any  # to shared memory
 _ROWS, _GROUPS = 64, 2  # a warpgroup multiplies 64 rows at once, and this many share each streamed tile
 _TILE = _ROWS * _GROUPS
-_TUNE = {"forward": (128, 2), "dq": (64, 3), "dkv": (64, 3)}
+# The tokens in a streamed tile, and the tiles in flight. The backward sweeps have registers for fewer tokens.
+_FORWARD, _BACKWARD = (128, 2), (64, 3)
 
 
 class Tree(NamedTuple):
@@ -70,7 +71,7 @@ def _forward(scale: float, q: Heads, k: Heads, v: Heads, tree: Tree) -> tuple[He
         return out * _spread(1 / total, out, 0), peak + jnp.log(total) * math.log2(math.e)
 
     log_totals = jax.ShapeDtypeStruct(q.shape[1::-1], jnp.float32)
-    results = _sweep(sweep, [q], [k, v], [q, log_totals], tree, *_TUNE["forward"])
+    results = _sweep(sweep, [q], [k, v], [q, log_totals], tree, *_FORWARD)
     out, log_total = (checkpoint_name(x, "attention") for x in results)
     return out, (q, k, v, tree, out, log_total)
 
@@ -102,9 +103,9 @@ def _backward(scale: float, saved: tuple, d_out: Heads) -> tuple[Heads, Heads, H
         dk, dv = fold(key_step, (_filled(0.0, q.shape[-1]), _filled(0.0, q.shape[-1])))
         return dk * scale, dv
 
-    (dq,) = _sweep(query_sweep, of_queries, [k, v], [q], tree, *_TUNE["dq"])
+    (dq,) = _sweep(query_sweep, of_queries, [k, v], [q], tree, *_BACKWARD)
     # By query head, since a few key heads would leave most of the GPU idle.
-    by_head = _sweep(key_sweep, [k, v], of_queries, [q, q], tree, *_TUNE["dkv"], keeps_keys=True)
+    by_head = _sweep(key_sweep, [k, v], of_queries, [q, q], tree, *_BACKWARD, keeps_keys=True)
     dk, dv = (x.reshape(*k.shape[:2], -1, k.shape[2]).sum(2) for x in by_head)
     return dq, dk, dv, None
 
