@@ -112,7 +112,7 @@ class Saver:
         steps = hosts.lead(self._remove_unfinished)
         self._step = self._whole_step = max(steps, default=None)  # the newest that was begun, and that was finished
         newest = Checkpoint.open(self._folder / str(steps[-1])) if steps else None
-        self._kept_steps = _kept_before(newest, steps, identity) if newest else []
+        self._kept_steps = _kept_before(newest, steps, options, identity) if newest else []
         self._time = time.monotonic()
 
     def check_room(self, states: Iterable[TrainState]) -> None:
@@ -227,18 +227,19 @@ class Saver:
             raise StorageError(f"Can't write to {self._folder}: {cause}. {way_on}, once that is fixed.") from error
 
 
-def _kept_before(newest: Checkpoint, steps: list[int], now: Identity) -> list[int]:
+def _kept_before(newest: Checkpoint, steps: list[int], now: ConfigDict, identity: Identity) -> list[int]:
     """What the run's earlier settings kept, and `now` might not. A flag that is left out must not delete anything."""
-    (keep, every, best), (keep_now, every_now, best_now) = (
-        [run.config[f"checkpoint.{key}"] for key in ("keep", "keep_every", "keep_best")]
-        for run in (newest.identity, now)
-    )
+    keep, every, best = (newest.identity.config[f"checkpoint.{key}"] for key in ("keep", "keep_every", "keep_best"))
     kept = set(newest.kept_steps)
-    if every and every != every_now:
+    if every and every != now.keep_every:
         kept |= {step for step in steps if step % every == 0}
-    if best and (not best_now or newest.identity.changed_evaluation(now)) and newest.position.best_step is not None:
+    if (
+        best
+        and (not now.keep_best or newest.identity.changed_evaluation(identity))
+        and newest.position.best_step is not None
+    ):
         kept.add(newest.position.best_step)
-    if keep > keep_now == SCHEMA["checkpoint.keep"].default:
+    if keep > now.keep == SCHEMA["checkpoint.keep"].default:
         kept.update(steps[-keep:])
     return sorted(kept.intersection(steps))
 
