@@ -16,7 +16,6 @@ def main(flags: Sequence[str]) -> None:
     args = parser.parse_args(flags)
     output = new_path(args.output)
 
-    from jaxrl_llm.config.validation import resolve
     from jaxrl_llm.learner.checkpoints import find_checkpoint
     from jaxrl_llm.learner.saved import config_of, from_checkpoint
     from jaxrl_llm.models.export import export
@@ -26,6 +25,6 @@ def main(flags: Sequence[str]) -> None:
     checkpoint = find_checkpoint(args.checkpoint, "export")
     config = config_of(checkpoint)
     saved = from_checkpoint(checkpoint, "export", host_mesh(), compute_dtype(checkpoint.identity.dtype), args.base)
-    saved.use_chat_template(resolve({"data.chat_template": args.chat_template}, training=False))
+    saved.use_chat_template(args.chat_template)
     export(saved.source, saved.load(exact=True), output, args.dtype or config.export.dtype)
     print(f"Exported step {checkpoint.position.step} to {output}")

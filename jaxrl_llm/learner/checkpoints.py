@@ -51,7 +51,6 @@ class Checkpoint:
     path: Path
     position: Position
     identity: Identity
-    format_version: int = FORMAT_VERSION
     checksums: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)  # by array. Format 1 has none
     kept_steps: list[int] = dataclasses.field(default_factory=list)  # by settings that the run had before
 
@@ -61,7 +60,7 @@ class Checkpoint:
         identity = record["identity"]
         # A key that is newer than the run was at its default.
         identity["config"] = {name: key.default for name, key in SCHEMA.items()} | identity["config"]
-        rest = {name: record[name] for name in ("format_version", "checksums", "kept_steps") if name in record}
+        rest = {name: record[name] for name in ("checksums", "kept_steps") if name in record}
         return cls(path, Position(**record["position"]), Identity(**identity), **rest)
 
     def restore(self, abstract: TrainState) -> TrainState:

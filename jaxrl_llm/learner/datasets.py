@@ -67,9 +67,9 @@ def most_held_out_rows(config: FrozenConfigDict) -> int:
     return each * len(split_sources(sources)) if sources else 0
 
 
-def set_chat_template(config: FrozenConfigDict, source: Pretrained) -> None:
-    """On the tokenizer, so that the export has it too."""
-    if not (template := config.data.chat_template):
+def set_chat_template(template: str, source: Pretrained) -> None:
+    """Jinja text, or a file of it. It is set on the tokenizer, so that the export has it too."""
+    if not template:
         return
     if "{{" not in template and "{%" not in template:
         try:

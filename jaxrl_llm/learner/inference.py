@@ -38,7 +38,7 @@ class Inference:
             config, "policy"
         )
         self._saved.check_writes_text()
-        self._saved.use_chat_template(config)
+        self._saved.use_chat_template(config.data.chat_template)
         rules = open_rules(config, self._saved.source, [dataset])
         is_scored = rules or split_list(config.reward.functions)
         rewards = open_rewards(config, None, mesh, [dataset], rules) if is_scored else []

@@ -16,7 +16,7 @@ from jaxrl_llm.algorithms.outputs import Forward
 from jaxrl_llm.algorithms.reward_model import read_at, read_at_end
 from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.config.schema import SCHEMA
-from jaxrl_llm.config.validation import resolve, reward_weights
+from jaxrl_llm.config.validation import reward_weights
 from jaxrl_llm.data.dialogue import as_written
 from jaxrl_llm.data.packing import Example
 from jaxrl_llm.data.prompts import PromptEncoder
@@ -115,7 +115,7 @@ def open_rewards(
         if mesh is None:
             return _NotLoaded(entry)
         saved = open_saved(entry, _KEY, mesh, compute_dtype(config.model.dtype)).configured(config, "reward")
-        saved.use_chat_template(resolve({}, training=False))  # never the policy's
+        saved.use_chat_template()  # never the policy's
         reward = ModelReward(entry, saved, config.batch.micro_tokens)
         for dataset in datasets:
             reward.check_reads(dataset.rows[0].prompt)

@@ -82,7 +82,7 @@ def make_plan(config: FrozenConfigDict, given: Given) -> Plan:
         )
     mesh = make_mesh(**config.mesh.to_dict())
     source = open_pretrained(config.model.name, adapter=config.model.adapter)
-    set_chat_template(config, source)
+    set_chat_template(config.data.chat_template, source)
     arch, lora = methods.policy_architecture(config, source), methods.policy_lora(config, source)
     remat = "full" if config.model.remat == "auto" else config.model.remat  # until a lighter one is known to fit
     model = build_model(arch, mesh, compute_dtype(config.model.dtype), remat, lora, config.model.attention)

@@ -36,7 +36,7 @@ _short.maxstring = _short.maxother = 100
 def preview(config: FrozenConfigDict, rows: int, gold_rows: int) -> Iterator[str]:
     """Lines of text. Raises UserError for whatever would stop a run at its start."""
     source = open_pretrained(config.model.name, adapter=config.model.adapter)
-    set_chat_template(config, source)
+    set_chat_template(config.data.chat_template, source)
     reader = methods.make_algorithm(config, methods.policy_architecture(config, source).scorer).reader
     datasets = open_datasets(config, reader.parse if reader else make_row)
     prompts = PromptEncoder(source.tokenizer, source.arch.vocab_size)

@@ -60,15 +60,14 @@ class Saved:
         model = self.model.replace(attention=config.model.attention, offloaded=is_offloaded(config, role))
         return dataclasses.replace(self, model=checked(model, config.model.attention))
 
-    def use_chat_template(self, config: FrozenConfigDict) -> None:
-        """The config's if it names one, and else the model's own, for which a checkpoint of format 1 has only a key."""
-        set_chat_template(config, self.source)
-        if config.data.chat_template or not self.checkpoint or (run := self.checkpoint.identity).chat_template:
+    def use_chat_template(self, given: str = "") -> None:
+        """The given one, or else the model's own, for which a checkpoint of format 1 has only a key."""
+        set_chat_template(given, self.source)
+        if given or not self.checkpoint or (run := self.checkpoint.identity).chat_template:
             return
         if template := run.config["data.chat_template"]:
             with contextlib.suppress(UserError):
-                own = resolve({"data.chat_template": located(run.directory, template)}, training=False)
-                set_chat_template(own, self.source)
+                set_chat_template(located(run.directory, template), self.source)
             if template_fingerprint(self.source) != run.fingerprints["data.chat_template"]:
                 raise UserError(
                     f"{self.checkpoint.path} was trained with the chat template in {template}, which is missing or has "
