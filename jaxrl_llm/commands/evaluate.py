@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from jaxrl_llm.commands.sampling import make_parser, read_flags
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.safe_text import redact
 
 if TYPE_CHECKING:
     from jaxrl_llm.rollout.episodes import Episode
@@ -41,7 +42,7 @@ def main(flags: Sequence[str]) -> None:
         results |= _pass_rates(episodes, args.pass_reward)
     counts = {"prompts": len(inference.data.prompts), "samples": config.eval.samples}
     counts["dropped_rows"] = inference.data.dropped_rows
-    print(json.dumps({"model": config.model.name} | counts | results, indent=2))
+    print(json.dumps({"model": redact(config.model.name)} | counts | results, indent=2))
 
 
 def _grades(episode: "Episode") -> list[float]:

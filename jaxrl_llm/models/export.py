@@ -21,6 +21,7 @@ from jaxrl_llm.models.names import unstacked
 from jaxrl_llm.models.pretrained import WEIGHTS, WEIGHTS_INDEX, Pretrained
 from jaxrl_llm.models.weights import base_fingerprint, hf_shapes, stored_dtype
 from jaxrl_llm.parallel.arrays import to_host
+from jaxrl_llm.safe_text import redact
 
 Shapes = dict[str, tuple[int, ...]]
 _MAX_FILE_BYTES = 4 * 2**30
@@ -73,7 +74,7 @@ def _write_adapter(source: Pretrained, network: Network, output: Output) -> None
     if commit:
         name = source.name.partition("@")[0]
     else:
-        name = source.name if storage.is_url(source.name) else str(source.folder.resolve())
+        name = redact(source.name) if storage.is_url(source.name) else str(source.folder.resolve())
 
     def write(folder: Path) -> None:
         assert model.lora

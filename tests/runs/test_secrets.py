@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxrl_llm import UserError, cli, fit
+from jaxrl_llm import UserError, cli, fit, storage
 from tests import offline, tiny
 from tests.data.web import serving_rows
 from tests.rewards.server import serving
@@ -55,6 +55,15 @@ def test_a_run_that_stored_its_secrets_resumes_and_stores_them_no_more(signed, c
         fit(tiny.change(config, steps=2, seed=1, **other))
     assert fit(tiny.change(config, seed=0, **signed("s3cret2"))).steps_trained == 1
     assert "s3cret" not in str(refused.value) and not holding(tmp_path, "s3cret")
+
+
+def test_a_models_password_is_in_no_adapter_and_no_score(tmp_path, capsys):
+    url = f"memory://me:s3cret@{tmp_path.name}/model"
+    storage.upload(tiny.write_model(tmp_path / "model"), storage.locate(url))
+    fit(tiny.config(url, tmp_path / "run", steps=0, **offline.LORA))
+    flags = "--data=largest --reward=last_number --max-rows=2 --max-new-tokens=4 --max-prompt-tokens=64"
+    assert cli.main(["eval", url, *flags.split()]) == 0
+    assert "s3cret" not in "".join(capsys.readouterr()) and not holding(tmp_path / "run", "s3cret")
 
 
 def quoting(prompts, **_):
