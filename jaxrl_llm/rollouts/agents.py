@@ -22,7 +22,7 @@ from jaxrl_llm.sampling.sampler import Completion, DrawKey, Generate, Request, S
 
 async def single_turn(prompt: Prompt, key: DrawKey, generate: Generate) -> list[Trajectory]:
     """A whole group in one request, so that its prompt is computed once."""
-    return [Trajectory(*completion) for completion in await generate(Request(prompt.ids, key))]
+    return [Trajectory(*completion[:4]) for completion in await generate(Request(prompt.ids, key))]
 
 
 class EnvAgent:

@@ -9,10 +9,22 @@ from jaxrl_llm import interrupts
 from jaxrl_llm.background import together
 from jaxrl_llm.envs import main_thread
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.models.distribution import LogitsProcessor
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.parallel import hosts
 
 T = TypeVar("T")
+
+
+class StopRule(Protocol):
+    """Pure, hashable and cheap. `rollouts/text.py` has the one for stop strings."""
+
+    @property
+    def strings(self) -> tuple[str, ...]:
+        """For a server, which stops by itself. The rule still decides."""
+
+    def __call__(self, ids: list[int], checked: int) -> int:
+        """As `SamplingParams.stop_at`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,16 +34,33 @@ class SamplingParams:
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
+    logits_processor: LogitsProcessor | None = None
     stop_ids: tuple[int, ...] = ()
+    stop: StopRule | None = None
 
     def __post_init__(self) -> None:
         if min(self.samples, self.max_new_tokens) < 1:
             raise UserError(f"Can't sample {self.samples} completions of {self.max_new_tokens} tokens for a prompt.")
-        if not (self.temperature >= 0 and self.top_k >= 0 and 0 < self.top_p <= 1):
+        if not (self.temperature >= 0 and self.top_k >= 0 and 0 < self.top_p <= 1 and 0 <= self.min_p <= 1):
             raise UserError(
-                f"Can't sample with temperature={self.temperature}, top_k={self.top_k} and top_p={self.top_p}. "
-                "None may be negative, and top_p is above 0 and at most 1. top_k=0 and top_p=1 are off."
+                f"Can't sample with temperature={self.temperature}, top_k={self.top_k}, top_p={self.top_p} and "
+                f"min_p={self.min_p}. None may be negative, top_p is above 0, and top_p and min_p are at most 1. "
+                "top_k=0, top_p=1 and min_p=0 are off."
             )
+
+    @property
+    def truncates(self) -> bool:
+        """Whether a token is drawn from only the likeliest. Greedy decoding ignores those settings."""
+        return self.temperature > 0 and bool(self.top_k or self.top_p < 1 or self.min_p)
+
+    def stop_at(self, ids: list[int], checked: int) -> int:
+        """The length at which a stop id or string ends a completion, or 0. None did in its first `checked` ids."""
+        new = ids[checked:]
+        ends = [checked + new.index(token) + 1 for token in self.stop_ids if token in new]
+        if self.stop and (end := self.stop(ids, checked)):
+            ends.append(end)
+        return min(ends, default=0)
 
 
 class DrawKey(NamedTuple):
@@ -52,9 +81,10 @@ class Request(NamedTuple):
 
 class Completion(NamedTuple):
     ids: list[int]  # with the stop token, if one was sampled
-    logprobs: list[float]  # at the sampling temperature; vLLM's are after top-k and top-p, the JAX sampler's before
+    logprobs: list[float]  # in the distribution that each was drawn from
     policy_versions: list[int]
-    finish_reason: str  # "stop", or "length": at the cap with no stop token
+    finish_reason: str  # "stop", or "length": at the cap with no stop token or string
+    kept: Sequence[int] = ()  # if the sampling truncates: how many of the likeliest tokens each was drawn from
 
 
 Generate = Callable[[Request], Awaitable[list[Completion]]]  # `samples` of them

@@ -19,7 +19,7 @@ from jaxrl_llm.models.decoder import Decoder
 from jaxrl_llm.models.layers import Heads, Layer
 from jaxrl_llm.models.ops import MASKED_SCORE, contract
 from jaxrl_llm.parallel.mesh import constrain
-from jaxrl_llm.sampling.jax.draw import draw
+from jaxrl_llm.sampling.jax.draw import Drawn, draw
 from jaxrl_llm.sampling.sampler import SamplingParams
 
 PromptCache = tuple[Float[Array, "shard kv_heads slot head length"], Float[Array, "shard kv_heads slot length head"]]
@@ -46,6 +46,7 @@ class Starts(NamedTuple):
     lengths: Int[ArrayLike, "shard slot"]
     limits: Int[ArrayLike, "shard slot"]  # of its completions
     keys: UInt32[ArrayLike, "shard slot 5"]  # a DrawKey
+    last_tokens: Int[ArrayLike, "shard slot"]
 
 
 class Sequences(NamedTuple):
@@ -54,6 +55,7 @@ class Sequences(NamedTuple):
     keys: UInt32[Array, "shard slot sample 2"]
     tokens: Int[Array, "shard slot sample new"]
     logprobs: Float[Array, "shard slot sample new"]
+    kept: Int[Array, "shard slot sample new"]
     lengths: Int[Array, "shard slot sample"]
     is_live: Bool[Array, "shard slot sample"]
 
@@ -64,6 +66,7 @@ class Recent(NamedTuple):
     columns: Int[ArrayLike, "shard slot sample recent"]
     tokens: Int[ArrayLike, "shard slot sample recent"]
     logprobs: Float[ArrayLike, "shard slot sample recent"]
+    kept: Int[ArrayLike, "shard slot sample recent"]
     lengths: Int[ArrayLike, "shard slot sample"]
     limits: Int[ArrayLike, "shard slot"]
     is_live: Bool[ArrayLike, "shard slot sample"]
@@ -97,6 +100,7 @@ def empty(arch: ModelConfig, dtype: jnp.dtype, shape: tuple[int, int, int], leng
         keys=jnp.zeros((*shape, 2), jnp.uint32),
         tokens=jnp.zeros((*shape, new), jnp.int32),
         logprobs=jnp.zeros((*shape, new), jnp.float32),
+        kept=jnp.zeros((*shape, new), jnp.int32),
         lengths=jnp.zeros(shape, jnp.int32),
         is_live=jnp.zeros(shape, bool),
     )
@@ -131,11 +135,16 @@ def begin(
     sampling: SamplingParams,
 ) -> Sequences:
     """Draws the first token of each completion to a new prompt."""
-    (lengths, limits, keys), shape = map(jnp.asarray, starts), old.is_live.shape
+    (lengths, limits, keys, last), shape = map(jnp.asarray, starts), old.is_live.shape
     keys = jax.vmap(jax.vmap(functools.partial(_sequence_keys, sequences=shape[-1])))(keys)
-    new = Sequences(lengths, limits, keys, old.tokens, old.logprobs, jnp.zeros(shape, jnp.int32), jnp.ones(shape, bool))
+    new = Sequences(lengths, limits, keys, *old[3:6], jnp.zeros(shape, jnp.int32), jnp.ones(shape, bool))
     logits = head.logits(hidden, decoder.head())
-    new = _append(new, jnp.broadcast_to(logits[:, :, None], (*shape, logits.shape[-1])), sampling)
+    new = _append(
+        new,
+        jnp.broadcast_to(logits[:, :, None], (*shape, logits.shape[-1])),
+        jnp.broadcast_to(last[..., None], shape),
+        sampling,
+    )
 
     def choose(x: Array, y: Array) -> Array:
         return constrain(jnp.where(jnp.expand_dims(lengths > 0, range(2, x.ndim)), x, y), "batch")
@@ -162,7 +171,8 @@ def decode(
         attend = functools.partial(_attend, lengths=sequences.prompt_lengths, index=index, column=clock % new)
         rotations = {rope: jax.tree.map(current, table) for rope, table in tables.items()}
         hidden, caches = decoder.unrolled(layers, tokens, rotations, attend, [*zip(state.prompts, caches, strict=True)])
-        return _append(sequences, head.logits(hidden, decoder.head()).reshape(*shape, -1), sampling), caches, clock + 1
+        logits = head.logits(hidden, decoder.head()).reshape(*shape, -1)
+        return _append(sequences, logits, tokens.reshape(shape), sampling), caches, clock + 1
 
     sequences, caches, clock = jax.lax.while_loop(
         lambda carry: (carry[2] < state.column + steps) & carry[0].is_live.any(),
@@ -174,8 +184,8 @@ def decode(
 
 def recent(sequences: Sequences, count: int) -> Recent:
     columns = jnp.maximum(sequences.lengths[..., None] - 1 - jnp.arange(count), 0)
-    tokens, logprobs = (jnp.take_along_axis(x, columns, axis=-1) for x in (sequences.tokens, sequences.logprobs))
-    return Recent(columns, tokens, logprobs, sequences.lengths, sequences.limits, sequences.is_live)
+    tokens, logprobs, kept = (jnp.take_along_axis(x, columns, axis=-1) for x in sequences[3:6])
+    return Recent(columns, tokens, logprobs, kept, sequences.lengths, sequences.limits, sequences.is_live)
 
 
 def moved_sequences(sequences: Sequences, move: Move) -> Sequences:
@@ -210,17 +220,19 @@ def _sequence_keys(key: UInt32[Array, "5"], sequences: int) -> UInt32[Array, "se
 
 
 def _append(
-    sequences: Sequences, logits: Float[Array, "shard slot sample vocab"], sampling: SamplingParams
+    sequences: Sequences, logits: Float[Array, "shard slot sample vocab"], previous: Array, sampling: SamplingParams
 ) -> Sequences:
-    def draw_one(key: Array, drawn: Array, logits: Array) -> tuple[Array, Array]:
-        return draw(jax.random.fold_in(jax.random.wrap_key_data(key, impl=_GENERATOR), drawn), logits, sampling)
+    def draw_one(key: Array, drawn: Array, logits: Array, previous: Array) -> Drawn:
+        key = jax.random.fold_in(jax.random.wrap_key_data(key, impl=_GENERATOR), drawn)
+        return draw(key, logits, previous, drawn, sampling)
 
-    tokens, logprobs = jax.vmap(jax.vmap(jax.vmap(draw_one)))(sequences.keys, sequences.lengths, logits)
+    tokens, logprobs, kept = jax.vmap(jax.vmap(jax.vmap(draw_one)))(sequences.keys, sequences.lengths, logits, previous)
     is_next = sequences.is_live[..., None] & (jnp.arange(sampling.max_new_tokens) == sequences.lengths[..., None])
     lengths, stops = sequences.lengths + sequences.is_live, jnp.array(sampling.stop_ids, jnp.int32)
     return sequences._replace(
         tokens=jnp.where(is_next, tokens[..., None], sequences.tokens),
         logprobs=jnp.where(is_next, logprobs[..., None], sequences.logprobs),
+        kept=sequences.kept if kept is None else jnp.where(is_next, kept[..., None], sequences.kept),
         lengths=lengths,
         is_live=sequences.is_live & (lengths < sequences.limits[..., None]) & (tokens[..., None] != stops).all(-1),
     )

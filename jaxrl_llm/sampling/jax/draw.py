@@ -1,50 +1,68 @@
-"""From logits to a token."""
+"""From logits to a token, and from tokens to a completion."""
+
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
-from jaxrl_llm.sampling.sampler import SamplingParams
+from jaxrl_llm.models.distribution import Scores, cutoff, processed
+from jaxrl_llm.sampling.sampler import Completion, SamplingParams
 
-Probabilities = Float[Array, " vocab"]
 _BLOCK = 256
 
 
+class Drawn(NamedTuple):
+    """As in a `Completion`."""
+
+    tokens: Int[Array, "*token"]
+    logprobs: Float[Array, "*token"]
+    kept: Int[Array, "*token"] | None  # only if the sampling truncates
+
+
 def draw(
-    key: Key[Array, ""], logits: Float[Array, " vocab"], sampling: SamplingParams
-) -> tuple[Int[Array, ""], Float[Array, ""]]:
-    """A token, and its logprob as the trainer computes it: tempered, but not renormalised after top-k and top-p."""
-    scores = logits / (sampling.temperature or 1.0)
-    log_total = jax.nn.logsumexp(scores)
+    key: Key[Array, ""],
+    logits: Scores,
+    previous_token: Int[Array, ""],
+    position: Int[Array, ""],
+    sampling: SamplingParams,
+) -> Drawn:
+    """`position` is 0 for a completion's first token, whose `previous_token` is the prompt's last."""
+    scores = processed(logits, previous_token, position, sampling.logits_processor) / (sampling.temperature or 1.0)
+    scores -= scores.max()
+    if sampling.truncates:
+        scores = _truncated(scores, sampling)
+    blocks = jnp.pad(scores, (0, -len(scores) % _BLOCK), constant_values=-jnp.inf).reshape(-1, _BLOCK)
+    totals = jnp.exp(blocks).sum(-1)
     if sampling.temperature == 0:
         token = jnp.argmax(scores)
-    else:
-        p = jnp.exp(scores - log_total)
-        if sampling.top_k:
-            p = _keep_likeliest(p, jnp.ones_like(p), sampling.top_k)
-        if sampling.top_p < 1:
-            p = _keep_likeliest(p, p, sampling.top_p * p.sum())
-        token = _categorical(key, p)
-    return token, scores[token] - log_total
+    else:  # a block of the vocabulary, then a token in it: the same distribution from far fewer random numbers
+        block_key, token_key = jax.random.split(key)
+        block = jax.random.categorical(block_key, jnp.log(totals), mode="high")
+        token = block * _BLOCK + jax.random.categorical(token_key, blocks[block], mode="high")
+    kept = jnp.sum(scores > -jnp.inf) if sampling.truncates else None
+    return Drawn(token, scores[token] - jnp.log(totals.sum()), kept)
 
 
-def _keep_likeliest(p: Probabilities, worth: Float[Array, " vocab"], wanted: Float[Array, ""] | int) -> Probabilities:
-    """Keeps the fewest likeliest tokens whose `worth` adds up to `wanted`, and any that tie with the last.
-
-    Non-negative floats order as their bits do, so the cut-off is found a bit at a time, with no sort.
-    """
-    bits = jax.lax.bitcast_convert_type(p, jnp.int32)
-
-    def refine(n: Array, cutoff: Array) -> Array:
-        higher = cutoff | (1 << (30 - n))
-        return jnp.where(jnp.where(bits >= higher, worth, 0.0).sum() >= wanted, higher, cutoff)
-
-    return jnp.where(bits >= jax.lax.fori_loop(0, 31, refine, jnp.int32(0)), p, 0.0)
+def as_completion(drawn: Drawn, version: int, sampling: SamplingParams) -> Completion:
+    """`drawn` is on the host, and ends where the completion does: at `sampling.stop_at`, or at its limit."""
+    ids, kept = drawn.tokens.tolist(), [] if drawn.kept is None else drawn.kept.tolist()
+    reason = "stop" if sampling.stop_at(ids, len(ids) - 1) else "length"
+    return Completion(ids, drawn.logprobs.tolist(), [version] * len(ids), reason, kept)
 
 
-def _categorical(key: Key[Array, ""], p: Probabilities) -> Int[Array, ""]:
-    """Draws a block of the vocabulary, then a token in it: the same distribution from far fewer random numbers."""
-    blocks = jnp.pad(p, (0, -len(p) % _BLOCK)).reshape(-1, _BLOCK)
-    block_key, token_key = jax.random.split(key)
-    block = jax.random.categorical(block_key, jnp.log(blocks.sum(-1)), mode="high")
-    return block * _BLOCK + jax.random.categorical(token_key, jnp.log(blocks[block]), mode="high")
+def _truncated(scores: Scores, sampling: SamplingParams) -> Scores:
+    """In vLLM's order, and each rule keeps what ties with its last token. The highest score is 0."""
+
+    def without_those_below(lowest: Array | float) -> Scores:
+        return jnp.where(scores < lowest, -jnp.inf, scores)
+
+    if sampling.min_p:
+        scores = without_those_below(math.log(sampling.min_p))
+    if sampling.top_k:
+        scores = without_those_below(cutoff(scores, min(sampling.top_k, len(scores))))
+    if sampling.top_p < 1:
+        weights = jnp.exp(scores)
+        scores = without_those_below(cutoff(scores, sampling.top_p * weights.sum(), weights))
+    return scores

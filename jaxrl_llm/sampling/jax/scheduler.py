@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl_llm.data.packing import PrefixTree, power_of_two, sort_key
 from jaxrl_llm.sampling.jax.decode import Move, Prompts, Recent, Starts
+from jaxrl_llm.sampling.jax.draw import Drawn, as_completion
 from jaxrl_llm.sampling.sampler import Completion, Request, SamplingParams
 
 _IDLE = -1
@@ -51,7 +52,7 @@ class Scheduler:
         order = sorted(range(len(requests)), key=lambda number: sort_key(np.asarray(requests[number].prompt_ids)))
         self._waiting = collections.deque(order)
         self._owners = np.full(shape, _IDLE)  # a request's number times the samples, plus the sample's
-        self._tokens, self._logprobs = (np.zeros((*shape, sampling.max_new_tokens), x) for x in (np.int32, np.float32))
+        self._drawn = [np.zeros((*shape, sampling.max_new_tokens), x) for x in (np.int32, np.float32, np.int32)]
         self._tokens_to_go = 0
         self.groups: list[dict[int, Completion]] = [{} for _ in requests]
 
@@ -76,7 +77,7 @@ class Scheduler:
     def _admit(self) -> tuple[Prompts, Starts]:
         is_free, samples = self._is_free, self._sampling.samples
         trees, places = [PrefixTree() for _ in is_free], np.zeros((*is_free.shape, self._length), np.int32)
-        lengths, limits = np.zeros((2, *is_free.shape), np.int32)
+        lengths, limits, last = np.zeros((3, *is_free.shape), np.int32)
         keys = np.zeros((*is_free.shape, 5), np.uint32)
         # Evenly over the shards, and to each a run of neighbours, which begin alike.
         free = sorted(zip(*is_free.nonzero(), strict=True), key=lambda at: is_free[at[0], : at[1]].sum())
@@ -88,26 +89,24 @@ class Scheduler:
             request = self._requests[number := self._waiting.popleft()]
             self._owners[at] = number * samples + np.arange(samples)
             lengths[at], limits[at] = len(ids), request.max_tokens or self._sampling.max_new_tokens
-            keys[at] = request.key
+            keys[at], last[at] = request.key, ids[-1]
             places[at][: lengths[at]] = tree.add(ids)
         size = min(_prefill_size(max(tree.size for tree in trees)), most)
         tokens, positions, span_end = np.stack([tree.arrays(size) for tree in trees], axis=1)
-        return Prompts(tokens, positions, span_end, places, lengths), Starts(lengths, limits, keys)
+        return Prompts(tokens, positions, span_end, places, lengths), Starts(lengths, limits, keys, last)
 
     def collect(self, recent: Recent, version: int) -> Iterator[int]:
         """Takes what was drawn, on the host. Yields the requests that are now whole."""
         columns, *drawn, lengths, limits, is_live = map(np.asarray, recent)
-        tokens, logprobs = self._tokens, self._logprobs
-        for whole, part in zip((tokens, logprobs), drawn, strict=True):
+        for whole, part in zip(self._drawn, drawn, strict=True):
             np.put_along_axis(whole, columns, part, axis=-1)
         self._tokens_to_go = int((is_live * (limits[..., None] - lengths)).max())
         for at in zip(*((self._owners != _IDLE) & ~is_live).nonzero(), strict=True):
             number, sample = divmod(int(self._owners[at]), self._sampling.samples)
-            ids, self._owners[at] = tokens[at][: lengths[at]].tolist(), _IDLE
-            reason = "stop" if ids[-1] in self._sampling.stop_ids else "length"
-            self.groups[number][sample] = Completion(
-                ids, logprobs[at][: len(ids)].tolist(), [version] * len(ids), reason
-            )
+            end = self._sampling.stop_at(self._drawn[0][at][: lengths[at]].tolist(), 0) or lengths[at]
+            (tokens, logprobs, kept), self._owners[at] = (x[at][:end] for x in self._drawn), _IDLE
+            own = Drawn(tokens, logprobs, kept if self._sampling.truncates else None)
+            self.groups[number][sample] = as_completion(own, version, self._sampling)
             if len(self.groups[number]) == self._sampling.samples:
                 yield number
 
@@ -136,5 +135,5 @@ class Scheduler:
                     from_slots[at], from_sequences[at][: len(taken)] = slot, taken
                     owners[at][: len(taken)] = self._owners[shard, slot, taken]
         self._owners, at_old = owners, (np.arange(shards)[:, None, None], from_slots[..., None], from_sequences)
-        self._tokens, self._logprobs = self._tokens[at_old], self._logprobs[at_old]
+        self._drawn = [x[at_old] for x in self._drawn]
         return Move(from_slots, from_sequences, owners != _IDLE)
