@@ -1,12 +1,10 @@
 """Evaluates a model on held-out rows, and prints JSON: its replies' reward and pass@k, or an offline method's loss."""
 
 import argparse
-import dataclasses
 import json
-import math
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -17,21 +15,18 @@ from jaxrl_llm.config.validation import check_values, resolve
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.safe_text import redact
 
-if TYPE_CHECKING:
-    from jaxrl_llm.rollouts.episodes import Episode
-
 _ASK_FOR_SAMPLING = {
-    *("eval.samples", "eval.temperature", "eval.max_new_tokens"),
-    *("rollout.top_k", "rollout.top_p", "rollout.urls", "env.name", "env.tools"),
+    *("eval.samples", "eval.temperature", "eval.max_new_tokens", "eval.pass_reward"),
+    *("rollout.top_k", "rollout.top_p", "rollout.min_p", "rollout.stop", "rollout.logits_processor"),
+    *("rollout.urls", "env.name", "env.tools"),
 }
 
 
 def main(flags: Sequence[str]) -> None:
     parser = make_parser("eval", __doc__, samples=True)
-    parser.add_argument(
-        "--pass-reward", type=float, help="the least reward that passes, for pass@k; by default, a verdict of right"
-    )
+    parser.add_argument("--pass-reward", metavar="VALUE", help="the least reward that passes (eval.pass_reward)")
     args = read_flags(parser, flags)
+    args.values |= {"eval.pass_reward": args.pass_reward} if args.pass_reward else {}
     check_values(flatten(config := override(get_config(args.config), args.values)))
 
     from jaxrl_llm.cli.processes import on_all_hosts
@@ -49,8 +44,7 @@ def _by_loss(args: argparse.Namespace, config: ConfigDict) -> dict[str, Any] | N
     from jaxrl_llm.run.parts.methods import make_method
     from jaxrl_llm.run.recorded import find_run, loss_keys, still_expected
 
-    has_reward = (is_set(config, "reward.functions") and config.reward.functions) or args.pass_reward is not None
-    if has_reward or _ASK_FOR_SAMPLING & args.values.keys():
+    if (is_set(config, "reward.functions") and config.reward.functions) or _ASK_FOR_SAMPLING & args.values.keys():
         return None
     run = find_run(args.model) if args.model and not (args.config or "method" in args.values) else None
     if run and run.config["method"] != "online":
@@ -62,47 +56,22 @@ def _by_loss(args: argparse.Namespace, config: ConfigDict) -> dict[str, Any] | N
 
 def _by_rewards(args: argparse.Namespace) -> dict[str, Any]:
     from jaxrl_llm.parallel import hosts
-    from jaxrl_llm.rollouts.metrics import eval_metrics
     from jaxrl_llm.rollouts.watch import no_reward
     from jaxrl_llm.run.inference import evaluator_of, sample_groups
     from jaxrl_llm.run.parts.build import Parts
 
     config = sampling_config(args)
     evaluator = evaluator_of(parts := Parts(config, use="sample", model=config.model.name))
-    if not (rewards := parts.rewards):
+    if not parts.rewards:
         raise UserError(
             "jaxrl-llm eval needs --reward: a built-in such as gsm8k, file.py:function or a reward model. "
             "For an offline method's loss, give its --config."
         )
     episodes = [episode for group in sample_groups(parts) for episode in group]
-    evaluator.length_watch.see(episodes)
-    results = {name.removeprefix("eval/"): value for name, value in eval_metrics(episodes, evaluator.sizes).items()}
+    results = {name.removeprefix("eval/"): value for name, value in evaluator.summary(episodes).items()}
     if "reward" not in results:
         raise no_reward(episodes)
-    if args.pass_reward is not None or (not any(x.uses_devices for x in rewards) and all(map(_has_verdict, episodes))):
-        results |= _pass_rates(episodes, args.pass_reward)
-    elif hosts.is_leader():
+    if "pass@1" not in results and hosts.is_leader():
         print("pass@k needs --pass-reward, since the reward is not one verdict of right or wrong.", file=sys.stderr)
     counts = {"prompts": len(evaluator.prompts), "samples": config.eval.samples, "dropped_rows": evaluator.dropped_rows}
     return {"model": redact(config.model.name)} | counts | results
-
-
-def _grades(episode: "Episode") -> list[float]:
-    return [score.value for score in episode.scores.values() if score.value is not None and not score.is_aside]
-
-
-def _has_verdict(episode: "Episode") -> bool:
-    """One score, which is 1 for right and 0 or -1 for wrong. A reply without a reward says nothing against it."""
-    return episode.reward is None or _grades(episode) in ([1], [0], [-1])
-
-
-def _pass_rates(episodes: Sequence["Episode"], least: float | None) -> dict[str, float]:
-    """A reply that made its reward fail never passes, whatever stands in for its score."""
-    from jaxrl_llm.rollouts.metrics import pass_at_k
-
-    def mark(episode: "Episode") -> float | None:
-        if any(score.is_blamed for score in episode.scores.values()):
-            return -math.inf
-        return _grades(episode)[0] if least is None and episode.reward is not None else episode.reward
-
-    return pass_at_k([dataclasses.replace(x, reward=mark(x)) for x in episodes], 1.0 if least is None else least)

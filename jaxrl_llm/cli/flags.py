@@ -18,6 +18,8 @@ _SHORT = {
     "--temperature": ("eval.temperature", "by default greedy for one sample, and 1 for more"),
     "--top-k": ("rollout.top_k", "0 is off"),
     "--top-p": ("rollout.top_p", "1 is off"),
+    "--min-p": ("rollout.min_p", "0 is off"),
+    "--stop": ("rollout.stop", "a string that ends a reply, or a JSON list of them"),
     "--max-new-tokens": ("eval.max_new_tokens", "the longest reply"),
     "--max-prompt-tokens": ("data.max_prompt_tokens", "longer prompts are dropped and counted"),
     "--max-rows": ("eval.max_rows", "use only the first rows"),
@@ -55,8 +57,9 @@ def sampling_config(args: argparse.Namespace) -> FrozenConfigDict:
     values = args.values | ({"model.name": args.model} if args.model else {})
     if not args.config and not values.keys() >= {"model.name", "data.eval"}:
         raise UserError("Sampling needs a MODEL and --data, or a --config that names them.")
-    # As in a run's evaluation, training's top-k and top-p don't apply.
-    implied = {"rollout.top_k": "0", "rollout.top_p": "1"} | ({} if args.config else {"reward.functions": ""})
+    # As in a run's evaluation, training's top-k, top-p and min-p don't apply.
+    implied = {"rollout.top_k": "0", "rollout.top_p": "1", "rollout.min_p": "0"}
+    implied |= {} if args.config else {"reward.functions": ""}
     implied |= {"rollout.backend": "vllm"} if values.get("rollout.urls") else {}
     config = override(get_config(args.config), implied | values)
     if config.eval.samples > 1 and "eval.temperature" not in values:

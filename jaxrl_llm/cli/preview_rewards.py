@@ -52,10 +52,10 @@ def _as_sampled(runner: EpisodeRunner, encode: PromptEncoder, prompt: Prompt, re
 
     async def generate(request: Request) -> list[Completion]:
         ids = [*encode.following(prompt.row, tokenizer.decode(request.prompt_ids), replies[request.key.turn]), *stop]
-        end = next((n + 1 for n, token in enumerate(ids) if token in stops), len(ids))
-        if not (ids := ids[: min(end, request.max_tokens or runner.sampling.max_new_tokens)]):
+        end = runner.sampling.stop_at(ids, 0)
+        if not (ids := ids[: min(end or len(ids), request.max_tokens or runner.sampling.max_new_tokens)]):
             raise UserError("--completion is empty, and this run has no stop token.")
-        return [Completion(ids, [0.0] * len(ids), [0] * len(ids), "stop" if ids[-1] in stops else "length")]
+        return [Completion(ids, [0.0] * len(ids), [0] * len(ids), "stop" if len(ids) == end else "length")]
 
     if runner.envs:
         envs = copy.copy(runner.envs)

@@ -3,6 +3,7 @@
 import codecs
 import datetime
 import json
+import math
 import os
 import re
 import shlex
@@ -57,6 +58,10 @@ def as_text(name: str, value: Any) -> Any:
             return json.dumps(dict(value), ensure_ascii=False) if value else ""
         except (TypeError, ValueError) as error:
             raise UserError(f"{name} should hold only what JSON can: {error}.") from error
+    if name == "rollout.stop" and isinstance(value, list | tuple):
+        return json.dumps([x if isinstance(x, str) else None for x in value], ensure_ascii=False) if value else ""
+    if name == "eval.pass_reward" and isinstance(value, int | float):
+        return str(value)
     if name == "rollout.server_flags" and isinstance(value, list | tuple):
         items = (x.split(maxsplit=1) if re.match(r"-[\w.-]+ ", x) else [x] for x in map(str, value))
         return shlex.join(word for item in items for word in item)  # an item may be a flag with its value
@@ -90,6 +95,23 @@ def some_of(*choices: str) -> Rule:
 
 def split_list(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def split_stops(text: str) -> list[str]:
+    """A JSON list of strings, or else one string as it is. An entry that is faulty comes back empty."""
+    if not re.match(r'\[\s*(["\']|null|\]$)', text):
+        return [text] if text else []
+    try:
+        return [x if isinstance(x, str) else "" for x in json.loads(text)]
+    except (ValueError, RecursionError):
+        return [""]
+
+
+def is_number(text: str) -> bool:
+    try:
+        return not text or math.isfinite(float(text))
+    except ValueError:
+        return False
 
 
 def is_encoding(name: str) -> bool:

@@ -26,10 +26,12 @@ from jaxrl_llm.config.keys import (
     at_least,
     is_date,
     is_encoding,
+    is_number,
     is_template,
     one_of,
     some_of,
     split_list,
+    split_stops,
 )
 from jaxrl_llm.config.methods import LOSS_TYPES, OFFLINE_DEFAULTS, ONLINE_PAIRS
 from jaxrl_llm.envs.interface import EnvConfig
@@ -227,7 +229,22 @@ SCHEMA = {
         "Sample from only the likeliest tokens that hold this much probability; 1 is off.",
         Rule("above 0 and at most 1", lambda x: 0 < x <= 1),
     ),
-    "rollout.ignore_eos": Key(False, "Training completions always run to max_new_tokens."),
+    "rollout.min_p": Key(
+        0.0,
+        "Sample from only the tokens that are at least this share as likely as the likeliest; 0 is off.",
+        DECAY,
+    ),
+    "rollout.logits_processor": Key(
+        "",
+        "A pure JAX function of (logits, previous_token, position), which sampling and training both apply.",
+        Rule("file.py:function", lambda x: not x or ":" in x),
+    ),
+    "rollout.stop": Key(
+        "",
+        "A completion, or a turn, ends with the token that completes this string. Several are a JSON list.",
+        Rule("a string, or a list of strings that aren't empty", lambda x: all(split_stops(x))),
+    ),
+    "rollout.ignore_eos": Key(False, "The model's stop tokens don't end a training completion."),
     "rollout.cache_tokens": Key(
         65536,
         "Tokens in the JAX sampler's KV cache, for each data shard. It holds at least one group, and the others wait.",
@@ -499,9 +516,17 @@ SCHEMA = {
     "eval.every": Key(
         50, "Steps between evaluations; 0 is only at the start and the end.", at_least(0), may_change=True
     ),
-    "eval.temperature": Key(0.0, "0 is greedy. Evaluation uses no top-k or top-p.", at_least(0), may_change=True),
+    "eval.temperature": Key(
+        0.0, "0 is greedy. Evaluation uses no top-k, top-p or min-p.", at_least(0), may_change=True
+    ),
     "eval.max_new_tokens": Key(0, "The longest completion; 0 is rollout.max_new_tokens.", at_least(0), may_change=True),
     "eval.samples": Key(1, "Replies for each prompt.", at_least(1), may_change=True),
+    "eval.pass_reward": Key(
+        "",
+        "The least reward that passes, for eval/pass@k. Without it, that is given only for verdicts of right or wrong.",
+        Rule("a number", is_number),
+        may_change=True,
+    ),
     "eval.max_rows": Key(0, "Use only the first rows of each evaluation set; 0 is all.", at_least(0), may_change=True),
     "export.dtype": Key(
         "auto",

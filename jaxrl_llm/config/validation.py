@@ -12,7 +12,7 @@ from jaxrl_llm.config.loss_warnings import loss_warnings
 from jaxrl_llm.config.methods import LOSS_TYPES, ONLINE_PAIRS
 from jaxrl_llm.config.schema import SCHEMA, USUAL_MICRO_TOKENS, default_config
 from jaxrl_llm.errors import UserError, did_you_mean
-from jaxrl_llm.sampling.vllm.command import check_vllm_temperature
+from jaxrl_llm.sampling.vllm.command import check_vllm_processor, check_vllm_temperature
 
 
 def resolve(
@@ -81,8 +81,6 @@ def warnings(config: ConfigDict) -> Iterator[str]:
         yield "sandbox.backend=bubblewrap runs the system's programs, and ignores sandbox.image."
     if config.sandbox.seconds >= config.env.timeout_seconds and "sandbox.seconds" in changed:
         yield "sandbox.seconds is not below env.timeout_seconds, so a model's endless loop would count as a failure."
-    if rollout.top_k or rollout.top_p < 1:
-        yield "With rollout.top_k or top_p, the gradient is biased: the loss uses the whole distribution."
     if rollout.backend == "jax" and (rollout.urls or rollout.urls_file):
         yield "rollout.backend=jax ignores the servers that are listed. Set rollout.backend=vllm to use them."
 
@@ -116,6 +114,8 @@ def _check_together(config: ConfigDict) -> None:
         raise UserError(
             f"eval.samples={config.eval.samples} greedy completions would all be equal. Set eval.temperature."
         )
+    if config.rollout.backend == "vllm":
+        check_vllm_processor(config.rollout.logits_processor)
     if list(mesh.values()).count(-1) > 1:
         raise UserError("Only one of mesh.data, mesh.fsdp, mesh.tensor, mesh.context and mesh.expert may be -1.")
 
@@ -124,6 +124,8 @@ def _check_offline(config: ConfigDict) -> None:
     batch, loss, method = config.batch, config.loss, config.method
     if config.rollout.backend != "jax" or config.rollout.max_lag:
         raise UserError(f"method={method} samples nothing, so rollout.backend and rollout.max_lag don't apply.")
+    if config.rollout.logits_processor:
+        raise UserError(f"method={method} samples nothing, so a logits processor doesn't apply.")
     if config.env.name or config.env.tools:
         raise UserError(f"method={method} samples nothing, so env.name and env.tools don't apply.")
     if batch.minibatches * batch.epochs > 1:
@@ -168,7 +170,7 @@ def _check_sampling(config: ConfigDict) -> None:
         )
     if batch.size % batch.minibatches:
         raise UserError(f"batch.minibatches={batch.minibatches} must divide batch.size={batch.size}.")
-    if rollout.ignore_eos and config.loss.mask_truncated:
+    if rollout.ignore_eos and not rollout.stop and config.loss.mask_truncated:
         raise UserError(
             "rollout.ignore_eos truncates every completion, so loss.mask_truncated would leave none. Unset one."
         )
@@ -179,10 +181,5 @@ def _check_sampling(config: ConfigDict) -> None:
         check_vllm_temperature("eval.temperature", config.eval.temperature)
     if rollout.in_flight and not (rollout.backend == "vllm" and rollout.max_lag):
         raise UserError("rollout.in_flight needs rollout.backend=vllm and rollout.max_lag of at least 1.")
-    if rollout.backend == "vllm" and (rollout.top_k or rollout.top_p < 1) and "sequence" in config.loss.correction:
-        raise UserError(
-            "vLLM's logprobs are renormalised after rollout.top_k or top_p, so a long completion's weight under "
-            f"loss.correction={config.loss.correction} would be about 0. Use token_truncate, or no top-k or top-p."
-        )
     if rollout.max_refills and rollout.group_size < 2:
         raise UserError("With rollout.group_size=1 every group is tied, so rollout.max_refills would replace them all.")

@@ -1,7 +1,7 @@
 """Examples, the micro-batch that they are packed into, and what a loss does with one."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +32,9 @@ class Example:
         needs_gradient: False spares it the backward pass, if its loss is known to be flat.
         temperature: That it was sampled at. Its logprobs are computed at the same.
         keeps_group: Whether its group has to be whole in one micro-batch, as a pair does.
+        kept: After top-k, top-p or min-p: for each token of the loss mask, how many tokens it was drawn from. A model
+            scores it among itself and that model's likeliest others, that many in all.
+        logits_processor: That it was sampled with. Its `position` starts from 0 at each run of the loss mask.
     """
 
     tokens: Int[np.ndarray, " length"]
@@ -41,6 +44,8 @@ class Example:
     needs_gradient: bool = True
     temperature: float = 1.0
     keeps_group: bool = False
+    kept: Int[np.ndarray, " scored"] | None = None
+    logits_processor: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         self.tokens, self.loss_mask = np.asarray(self.tokens), np.asarray(self.loss_mask, bool)
@@ -49,6 +54,8 @@ class Example:
         self.targets_at = np.flatnonzero(self.loss_mask)
         if not len(self.targets_at) or self.loss_mask[0]:
             raise ValueError("An example needs a scored token, and a token before it.")
+        if self.kept is not None and (np.shape(self.kept) != self.targets_at.shape or np.min(self.kept) < 1):
+            raise ValueError(f"kept needs a count of at least 1 for each of the {len(self.targets_at)} scored tokens.")
         self.inputs = self.tokens[: self.targets_at[-1]]  # the last target is predicted, never read
 
 
@@ -128,6 +135,8 @@ class Batch:
     group_ids: Int[Any, "*shard size"]
     values: Mapping[str, Float[Any, "*shard size"]]
     temperature: float = dataclasses.field(default=1.0, metadata={"static": True})
+    kept: Int[ArrayLike, "*shard size"] | None = None
+    logits_processor: Callable[..., Any] | None = dataclasses.field(default=None, metadata={"static": True})
 
     def loss_inputs(self, outputs: Any) -> losses.LossInputs:
         """What the functions of `jaxrl_llm.losses` take, from a loss's `outputs` and this batch's values.

@@ -85,8 +85,11 @@ def pack(examples: Sequence[Example], shards: int, budget: int) -> Iterator[Micr
     full rows are matched by their attention's work, and what is left is spread evenly. What is over the budget is
     packed apart, to a `grown` one.
     """
-    if len({(example.temperature, *sorted(example.values)) for example in examples}) > 1:
-        raise ValueError("The examples of one pass need the same temperature, and values of the same names.")
+    if len({(x.temperature, x.logits_processor, x.kept is None, *sorted(x.values)) for x in examples}) > 1:
+        raise ValueError(
+            "The examples of one pass need the same temperature and logits_processor, and values of the same names. "
+            "Either all have `kept`, or none."
+        )
     members: dict[tuple[bool, int], list[int]] = collections.defaultdict(list)
     for index in sorted(range(len(examples)), key=lambda index: sort_key(examples[index].inputs)):
         is_whole = examples[index].keeps_group
@@ -178,7 +181,7 @@ def _assemble(examples: Sequence[Example], rows: list[_Row], size: int) -> Micro
     targets, sources, sequence_ids, group_ids = np.zeros((4, *shape), np.int32)
     mask = np.zeros(shape, bool)
     values = {name: np.zeros(shape, np.float32) for name in examples[0].values}
-    places = {}
+    kept, places = None if examples[0].kept is None else np.ones(shape, np.int32), {}
     for shard, row in enumerate(rows):
         start = 0
         for number, (index, slots) in enumerate(row.slots.items()):
@@ -188,7 +191,10 @@ def _assemble(examples: Sequence[Example], rows: list[_Row], size: int) -> Micro
             mask[place], sequence_ids[place], group_ids[place] = True, number, example.group
             for name, array in values.items():
                 array[place] = example.values[name]
+            if kept is not None and example.kept is not None:
+                kept[place] = example.kept
     tokens, positions, span_end = np.stack([row.tree.arrays(size) for row in rows], axis=1)
     uses = np.stack([row.tree.uses(size) for row in rows])
     scored = targets, sources, mask, sequence_ids, group_ids, values
-    return MicroBatch(Batch(tokens, positions, span_end, uses, *scored, examples[0].temperature), places)
+    drawn = examples[0].temperature, kept, examples[0].logits_processor
+    return MicroBatch(Batch(tokens, positions, span_end, uses, *scored, *drawn), places)

@@ -15,13 +15,22 @@ LogitsProcessor = Callable[[Scores, Int[Array, ""], Int[Array, ""]], Scores]  # 
 def processed(
     logits: Scores, previous_token: Int[Array, ""], position: Int[Array, ""], processor: LogitsProcessor | None
 ) -> Scores:
+    return processor(logits, previous_token, position).astype(logits.dtype) if processor else logits
+
+
+def checked_processor(processor: LogitsProcessor | None, vocab_size: int) -> LogitsProcessor | None:
     if processor is None:
-        return logits
-    result = processor(logits, previous_token, position)
-    if (shape := getattr(result, "shape", None)) != logits.shape:
-        found = type(result).__name__ if shape is None else f"the shape {shape}"
-        raise UserError(f"A logits processor has to return an array like its logits, {logits.shape}, not {found}.")
-    return result.astype(logits.dtype)
+        return None
+    logits, index = jax.ShapeDtypeStruct((vocab_size,), jnp.float32), jax.ShapeDtypeStruct((), jnp.int32)
+    wanted = "The logits processor should be a pure JAX function of (logits, previous_token, position)"
+    try:
+        hash(processor)  # it is a static argument
+        result = jax.eval_shape(processor, logits, index, index)
+    except Exception as error:
+        raise UserError(f"{wanted}. Tracing it raised {type(error).__name__}: {error}") from error
+    if getattr(result, "shape", None) != logits.shape or not jnp.issubdtype(result.dtype, jnp.floating):
+        raise UserError(f"{wanted} that returns {vocab_size} new logits, not {result}.")
+    return processor
 
 
 def cutoff(scores: Scores, wanted: Array | int, worth: Scores | int = 1) -> Float[Array, ""]:
@@ -42,3 +51,11 @@ def cutoff(scores: Scores, wanted: Array | int, worth: Scores | int = 1) -> Floa
     high = scores.max()
     low = jnp.where(scores > -jnp.inf, scores, high).min()
     return jax.lax.while_loop(lambda bounds: bounds[0] < bounds[1], narrow, (low, high))[0]
+
+
+def boundary(scores: Scores, count: Int[Array, ""]) -> Float[Array, ""]:
+    """What the `count` highest scores reach, and no others. Midway, so that it holds if they are rounded otherwise."""
+    last = cutoff(scores, count)
+    following = jnp.where(scores < last, scores, -jnp.inf).max()
+    middle = last / 2 + following / 2
+    return jnp.where(count > 0, jnp.where(middle > following, middle, last), jnp.inf)

@@ -1,18 +1,35 @@
 """The LM head, a chunk of tokens at a time, so that no tokens x vocabulary array exists forward or backward."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxrl_llm.models.ops import contract, pad_to_multiple, project
+from jaxrl_llm.models.distribution import LogitsProcessor, boundary, processed
+from jaxrl_llm.models.ops import MASKED_SCORE, contract, pad_to_multiple, project
 from jaxrl_llm.parallel.mesh import constrain, platform
 
 PerToken = Float[Array, "shard token"]
 Weight = Float[Array, "vocab hidden"]
 Logits = Float[Array, "shard token vocab"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Draws:
+    """The targets, and how each was drawn."""
+
+    tokens: Int[Array, "shard token"]
+    temperature: float = dataclasses.field(default=1.0, metadata={"static": True})
+    kept: Int[Array, "shard token"] | None = (
+        None  # then each is scored among itself and the likeliest `kept - 1` others
+    )
+    processor: LogitsProcessor | None = dataclasses.field(default=None, metadata={"static": True})
+    context: tuple[Int[Array, "shard token"], ...] = ()  # the processor's other arguments
 
 
 def split_hidden(hidden: Float[Array, "shard token hidden"]) -> Float[Array, "shard token hidden"]:
@@ -25,20 +42,16 @@ def logits(hidden: Float[Array, "shard token hidden"], weight: Weight) -> Logits
 
 
 def logprobs_and_entropy(
-    hidden: Float[Array, "shard token hidden"],
-    weight: Weight,
-    targets: Int[Array, "shard token"],
-    count: Int[Array, ""],
-    temperature: float,
-    chunk_size: int = 0,
+    hidden: Float[Array, "shard token hidden"], weight: Weight, draws: Draws, count: Int[Array, ""], chunk_size: int = 0
 ) -> tuple[PerToken, PerToken]:
     """Each target's logprob and its distribution's entropy, in float32.
 
     Only the first `count` tokens of each shard are wanted: chunks past them are not computed, and give 0.
     """
-    tokens = targets.shape[1]
+    tokens = hidden.shape[1]
     size = min(chunk_size or _chunk_size(weight), tokens)
-    logprobs, entropy = _chunked(_pad(hidden, size), weight, _pad(targets, size), -(-count // size), temperature, size)
+    hidden, draws = jax.tree.map(lambda x: _pad(x, size), (hidden, draws))
+    logprobs, entropy = _chunked(hidden, weight, draws, -(-count // size), size)
     return logprobs[:, :tokens], entropy[:, :tokens]
 
 
@@ -60,47 +73,66 @@ def _chunk_size(weight: Weight) -> int:
     return 1024 if platform() != "cpu" else 256 if len(weight) <= 2**16 else 128
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
-def _chunked(
-    hidden: Array, weight: Weight, targets: Array, chunks: Array, temperature: float, size: int
-) -> tuple[PerToken, PerToken]:
-    return _forward(hidden, weight, targets, chunks, temperature, size)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _chunked(hidden: Array, weight: Weight, draws: Draws, chunks: Array, size: int) -> tuple[PerToken, PerToken]:
+    return _forward(hidden, weight, draws, chunks, size)[0]
 
 
 def _forward(
-    hidden: Array, weight: Weight, targets: Array, chunks: Array, temperature: float, size: int
+    hidden: Array, weight: Weight, draws: Draws, chunks: Array, size: int
 ) -> tuple[tuple[PerToken, PerToken], tuple]:
     whole = _gathered(weight, hidden)
 
-    def chunk(n: Array, outputs: tuple[Array, ...]) -> tuple[Array, ...]:
-        scores = logits(_take_hidden(hidden, n, size), whole) / temperature
+    def chunk(n: Array, outputs: tuple) -> tuple:
+        own, lowest = _take(draws, n, size), None
+        scores, is_target = (
+            _scores(logits(_take_hidden(hidden, n, size), whole), own),
+            _is_target(own.tokens, len(whole)),
+        )
+        if own.kept is not None:
+            lowest = jax.vmap(jax.vmap(boundary))(jnp.where(is_target, -jnp.inf, scores), own.kept - 1)
+        scores = _truncated(scores, is_target, lowest)
         peak = scores.max(-1)
         shifted = scores - peak[..., None]
         weights = jnp.exp(shifted)
         total = weights.sum(-1)
-        logprob = jnp.where(_is_target(_take(targets, n, size), whole), shifted, 0.0).sum(-1) - jnp.log(total)
+        logprob = jnp.where(is_target, shifted, 0.0).sum(-1) - jnp.log(total)
         entropy = jnp.log(total) - (weights * shifted).sum(-1) / total
-        new = logprob, entropy, peak + jnp.log(total)
-        return tuple(_put(output, n, value) for output, value in zip(outputs, new, strict=True))
+        new = logprob, entropy, peak + jnp.log(total), lowest
+        return jax.tree.map(lambda output, value: _put(output, n, value), outputs, new)
 
-    zeros = constrain(jnp.zeros(targets.shape, jnp.float32), "batch")
-    logprobs, entropy, log_total = jax.lax.fori_loop(0, chunks, chunk, (zeros, zeros, zeros))
-    return (logprobs, entropy), (hidden, weight, targets, chunks, entropy, log_total)
+    zeros = constrain(jnp.zeros(hidden.shape[:2], jnp.float32), "batch")
+    logprobs, *rest = jax.lax.fori_loop(0, chunks, chunk, (zeros, zeros, zeros, None if draws.kept is None else zeros))
+    return (logprobs, rest[0]), (hidden, weight, draws, chunks, *rest)
 
 
-def _backward(
-    temperature: float, size: int, saved: tuple, cotangents: tuple[PerToken, PerToken]
-) -> tuple[Array, Weight, None, None]:
-    hidden, weight, targets, chunks, entropy, log_total = saved
+def _backward(size: int, saved: tuple, cotangents: tuple[PerToken, PerToken]) -> tuple[Array, Weight, None, None]:
+    hidden, weight, draws, chunks, entropy, log_total, lowest = saved
 
     def d_logits(n: Array, values: Logits) -> Logits:
         d_logprob, d_entropy, h, log_z = (_take(a, n, size)[..., None] for a in (*cotangents, entropy, log_total))
-        log_p = values / temperature - log_z
+        own = _take(draws, n, size)
+        (scores, to_logits), is_target = jax.vjp(lambda x: _scores(x, own), values), _is_target(own.tokens, len(weight))
+        log_p = _truncated(scores, is_target, _take(lowest, n, size)) - log_z
         # d logprob / d scores = onehot - p, and d entropy / d scores = -p (log p + entropy).
-        d_scores = jnp.where(_is_target(_take(targets, n, size), weight), d_logprob, 0.0)
-        return (d_scores - jnp.exp(log_p) * (d_logprob + d_entropy * (log_p + h))) / temperature
+        d_scores = jnp.where(is_target, d_logprob, 0.0)
+        return to_logits(d_scores - jnp.exp(log_p) * (d_logprob + d_entropy * (log_p + h)))[0]
 
     return *_pull_back(d_logits, hidden, weight, chunks, size), None, None
+
+
+def _scores(values: Logits, draws: Draws) -> Logits:
+    """They are all finite, so that a probability of 0 times its logarithm is 0."""
+    if not draws.processor:
+        return values / draws.temperature
+    new = jax.vmap(jax.vmap(functools.partial(processed, processor=draws.processor)))(values, *draws.context)
+    # A processor that goes by the logits may rule out, under other weights or rounding, a token that was drawn.
+    new = jnp.where(_is_target(draws.tokens, values.shape[-1]) & (new <= MASKED_SCORE), values, new)
+    return constrain(jnp.maximum(new / draws.temperature, MASKED_SCORE), "batch", None, "logits")
+
+
+def _truncated(scores: Logits, is_target: Array, lowest: PerToken | None) -> Logits:
+    return scores if lowest is None else jnp.where(is_target | (scores >= lowest[..., None]), scores, MASKED_SCORE)
 
 
 _chunked.defvjp(_forward, _backward)
@@ -162,13 +194,13 @@ def _pad(x: Array, size: int) -> Array:
     return pad_to_multiple(x, size, axis=1)
 
 
-def _is_target(targets: Array, weight: Weight) -> Array:
+def _is_target(targets: Array, vocab_size: int) -> Array:
     """A comparison, where a gather would need the whole vocabulary on one device."""
-    return targets[..., None] == jnp.arange(len(weight))
+    return targets[..., None] == jnp.arange(vocab_size)
 
 
-def _take(x: Array, n: Array, size: int) -> Array:
-    return jax.lax.dynamic_slice_in_dim(x, n * size, size, axis=1)
+def _take(arrays: Any, n: Array, size: int) -> Any:
+    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, n * size, size, axis=1), arrays)
 
 
 def _take_hidden(hidden: Array, n: Array, size: int) -> Array:

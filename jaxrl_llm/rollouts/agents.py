@@ -22,7 +22,7 @@ from jaxrl_llm.sampling.sampler import Completion, DrawKey, Generate, Request, S
 
 async def single_turn(prompt: Prompt, key: DrawKey, generate: Generate) -> list[Trajectory]:
     """A whole group in one request, so that its prompt is computed once."""
-    return [Trajectory(*completion[:4]) for completion in await generate(Request(prompt.ids, key))]
+    return [Trajectory(*x[:4], kept=x.kept) for x in await generate(Request(prompt.ids, key))]
 
 
 class EnvAgent:
@@ -46,6 +46,8 @@ class EnvAgent:
         self._ids: list[int] = []
         self._logprobs: list[float] = []
         self._versions: list[int] = []
+        self._kept: list[int] = []
+        self._has_ended = False  # the last completion, with a stop token or string
         self._mask: list[int] = []
         self._messages: Messages = []
         self._ends: list[int] = []
@@ -103,6 +105,7 @@ class EnvAgent:
             if len(self._ids) + len(between) >= self._sampling.max_new_tokens:
                 return "tokens", observation
             self._extend(between, [0.0] * len(between), self._versions[-1:] * len(between), sampled=False)
+            self._kept += [0] * len(between) if self._kept else []
             self._messages += observation
 
     async def _step(self, context: list[int], ids: list[int]) -> Step | None:
@@ -125,10 +128,13 @@ class EnvAgent:
 
     @property
     def _has_stopped(self) -> bool:
+        """With a stop token. After a stop string the turn is still open."""
         return self._ids[-1] in self._sampling.stop_ids
 
     def _add_completion(self, completion: Completion) -> None:
         self._extend(completion.ids, completion.logprobs, completion.policy_versions, sampled=True)
+        self._kept += completion.kept
+        self._has_ended = self._sampling.stop_at(completion.ids, len(completion.ids) - 1) > 0
         self._ends.append(len(self._ids) - 1)
         self._messages.append({"role": "assistant", "content": self._decode(completion.ids)})
 
@@ -155,5 +161,5 @@ class EnvAgent:
             metadata=session.metadata,
             seconds=session.seconds,
         )
-        finish_reason = "stop" if self._has_stopped and ending != "tokens" else "length"
-        return Trajectory(self._ids, self._logprobs, self._versions, finish_reason, transcript)
+        finish_reason = "stop" if self._has_ended and ending != "tokens" else "length"
+        return Trajectory(self._ids, self._logprobs, self._versions, finish_reason, transcript, self._kept)

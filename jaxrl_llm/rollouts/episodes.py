@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from jaxrl_llm.data.formats.conversation import Messages
@@ -39,6 +39,7 @@ class Trajectory(NamedTuple):
     policy_versions: list[int]
     finish_reason: str
     transcript: Transcript | None = None
+    kept: Sequence[int] = ()  # as a Completion's, and 0 at observations
 
 
 class Turn(NamedTuple):
@@ -75,6 +76,8 @@ class Episode:
     finish_reason: str
     text: str  # of its last completion
     temperature: float = 1.0  # that it was sampled at
+    kept: Sequence[int] = ()  # with top-k, top-p or min-p, for each of completion_ids
+    logits_processor: Callable[..., Any] | None = None
     transcript: Transcript | None = None
     scores: Scores = dataclasses.field(default_factory=dict)
     reward: float | None = None

@@ -9,8 +9,9 @@ from jaxrl_llm.data.chat.prompts import Rows
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.rewards.scoring import Reward
 from jaxrl_llm.rollouts.environments import Environments
+from jaxrl_llm.rollouts.episodes import Episode
 from jaxrl_llm.rollouts.jobs import Group, Jobs
-from jaxrl_llm.rollouts.metrics import eval_metrics
+from jaxrl_llm.rollouts.metrics import eval_metrics, has_verdict
 from jaxrl_llm.rollouts.runner import EpisodeRunner
 from jaxrl_llm.rollouts.watch import LengthWatch
 from jaxrl_llm.sampling.sampler import SamplingParams
@@ -39,6 +40,7 @@ class Evaluator:
         rewards: Sequence[Reward],
         envs: Environments | None,
         key: str,
+        pass_reward: float | None = None,
     ) -> None:
         dataset, limit = rows.dataset, rows.limits.of_prompts(sampling.max_new_tokens, key)
         envs = envs and dataclasses.replace(envs, max_prompt_tokens=limit.tokens)
@@ -49,6 +51,7 @@ class Evaluator:
         self.dropped_rows, self.longest = len(dataset.ids) - len(self.prompts), max(len(x.ids) for x in self.prompts)
         self.sampled_tokens = max(rows.limits.max_prompt_tokens, self.longest) + sampling.max_new_tokens
         self.length_watch, self._jobs = LengthWatch.of(key, sampling.max_new_tokens, dataset), jobs
+        self._pass_reward = pass_reward
         self.prompts_at_once = max(1, _COMPLETIONS_AT_ONCE // sampling.samples)
         self.runner = EpisodeRunner(
             sampling, seed, _EVALUATION_STREAM, rows.encoder.tokenizer, rewards, dataset.columns, envs=envs
@@ -65,11 +68,16 @@ class Evaluator:
 
         def metrics() -> dict[str, float]:
             episodes = [episode for group in self._jobs.result(job) for episode in group]
-            self.length_watch.see(episodes)
             own = {"eval/dropped_rows": self.dropped_rows, "time/eval": job.scored_at - start}
-            return eval_metrics(episodes, self.sizes) | own
+            return self.summary(episodes) | own
 
         return Evaluation(metrics, is_late=lambda: self._jobs.is_running(job))
+
+    def summary(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        self.length_watch.see(episodes)
+        has_model = any(reward.uses_devices for reward in self.runner.rewards)  # whose score is never a verdict
+        has_passes = self._pass_reward is not None or (not has_model and all(map(has_verdict, episodes)))
+        return eval_metrics(episodes, self.sizes, has_passes, self._pass_reward)
 
     def groups(self, model: Model) -> Iterator[Group]:
         """Each prompt's episodes, in order, a part at a time. Servers sample the next part while one is scored."""

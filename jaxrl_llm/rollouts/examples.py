@@ -23,8 +23,8 @@ def to_examples(groups: Sequence[Group], *, advantages: Any = None, keeps_group:
         keeps_group: Keep each group whole in one micro-batch, for a loss that compares its members, as of a pair.
 
     Returns:
-        The examples, group by group, with the values `sampler_logprobs` and `advantages`. They carry the temperature
-        that they were sampled at, so that training and `logprobs` use the same.
+        The examples, group by group, with the values `sampler_logprobs` and `advantages`. They carry the temperature,
+        any logits processor, and what top-k, top-p and min-p kept, so training and `logprobs` use the same.
 
     Raises:
         ValueError: If `advantages` is not laid out like `groups`.
@@ -54,6 +54,8 @@ def as_example(episode: Episode) -> Example:
         group=episode.group,
         values={"sampler_logprobs": _array(episode.sampler_logprobs, "f")[sampled]},
         temperature=episode.temperature or 1.0,
+        kept=_array(episode.kept, "i")[sampled] if episode.kept else None,
+        logits_processor=episode.logits_processor,
     )
 
 

@@ -166,6 +166,8 @@ class Jobs:
             if record.get("asked") not in (None, _asked(runner, prompts)):
                 break  # a user's loop may resume with other settings, and then samples these anew
             groups = [[Trajectory(**fields) for fields in group] for group in record["groups"]]
+            if runner.sampling.truncates and not groups[0][0].kept:
+                break  # format 1 didn't record what they were drawn from
             job = Job(runner, prompts, finished(groups), is_collected=True)
             if record["rewards"]:
                 bare = [{name: [value] for name, value in rewards.items()} for rewards in record["rewards"]]
@@ -197,7 +199,9 @@ def _asked(runner: EpisodeRunner, prompts: Sequence[Prompt]) -> int:
     """A checksum of what completions were sampled from, and how."""
     sampling = runner.sampling
     how = sampling.samples, sampling.max_new_tokens, sampling.temperature, sampling.top_k, sampling.top_p, runner.seed
-    return zlib.crc32(np.concatenate([how, *(prompt.ids for prompt in prompts)], dtype=np.float64).tobytes())
+    rest = float(sampling.min_p), sampling.stop and sampling.stop.strings, bool(sampling.logits_processor)
+    numbers = np.concatenate([how, *(prompt.ids for prompt in prompts)], dtype=np.float64)
+    return zlib.crc32(numbers.tobytes() + ascii(rest).encode())
 
 
 def _scores(groups: Sequence[Group]) -> list[Scores]:

@@ -30,11 +30,19 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     return metrics | _by_function(episodes, "reward") | _of_environments(episodes)
 
 
-def eval_metrics(episodes: Sequence[Episode], sizes: Mapping[str, int]) -> dict[str, float]:
+def eval_metrics(
+    episodes: Sequence[Episode], sizes: Mapping[str, int], has_passes: bool = False, pass_reward: float | None = None
+) -> dict[str, float]:
     """Of all the prompts, and of each set if there are several. `sizes` are their numbers of prompts, in order."""
-    metrics, start, samples = _evaluated(episodes), 0, len(episodes) // sum(sizes.values())
+
+    def of(some: Sequence[Episode]) -> dict[str, float]:
+        metrics = _evaluated(some)
+        passes = pass_at_k(some, pass_reward) if has_passes and "eval/reward" in metrics else {}
+        return metrics | {f"eval/{name}": value for name, value in passes.items()}
+
+    metrics, start, samples = of(episodes), 0, len(episodes) // sum(sizes.values())
     for name, size in sizes.items() if len(sizes) > 1 else ():
-        own = _evaluated(episodes[start : (start := start + size * samples)])
+        own = of(episodes[start : (start := start + size * samples)])
         metrics |= {key.replace("eval/", f"eval/{name}/", 1): value for key, value in own.items()}
     return metrics
 
@@ -83,6 +91,7 @@ def episode_record(episode: Episode) -> dict[str, Any]:
         "completion_ids": episode.completion_ids,
         "loss_mask": episode.loss_mask,
         "sampler_logprobs": episode.sampler_logprobs,
+        **({"kept": episode.kept} if episode.kept else {}),
     }
 
 
@@ -102,17 +111,33 @@ def completion_record(episode: Episode, sample: int) -> dict[str, Any]:
     }
 
 
-def pass_at_k(episodes: Sequence[Episode], threshold: float) -> dict[str, float]:
-    """The chance that one of k completions reaches `threshold`, estimated without bias from n >= k (arXiv:2107.03374).
+def has_verdict(episode: Episode) -> bool:
+    """One score, which is 1 for right and 0 or -1 for wrong. A completion without a reward says nothing against it."""
+    return episode.reward is None or _grades(episode) in ([1], [0], [-1])
 
+
+def pass_at_k(episodes: Sequence[Episode], least: float | None) -> dict[str, float]:
+    """The chance that one of k completions passes, estimated without bias from n >= k (arXiv:2107.03374).
+
+    To pass is to have a reward of at `least`, or without that a verdict of right, and to have made no reward fail.
     k is each power of two, and n itself. A prompt with fewer than k scored completions doesn't count towards that k.
     """
-    counts = [(len(group), sum(reward < threshold for reward in group)) for group in _rewards_by_group(episodes)]
+    failures = collections.defaultdict(list)
+    for episode in episodes:
+        if any(score.is_blamed for score in episode.scores.values()):
+            failures[episode.group].append(True)
+        elif episode.reward is not None:
+            failures[episode.group].append(_grades(episode) != [1] if least is None else episode.reward < least)
+    counts = [(len(group), sum(group)) for group in failures.values()]
     most = max(n for n, _ in counts)
     return {
         f"pass@{k}": statistics.fmean(1 - math.comb(failed, k) / math.comb(n, k) for n, failed in counts if n >= k)
         for k in sorted({most, *(2**power for power in range(most.bit_length()))})
     }
+
+
+def _grades(episode: Episode) -> list[float]:
+    return [score.value for score in episode.scores.values() if score.value is not None and not score.is_aside]
 
 
 def _rewards_by_group(episodes: Sequence[Episode]) -> list[list[float]]:

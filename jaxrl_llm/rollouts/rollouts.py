@@ -15,6 +15,7 @@ from jaxrl_llm.data.chat.prompts import Rows
 from jaxrl_llm.data.limits import Longest
 from jaxrl_llm.envs.interface import EnvConfig
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.models.distribution import checked_processor
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.rewards.loading import Entries
 from jaxrl_llm.rewards.scoring import Reward, close_rewards
@@ -24,6 +25,7 @@ from jaxrl_llm.rollouts.evaluation import Evaluator
 from jaxrl_llm.rollouts.jobs import Group, Jobs, Pending
 from jaxrl_llm.rollouts.metrics import episode_metrics
 from jaxrl_llm.rollouts.runner import EpisodeRunner
+from jaxrl_llm.rollouts.stops import StopStrings
 from jaxrl_llm.rollouts.verify import verify
 from jaxrl_llm.rollouts.watch import LengthWatch, RewardWatch
 from jaxrl_llm.sampling.sampler import Sampler, SamplingParams
@@ -81,7 +83,11 @@ class Rollouts:
         temperature: Of sampling. The examples carry it, so training uses the same.
         top_k: Sample from only the k likeliest tokens; 0 is off.
         top_p: Sample from only the likeliest tokens that hold this much probability; 1 is off.
-        ignore_eos: Completions always run to `max_new_tokens`.
+        min_p: Sample from only the tokens that are at least this share as likely as the likeliest; 0 is off.
+        logits_processor: A pure JAX function of `(logits, previous_token, position)` that returns one position's new
+            logits. The examples carry it, so training applies it too. It needs a `JaxSampler`.
+        stop: A string or a list of them. A completion, or a turn, ends with the token that completes one.
+        ignore_eos: The model's stop tokens don't end a completion.
         seed: With the row, the sample and the position, it decides each draw.
         max_lag: How many batches sampling runs ahead of training; 0 is on-policy.
         max_refills: Dynamic sampling: how many times a batch replaces groups whose rewards are all equal.
@@ -106,6 +112,9 @@ class Rollouts:
         temperature: float = 1.0,
         top_k: int = 0,
         top_p: float = 1.0,
+        min_p: float = 0.0,
+        logits_processor: Callable[..., Any] | None = None,
+        stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
         seed: int = 0,
         max_lag: int = 0,
@@ -123,6 +132,9 @@ class Rollouts:
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
+            min_p=min_p,
+            logits_processor=checked_processor(logits_processor, prompts.encoder.vocab_size),
+            stop=StopStrings.of(stop, prompts.encoder.tokenizer),
             stop_ids=() if ignore_eos else prompts.encoder.stop_ids,
         )
         dataset, encoder, limit = prompts.dataset, prompts.encoder, prompts.limits.of_prompts(max_new_tokens)
@@ -197,15 +209,22 @@ class Rollouts:
             verify(self.sampler, self.runner, self._stream.take(0, self._size)[0], model, version)
 
     def evaluator(
-        self, prompts: Rows, *, samples: int = 1, temperature: float = 0.0, max_new_tokens: int = 0
+        self,
+        prompts: Rows,
+        *,
+        samples: int = 1,
+        temperature: float = 0.0,
+        max_new_tokens: int = 0,
+        pass_reward: float | None = None,
     ) -> Evaluator:
-        """Evaluates on held-out prompts with the same sampler, rewards and environments.
+        """Evaluates on held-out prompts as in training, but without top-k, top-p and min-p.
 
         Args:
             prompts: From `load_prompts`. All of them are used, in order.
             samples: Completions for each.
             temperature: 0 is greedy.
             max_new_tokens: By default as in training.
+            pass_reward: The least reward that passes, for `eval/pass@k`. By default, a verdict of right passes.
 
         Returns:
             `evaluate(model, version=...)`, which returns `eval/reward` and its kin, for `Run.log`. After an update, the
@@ -213,9 +232,12 @@ class Rollouts:
         """
         key = "eval.max_new_tokens" if max_new_tokens else "rollout.max_new_tokens"
         longest = max_new_tokens or self.runner.sampling.max_new_tokens
+        training, own = self.runner, self.runner.sampling
         sampling = SamplingParams(samples=samples, max_new_tokens=longest, temperature=temperature)
-        training = self.runner
-        evaluator = Evaluator(self._jobs, prompts, sampling, training.seed, training.rewards, training.envs, key)
+        sampling = dataclasses.replace(sampling, logits_processor=own.logits_processor, stop=own.stop)
+        evaluator = Evaluator(
+            self._jobs, prompts, sampling, training.seed, training.rewards, training.envs, key, pass_reward
+        )
         self.sampled_tokens = max(self.sampled_tokens, evaluator.sampled_tokens)
         return evaluator
 

@@ -126,6 +126,8 @@ class EpisodeRunner:
             finish_reason=trajectory.finish_reason,
             text=text,
             temperature=self.sampling.temperature,
+            kept=trajectory.kept,
+            logits_processor=self.sampling.logits_processor,
             transcript=transcript,
         )
 

@@ -30,7 +30,7 @@ def verify(sampler: Sampler, runner: EpisodeRunner, batch: Sequence[Prompt], pol
     wanted, dtype, asked = runner.sampling, str(policy.spec.dtype), batch[:_PROBE_PROMPTS]
     sampler.update_weights(policy, version)
     tokens = min(wanted.max_new_tokens, _PROBE_TOKENS)
-    sampling = dataclasses.replace(wanted, samples=2, max_new_tokens=tokens, top_k=0, top_p=1.0, stop_ids=())
+    sampling = dataclasses.replace(wanted, samples=2, max_new_tokens=tokens, stop_ids=(), stop=None)
     probe = dataclasses.replace(runner, sampling=sampling, stream=_PROBE_STREAM, envs=None)
 
     def ask_each_server() -> list[Any]:

@@ -64,6 +64,7 @@ def fit(
     loggers: Sequence[Logger | str] = (),
     env: Any = None,
     tools: Any = None,
+    logits_processor: Any = None,
 ) -> Result:
     """Trains to `config.steps`, resuming from the newest checkpoint in `config.workdir` if there is one.
 
@@ -84,6 +85,7 @@ def fit(
         loggers: Used beside those of `log.loggers`, and closed at the end.
         env: For `env.name`: a class or a name, a list of them, or a dict by name.
         tools: For `env.tools`, likewise.
+        logits_processor: For `rollout.logits_processor`: a pure JAX function of `(logits, previous_token, position)`.
 
     Returns:
         Where the run and its export are, and its metrics.
@@ -95,7 +97,8 @@ def fit(
         raise UserError(f"fit takes a config, not {config!r}. Get one from jaxrl_llm.get_config.")
     has_own_task = any(part is not None for part in (rewards, train_data, env, tools))
     values = _values(complete(config), "data.train" if has_own_task else "" if eval_data is None else "data.eval")
-    values |= {key: "fit:argument" for key, x in (("method", method), ("optimizer.name", optimizer)) if x is not None}
+    functions = {"method": method, "optimizer.name": optimizer, "rollout.logits_processor": logits_processor}
+    values |= {key: "fit:argument" for key, x in functions.items() if x is not None}
     frozen = resolve(values, custom_advantage=advantage is not None)
     rewards, env, tools = (x if x is None else listed(x) for x in (rewards, env, tools))
     loggers = [*loggers, *split_list(frozen.log.loggers)]
@@ -104,7 +107,9 @@ def fit(
     with joined(frozen.hosts.timeout_seconds):
         enable_compilation_cache()
         try:
-            given = Given(rewards, train_data, eval_data, loss, advantage, env, tools, method, optimizer)
+            given = Given(
+                rewards, train_data, eval_data, loss, advantage, env, tools, method, optimizer, logits_processor
+            )
             return _fit(Parts(frozen, given), loggers)
         except BaseException as error:
             _release_arrays(error)

@@ -48,7 +48,7 @@ def of_parts(parts: Parts) -> RunFingerprint:
     code: dict[str, Any] = {}
     for key in CODE_KEYS:
         code |= _numbered(key, [entry.rpartition("=")[2].strip() for entry in split_list(config[key])])
-    for argument in ("rewards", "loss", "advantage", "env", "tools"):
+    for argument in ("rewards", "loss", "advantage", "env", "tools", "logits_processor"):
         if given := getattr(parts.given, argument):
             name, entries = GIVEN + argument, [given] if callable(given) else given
             fingerprints[name] = "given"

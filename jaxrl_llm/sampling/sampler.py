@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class StopRule(Protocol):
-    """Pure, hashable and cheap. `rollouts/text.py` has the one for stop strings."""
+    """Pure, hashable and cheap. `rollouts/stops.py` has the one for stop strings."""
 
     @property
     def strings(self) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from jaxrl_llm.data.batch import Batch
 from jaxrl_llm.models.attention import packed_attention
 from jaxrl_llm.models.decoder import Decoded, Decoder
-from jaxrl_llm.models.head import logprobs_and_entropy, split_hidden
+from jaxrl_llm.models.head import Draws, logprobs_and_entropy, split_hidden
 from jaxrl_llm.models.layers import Heads, Hidden
 from jaxrl_llm.models.model import Model
 
@@ -20,7 +20,7 @@ class Outputs(NamedTuple):
 
     Attributes:
         logprobs: Of those tokens.
-        entropy: Of the whole next-token distribution at each.
+        entropy: Of the next-token distribution at each, after any logits processor, top-k, top-p and min-p.
     """
 
     logprobs: Float[Array, "*shard size"]
@@ -72,9 +72,19 @@ class Forward:
 
     def logprobs(self) -> Outputs:
         """Of a language model, computed a chunk of tokens at a time."""
-        targets, temperature = jnp.asarray(self._batch.targets), self._batch.temperature
-        return Outputs(*logprobs_and_entropy(self.hidden, self.decoder.head(), targets, self.scored_count, temperature))
+        batch, kept = self._batch, self._batch.kept
+        context = self._processor_context() if batch.logits_processor else ()
+        kept = None if kept is None else jnp.asarray(kept)
+        draws = Draws(jnp.asarray(batch.targets), batch.temperature, kept, batch.logits_processor, context)
+        return Outputs(*logprobs_and_entropy(self.hidden, self.decoder.head(), draws, self.scored_count))
 
     def scores(self) -> Float[Array, "shard size"]:
         """A reward model's logit, or a critic's value, at the token before each scored one."""
         return self.decoder.reward(self.hidden)
+
+    def _processor_context(self) -> tuple[Int[Array, "shard size"], ...]:
+        """Each target's previous token, and its place in its turn, which is a run of scored tokens."""
+        batch, index = self._batch, jnp.arange(self.hidden.shape[1])
+        previous, at = (jnp.take_along_axis(x, batch.sources, axis=1) for x in (batch.tokens, batch.positions))
+        goes_on = (jnp.diff(at, prepend=0) == 1) & (jnp.diff(batch.sequence_ids, prepend=-1) == 0)
+        return previous, index - jax.lax.cummax(jnp.where(goes_on, 0, index), axis=1)

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from jaxrl_llm import storage
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.vllm_plugin import NAME
+from jaxrl_llm.vllm_plugin import NAME, wire
 
 _FLAGS = {
     "--weight-transfer-config": json.dumps({"backend": NAME}),
@@ -31,6 +31,7 @@ _DEFAULTS = {
 }
 # Development mode adds routes that change the weights. The other front end has neither our routes nor our guard.
 _FIXED = {"VLLM_SERVER_DEV_MODE": "0", "VLLM_USE_RUST_FRONTEND": "0"}
+_FIXED["VLLM_MAX_STOP_STRINGS"] = str(wire.STOP_STRINGS)
 
 
 def serve(flags: Sequence[str]) -> NoReturn:

@@ -10,7 +10,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-PROTOCOL = 2
+PROTOCOL = 3
+KEPT = "jaxrl_llm_kept"  # in vllm_xargs it asks for the counts of `kept.py`, and beside the logprobs it holds them
+STOP_STRINGS = 256  # the most in a request
 ROUTES = "/v1/jaxrl_llm"
 RUN_HEADER = "x-jaxrl-llm-run"
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}

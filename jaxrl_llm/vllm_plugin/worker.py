@@ -10,6 +10,8 @@ import torch
 from vllm.distributed.weight_transfer import base
 from vllm.model_executor.model_loader import reload
 
+from jaxrl_llm.vllm_plugin import kept
+
 
 @dataclasses.dataclass
 class Location(base.WeightTransferInitInfo):
@@ -32,6 +34,7 @@ class MirrorLoader(base.WeightTransferEngine):
             raise RuntimeError("jaxrl_llm needs all of a server's workers on its own host. Run one server on each.")
         with Path(location.path).open("r+b") as file:
             self._memory = mmap.mmap(file.fileno(), 0)
+        kept.count_in_worker()  # vLLM's sampler has been imported by now
 
     def start_weight_update(self) -> None:
         reload.start_reload(self.model)

@@ -161,7 +161,7 @@ def test_mistakes_in_generate_and_eval(command, model_folder, data, tmp_path, mo
 
 def test_pass_at_k_by_hand():
     groups = [[1, 0, 0, 0, 0], [1, 1, 0, None, None]]
-    episodes = [types.SimpleNamespace(group=n, reward=x) for n, group in enumerate(groups) for x in group]
+    episodes = [types.SimpleNamespace(group=n, reward=x, scores={}) for n, group in enumerate(groups) for x in group]
     expected = {"pass@1": (1 / 5 + 2 / 3) / 2, "pass@2": (2 / 5 + 1) / 2, "pass@4": 4 / 5, "pass@5": 1}
     assert pass_at_k(episodes, 1.0) == pytest.approx(expected)
 

@@ -8,7 +8,7 @@ import pytest
 from jaxrl_llm.models import experts
 from jaxrl_llm.models.architecture import Experts
 from jaxrl_llm.models.attention import packed_attention
-from jaxrl_llm.models.head import logprobs_and_entropy
+from jaxrl_llm.models.head import Draws, logprobs_and_entropy
 from jaxrl_llm.models.kernels.choice import best_experts, unmet_need
 from tests.models.test_kernels import assert_close, forest, visible
 
@@ -83,6 +83,6 @@ def test_head(dtype):
         )
 
     def chunked(x, weight):
-        return jnp.stack(logprobs_and_entropy(x / 8, weight, targets, jnp.int32(tokens), 0.7))
+        return jnp.stack(logprobs_and_entropy(x / 8, weight, Draws(targets, 0.7), jnp.int32(tokens)))
 
     assert_close(chunked, whole, dtype, (1, tokens, hidden), (vocab, hidden))

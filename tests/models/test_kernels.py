@@ -14,7 +14,7 @@ from jaxrl_llm.data.packing import PrefixTree, pack
 from jaxrl_llm.models import experts
 from jaxrl_llm.models.architecture import Experts
 from jaxrl_llm.models.attention import packed_attention
-from jaxrl_llm.models.head import logprobs_and_entropy
+from jaxrl_llm.models.head import Draws, logprobs_and_entropy
 from jaxrl_llm.models.kernels import cudnn, grouped, mosaic, splash, xla
 from jaxrl_llm.models.kernels.mask import Mask
 from tests import tiny
@@ -274,7 +274,9 @@ def test_head(chunk_size):
         return jnp.take_along_axis(log_p, targets[:, :7, None], -1)[..., 0], -(jnp.exp(log_p) * log_p).sum(-1)
 
     def chunked(hidden, weight):
-        return tuple(x[:, :7] for x in logprobs_and_entropy(hidden, weight, targets, jnp.int32(7), 0.7, chunk_size))
+        return tuple(
+            x[:, :7] for x in logprobs_and_entropy(hidden, weight, Draws(targets, 0.7), jnp.int32(7), chunk_size)
+        )
 
     inputs = (random.normal(size=shape).astype(np.float32) for shape in [(2, 13, 8), (37, 8)])
     assert_same_values_and_gradients(chunked, whole, *inputs)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxrl_llm import UserError
-from jaxrl_llm.models.head import logprobs_and_entropy
+from jaxrl_llm.models.head import Draws, logprobs_and_entropy
 from jaxrl_llm.sampling.jax.draw import draw
 from jaxrl_llm.sampling.sampler import SamplingParams
 
@@ -51,7 +51,7 @@ def test_tokens_follow_the_distribution(options, weights):
 def test_sampler_and_trainer_temper_a_logprob_alike():
     tokens, logprobs, _ = draws([2.0, 0.0], temperature=0.5)
     weight, target = jnp.array([[2.0], [0.0]]), jnp.zeros((1, 1), int)
-    trainer, _ = logprobs_and_entropy(jnp.ones((1, 1, 1)), weight, target, jnp.int32(1), temperature=0.5)
+    trainer, _ = logprobs_and_entropy(jnp.ones((1, 1, 1)), weight, Draws(target, 0.5), jnp.int32(1))
     assert [logprobs[tokens == 0][0], trainer[0, 0]] == pytest.approx([-0.01815] * 2, abs=1e-5)
 
 

@@ -36,7 +36,7 @@ class PromptEncoder:
         parser: Parser | None = None,
         date: datetime.date | None = None,
     ) -> None:
-        self.tokenizer, self._vocab_size, self.stop_ids = tokenizer, vocab_size, tuple(stop_ids)
+        self.tokenizer, self.vocab_size, self.stop_ids = tokenizer, vocab_size, tuple(stop_ids)
         self.template = ChatTemplate(tokenizer, stop_ids, parser, date)
         first = tokenizer.encode("a")[:1]
         is_added = first == [tokenizer.bos_token_id] and first != tokenizer.encode("a", add_special_tokens=False)[:1]
@@ -60,8 +60,8 @@ class PromptEncoder:
                     raise SkipRow(limit.reason, f" ({len(text):,} characters)")
         start, *rest = text.split(BREAK)
         ids = self._ids(row, start) + [token for piece in rest for token in self.following(row, "\n", piece)]
-        if max(ids, default=0) >= self._vocab_size:  # a gather would clamp it, silently
-            raise UserError(f"{row.where}: the row has token {max(ids)}; the model's vocab_size is {self._vocab_size}.")
+        if max(ids, default=0) >= self.vocab_size:  # a gather would clamp it, silently
+            raise UserError(f"{row.where}: the row has token {max(ids)}; the model's vocab_size is {self.vocab_size}.")
         return ids
 
     def following(self, row: Row, before: str, text: str, limit: Limit | None = None) -> list[int]:

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from ml_collections import FrozenConfigDict
 
 from jaxrl_llm import sandbox, storage, user_code
-from jaxrl_llm.config.keys import split_list
+from jaxrl_llm.config.keys import split_list, split_stops
 from jaxrl_llm.config.loading import flatten
 from jaxrl_llm.config.schema import SCHEMA, USUAL_MICRO_TOKENS
 from jaxrl_llm.config.servers import needs_servers
@@ -28,6 +28,7 @@ from jaxrl_llm.envs.interface import EnvConfig
 from jaxrl_llm.envs.parsers import PARSERS, users_parser
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.methods.method import Method
+from jaxrl_llm.models.distribution import checked_processor
 from jaxrl_llm.models.hf.pretrained import Pretrained, open_pretrained
 from jaxrl_llm.models.model import Model, ModelSpec, make_spec
 from jaxrl_llm.parallel import hosts
@@ -41,6 +42,7 @@ from jaxrl_llm.rollouts.environments import Environments, open_environments, ope
 from jaxrl_llm.rollouts.evaluation import Evaluator
 from jaxrl_llm.rollouts.jobs import Jobs
 from jaxrl_llm.rollouts.rollouts import Rollouts
+from jaxrl_llm.rollouts.stops import StopStrings
 from jaxrl_llm.run import model_source
 from jaxrl_llm.run.checkpoints.checkpointer import find_checkpoint
 from jaxrl_llm.run.checkpoints.fingerprint import CRITIC_WEIGHTS, MODEL_KEYS
@@ -71,6 +73,7 @@ class Given:
     tools: Any = None
     method: Any = None
     optimizer: Any = None
+    logits_processor: Any = None
 
 
 class Critic(NamedTuple):
@@ -280,17 +283,8 @@ class Parts:
         if self.reader:
             (data := Batches(rows, self.reader, config.batch.size)).survey()
         else:
-            names = (
-                "group_size",
-                "max_new_tokens",
-                "temperature",
-                "top_k",
-                "top_p",
-                "ignore_eos",
-                "max_lag",
-                "max_refills",
-            )
-            options = {name: config.rollout[name] for name in names} | {"batch_size": config.batch.size}
+            names = "group_size", "max_new_tokens", "temperature", "ignore_eos", "max_lag", "max_refills"
+            options = {name: config.rollout[name] for name in names} | {"batch_size": config.batch.size} | self._drawing
             data = Rollouts(self.sampler, rows, rewards=self.rewards, env=self.envs, seed=config.seed, **options)
             data.reward_watch.last_version = config.steps - 1
         self.check_fits(data)
@@ -305,7 +299,7 @@ class Parts:
         if not self.reader:
             assert isinstance(self.data, Rollouts)
             options = {name: self.config.eval[name] for name in ("samples", "temperature", "max_new_tokens")}
-            return self.data.evaluator(self.rows(dataset), **options)
+            return self.data.evaluator(self.rows(dataset), pass_reward=self._pass_reward, **options)
         sets = (batches := Batches(self.rows(dataset), self.reader, 1)).sets()
         self.check_fits(batches)
         return HeldOutExamples(sets, len(dataset.ids) - len({x.group for x in sets[""]}), batches.longest.tokens)
@@ -363,6 +357,18 @@ class Parts:
     def _reward_entries(self) -> Any:
         return split_list(self.config.reward.functions) if self.given.rewards is None else self.given.rewards
 
+    @cached_property
+    def _drawing(self) -> dict[str, Any]:
+        keys, processor = self.config.rollout, self.given.logits_processor
+        if processor is None and keys.logits_processor:
+            processor = user_code.load_function(keys.logits_processor, "rollout.logits_processor")
+        truncation = {name: keys[name] for name in ("top_k", "top_p", "min_p")}
+        return truncation | {"logits_processor": processor, "stop": split_stops(keys.stop)}
+
+    @property
+    def _pass_reward(self) -> float | None:
+        return float(text) if (text := self.config.eval.pass_reward) else None
+
     def _encoder_of(self, source: Pretrained) -> PromptEncoder:
         name, date = self.config.env.parser, datetime.date.fromisoformat(self.date)
         parser = users_parser(user_code.load_function(name, "env.parser")) if ":" in name else PARSERS.get(name)
@@ -379,13 +385,16 @@ class Parts:
         return reward
 
     def _evaluator(self, rows: Rows) -> Evaluator:
-        """Without a run's `Rollouts`, and with the config's top-k and top-p."""
+        """Without a run's `Rollouts`, and with the config's top-k, top-p and min-p."""
         config = self.config
         key = "eval.max_new_tokens" if config.eval.max_new_tokens else "rollout.max_new_tokens"
-        options = {name: config.eval[name] for name in ("samples", "temperature")}
-        options |= {name: config.rollout[name] for name in ("top_k", "top_p")}
+        options = {name: config.eval[name] for name in ("samples", "temperature")} | self._drawing
+        options["stop"] = StopStrings.of(options["stop"], rows.encoder.tokenizer)
+        checked_processor(options["logits_processor"], rows.encoder.vocab_size)
         sampling = SamplingParams(max_new_tokens=config[key], **options)
-        return Evaluator(Jobs(self.sampler), rows, sampling, config.seed, self.rewards, self.envs, key)
+        return Evaluator(
+            Jobs(self.sampler), rows, sampling, config.seed, self.rewards, self.envs, key, self._pass_reward
+        )
 
     def _as_it_is(self, name: str) -> ModelSource:
         keys = self.config.model

@@ -53,7 +53,7 @@ def _of_sampling(parts: Parts) -> Iterator[str]:
         yield f"With no environment or tool, this run ignores {', '.join(changed)}."
     if data.sampled_tokens > (context := parts.source.arch.max_positions):
         yield f"With its completion a prompt may have {data.sampled_tokens} tokens, over the context of {context}."
-    if not parts.source.stop_ids:
+    if not (parts.source.stop_ids or config.rollout.stop):
         yield "The model names no eos_token_id, so every completion runs to rollout.max_new_tokens."
     if (given.env or config.env.name) and given.train_data is None and config.data.train == "largest":
         yield "The environment's prompts are the default task's. If its reset writes them, set data.train=env:reset."

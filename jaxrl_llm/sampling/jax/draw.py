@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
+from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.distribution import Scores, cutoff, processed
 from jaxrl_llm.sampling.sampler import Completion, SamplingParams
 
@@ -48,6 +49,8 @@ def draw(
 def as_completion(drawn: Drawn, version: int, sampling: SamplingParams) -> Completion:
     """`drawn` is on the host, and ends where the completion does: at `sampling.stop_at`, or at its limit."""
     ids, kept = drawn.tokens.tolist(), [] if drawn.kept is None else drawn.kept.tolist()
+    if sampling.logits_processor and not math.isfinite(drawn.logprobs.sum()):
+        raise UserError("No token could be drawn: the logits processor returned only -inf, or a logit is NaN or +inf.")
     reason = "stop" if sampling.stop_at(ids, len(ids) - 1) else "length"
     return Completion(ids, drawn.logprobs.tolist(), [version] * len(ids), reason, kept)
 

@@ -24,3 +24,11 @@ def check_vllm_temperature(key: str, temperature: float) -> None:
         raise UserError(
             f"{key}={temperature:g}: vLLM samples only from {low:g} to {high:g}. Change it, or set rollout.backend=jax."
         )
+
+
+def check_vllm_processor(processor: object) -> None:
+    if processor:
+        raise UserError(
+            "vLLM can't run a logits processor, which is a JAX function. Leave it out, or sample with JAX: "
+            "rollout.backend=jax, or a JaxSampler."
+        )

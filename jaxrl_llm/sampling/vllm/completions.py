@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxrl_llm.errors import ServerError
 from jaxrl_llm.sampling.sampler import Completion, Request, SamplingParams
-from jaxrl_llm.sampling.vllm.server import Server, WrongWeights
+from jaxrl_llm.sampling.vllm.server import Server, Unsuitable, WrongWeights
 from jaxrl_llm.vllm_plugin import wire
 
 _TOKENS_PER_EVENT = 8
@@ -22,19 +22,20 @@ class PartialCompletion:
     ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     versions: list[int] = dataclasses.field(default_factory=list)
+    kept: list[int] = dataclasses.field(default_factory=list)
 
     @property
     def finish_reason(self) -> str:
         """Empty until it has ended. The tokens decide, so that an abort or a server's own limit is never an end."""
-        if self.ids and self.ids[-1] in self.sampling.stop_ids:
+        if self.ids and self.sampling.stop_at(self.ids, len(self.ids) - 1):
             return "stop"
         return "length" if len(self.ids) >= self.sampling.max_new_tokens else ""
 
     def cut_to(self, length: int) -> None:
-        del self.ids[length:], self.logprobs[length:], self.versions[length:]
+        del self.ids[length:], self.logprobs[length:], self.versions[length:], self.kept[length:]
 
     def result(self) -> Completion:
-        return Completion(self.ids, self.logprobs, self.versions, self.finish_reason)
+        return Completion(self.ids, self.logprobs, self.versions, self.finish_reason, self.kept)
 
 
 def as_requests(completions: Sequence[PartialCompletion]) -> list[list[PartialCompletion]]:
@@ -58,6 +59,11 @@ async def extend(
             logprobs = (choice["logprobs"] or {}).get("token_logprobs") or []
             if len(logprobs) != len(ids) or not all(x is not None and math.isfinite(x) for x in logprobs):
                 raise ServerError("it sent tokens without finite logprobs")
+            kept = (choice["logprobs"] or {}).get(wire.KEPT, []) if completion.sampling.truncates else []
+            if completion.sampling.truncates and len(kept) != len(ids):
+                raise Unsuitable(
+                    "it doesn't report what top-k, top-p and min-p kept. Serve without speculative decoding"
+                )
             if choice["finish_reason"]:
                 tokens = len(completion.ids) + len(ids) - start
                 completion.versions[start:] = _versions(choice["weight_versions"], tokens, run, version, in_flight)
@@ -65,6 +71,7 @@ async def extend(
                 completion.versions += [version] * len(ids)
             completion.ids += ids
             completion.logprobs += logprobs
+            completion.kept += kept
             if ids:
                 has_grown = True
                 yield completion
@@ -85,13 +92,17 @@ def _body(completions: Sequence[PartialCompletion]) -> dict[str, Any]:
         "temperature": sampling.temperature,
         "top_k": sampling.top_k,
         "top_p": sampling.top_p,
-        "min_p": 0.0,
+        "min_p": sampling.min_p,
+        "vllm_xargs": {wire.KEPT: 1} if sampling.truncates else None,
         "repetition_penalty": 1.0,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
         "watermarking": False,
         "ignore_eos": True,  # leaves exactly stop_token_ids
         "stop_token_ids": list(sampling.stop_ids),
+        "stop": list(sampling.stop.strings[: wire.STOP_STRINGS]) if sampling.stop else [],
+        "skip_special_tokens": False,
+        "spaces_between_special_tokens": False,
         "logprobs": 0,
         "return_token_ids": True,
         "return_weight_versions": True,

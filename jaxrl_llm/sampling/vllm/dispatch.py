@@ -11,7 +11,7 @@ from typing import TypeVar
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.sampling.sampler import Agent, Completion, Request, SamplingParams, run_agents
 from jaxrl_llm.sampling.vllm.checks import too_short
-from jaxrl_llm.sampling.vllm.command import check_vllm_temperature
+from jaxrl_llm.sampling.vllm.command import check_vllm_processor, check_vllm_temperature
 from jaxrl_llm.sampling.vllm.completions import PartialCompletion, as_requests, extend
 from jaxrl_llm.sampling.vllm.pool import ServerPool
 from jaxrl_llm.sampling.vllm.replica import Replica
@@ -30,6 +30,7 @@ class Dispatcher:
     ) -> list[T]:
         """From the newest weights, which the servers keep until the agents have ended, unless updates are in flight."""
         check_vllm_temperature("temperature", sampling.temperature)
+        check_vllm_processor(sampling.logits_processor)
         pool, version = self._pool, self._pool.versions.newest
         homes: dict[int, Replica] = {}
 
@@ -72,6 +73,8 @@ class Dispatcher:
             for completion, length in zip(completions, lengths, strict=True):
                 if not completion.finish_reason and isinstance(replica.error, WrongWeights):
                     completion.cut_to(length)
+                elif end := completion.sampling.stop_at(completion.ids, length):
+                    completion.cut_to(end)  # a server misses a stop string that began before its request
             replica.completions.difference_update(completions)
             pool.notify()
 
