@@ -52,7 +52,7 @@ def test_the_cutoff_is_that_of_a_sort():
         assert found.tolist() == finite[np.minimum(counts, len(finite)) - 1].tolist()
 
 
-@pytest.mark.parametrize("function", [None, processor])
+@pytest.mark.parametrize("function", matrix.cases([None, processor], narrow=[processor]))
 def test_the_head_scores_a_token_among_itself_and_the_likeliest_others(function):
     """Most targets are not among the likeliest, as after an update. The vocabulary is split over two devices."""
     random = np.random.default_rng(0)
@@ -76,7 +76,9 @@ def test_the_head_scores_a_token_among_itself_and_the_likeliest_others(function)
         return *found, *backward(tuple(jnp.asarray(mix, jnp.float32)))
 
     with jax.set_mesh(tiny.mesh(data=2, tensor=2)):
-        found = jax.jit(with_gradients, static_argnums=0)(ours)
+        compiled = jax.jit(with_gradients, static_argnums=0).lower(ours).compile()
+        found = compiled()
+    assert "f32[1,3,20]" in compiled.as_text() and ",3,40]" not in compiled.as_text()  # a chunk's logits on a device
     for a, b in zip(found, jax.jit(with_gradients, static_argnums=0)(dense), strict=True):
         np.testing.assert_allclose(a, b, atol=5e-5, equal_nan=False)
 

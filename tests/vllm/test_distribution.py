@@ -66,3 +66,9 @@ def test_both_samplers_end_at_the_same_token(both, monkeypatch, server_stops):
 def test_a_logits_processor_is_refused(both):
     with pytest.raises(UserError, match="vLLM can't run a logits processor"):
         both(SamplingParams(samples=1, max_new_tokens=1, logits_processor=lambda logits, *_: logits))
+
+
+def test_a_server_that_reports_no_counts_is_refused_at_the_start(server, config, monkeypatch):
+    monkeypatch.setattr(wire, "KEPT", "unknown")
+    with pytest.raises(UserError, match="doesn't report what top-k, top-p and min-p kept"):
+        fit(through(config, server.url, rollout__top_p=0.8))

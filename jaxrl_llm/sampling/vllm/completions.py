@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxrl_llm.errors import ServerError
 from jaxrl_llm.sampling.sampler import Completion, Request, SamplingParams
-from jaxrl_llm.sampling.vllm.server import Server, Unsuitable, WrongWeights
+from jaxrl_llm.sampling.vllm.server import Server, WrongWeights
 from jaxrl_llm.vllm_plugin import wire
 
 _TOKENS_PER_EVENT = 8
@@ -59,11 +59,6 @@ async def extend(
             logprobs = (choice["logprobs"] or {}).get("token_logprobs") or []
             if len(logprobs) != len(ids) or not all(x is not None and math.isfinite(x) for x in logprobs):
                 raise ServerError("it sent tokens without finite logprobs")
-            kept = (choice["logprobs"] or {}).get(wire.KEPT, []) if completion.sampling.truncates else []
-            if completion.sampling.truncates and len(kept) != len(ids):
-                raise Unsuitable(
-                    "it doesn't report what top-k, top-p and min-p kept. Serve without speculative decoding"
-                )
             if choice["finish_reason"]:
                 tokens = len(completion.ids) + len(ids) - start
                 completion.versions[start:] = _versions(choice["weight_versions"], tokens, run, version, in_flight)
@@ -71,7 +66,7 @@ async def extend(
                 completion.versions += [version] * len(ids)
             completion.ids += ids
             completion.logprobs += logprobs
-            completion.kept += kept
+            completion.kept += choice["logprobs"].get(wire.KEPT, []) if ids and completion.sampling.truncates else []
             if ids:
                 has_grown = True
                 yield completion

@@ -77,6 +77,9 @@ class Dispatcher:
                     completion.cut_to(end)  # a server misses a stop string that began before its request
             replica.completions.difference_update(completions)
             pool.notify()
+            if any(x.sampling.truncates and len(x.kept) != len(x.ids) for x in completions):
+                cause = "it doesn't report what top-k, top-p and min-p kept. Serve without speculative decoding"
+                raise UserError(f"Can't use the vLLM server at {replica.server.url}: {cause}.")
 
     def _with_room(self) -> list[Replica]:
         """Groups queue here rather than on a server, so that a faster one takes more of them."""
