@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py results
 
-First tests/gpu runs, while the workloads are compiled beside it. Then accelerator.py times each workload with the GPU
+First tests/gpu checks whole runs and the kernels, side by side. Then accelerator.py times each workload with the GPU
 to itself, the most important first. The folder gets results.md, profile.md, log.txt and three traces, as they come.
 The exit status is 1 if anything failed or didn't finish.
 """
@@ -30,7 +30,8 @@ import psutil
 from accelerator import COLUMNS, Figures, table_row
 
 ROOT = Path(__file__).resolve().parents[1]
-FUSED = "triton", "mosaic", "cudnn"
+FUSED = "mosaic", "triton"
+CHECKS = "runs", "kernels"  # the files of tests/gpu
 # By name: the size, prompts, replies to each, tokens in a prompt, in a reply and in a micro-batch, and what is timed.
 FLAGS = "size", "prompts", "group-size", "prompt-tokens", "new-tokens", "micro-tokens", "parts"
 WORKLOADS = {
@@ -129,21 +130,14 @@ def describe_device(is_tiny: bool) -> None:
     print(json.dumps(found))
 
 
-def plan_checks(device: dict[str, Any], scratch: Path) -> list[Job]:
-    """A kernel that hangs or faults takes its process along, so the optional ones have their own."""
-
-    def check(name: str, file: str, tests: str, workers: int, variables: dict[str, str]) -> Job:
-        workers = max(1, min(workers, (os.cpu_count() or 1) // 4))
-        pytest = ["-m", "pytest", f"tests/gpu/{file}.py", "-k", tests, f"-n{workers}", "-m", "", "-vrP", "--tb=short"]
-        pytest += ["--color=no", "--timeout=0", "-p", "no:cacheprovider", f"--basetemp={tempfile.mkdtemp(dir=scratch)}"]
-        return Job(f"Check {name}", pytest, variables, device["needs"].get(name, ""))
-
-    return [
-        check("the default kernels", "test_kernels", "not mosaic and not cudnn", 3, _SHARING),
-        check("mosaic", "test_kernels", "mosaic", 2, _SHARING),
-        check("cudnn", "test_kernels", "cudnn", 2, _SHARING),
-        check("whole runs", "test_runs", "", 4, {}),  # with JAX's own allocator, whose limit they plan for
-    ]
+def plan_check(name: str, scratch: Path) -> Job:
+    cores = os.cpu_count() or 1
+    workers = max(1, min(4, cores // 4))
+    pytest = ["-m", "pytest", f"tests/gpu/test_{name}.py", f"-n{workers}", "-m", "", "-vrP", "--tb=short"]
+    pytest += ["--durations=0", "--color=no", "--timeout=0", "-p", "no:cacheprovider", f"--basetemp={scratch / name}"]
+    threads = {"OMP_NUM_THREADS": str(max(1, cores // (2 * workers)))}  # torch would take every core in each worker
+    # Whole runs keep JAX's own allocator, whose limit they plan for.
+    return Job(f"Check {name}", pytest, threads | (_SHARING if name == "kernels" else {}))
 
 
 def plan_timings(device: dict[str, Any], workloads: dict[str, tuple], scratch: Path) -> dict[tuple[str, str], Job]:
@@ -185,7 +179,7 @@ async def check_and_time(args: argparse.Namespace, scratch: Path, deadline: floa
         print(f"See {log}. Without a GPU, pass --tiny.", file=sys.stderr)
         return False
     device = json.loads(next(line for line in probe.printed.splitlines() if line.startswith('{"kind": ')))
-    checks = plan_checks(device, scratch) if "check" in args.only else []
+    checks = [plan_check(name, scratch) for name in CHECKS if name in args.only]
     timings = {key: job for key, job in plan_timings(device, workloads, scratch).items() if key[0] in args.only}
     jobs = [*checks, *timings.values()]
 
@@ -196,17 +190,10 @@ async def check_and_time(args: argparse.Namespace, scratch: Path, deadline: floa
         await job.run(until, log)
         write()
 
-    async def warm_up(workload: str, until: float) -> None:
-        """Only to fill the compilation cache."""
-        for job in (job for key, job in timings.items() if key[0] == workload and key[1] != "torch"):
-            flags = [*job.arguments[:-1], "--repeats=1"]  # and no profile
-            await Job(f"Compile {job.name}", flags, _SHARING, job.need).run(until, log)
-
     write()
     if checks:
         until = min(deadline, time.monotonic() + _CHECKS_SHARE * args.seconds) if timings else deadline
-        # The experts' weights would leave the tests too little memory.
-        await asyncio.gather(*(check(job, until) for job in checks), warm_up("train", until), warm_up("decode", until))
+        await asyncio.gather(*(check(job, until) for job in checks))
     for (workload, kernel), job in timings.items():
         await job.run(min(deadline, time.monotonic() + _TIMING_SHARE * args.seconds), log)
         if run := Figures.last_in(job.printed):
@@ -229,7 +216,7 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="a new or empty folder")
     parser.add_argument("--wheels", type=Path, help="a folder of wheels to use before the installed packages")
     parser.add_argument("--seconds", type=float, default=460, help="the deadline for it all")
-    parser.add_argument("--only", nargs="+", choices=["check", *WORKLOADS], default=["check", *WORKLOADS])
+    parser.add_argument("--only", nargs="+", choices=[*CHECKS, *WORKLOADS], default=[*CHECKS, *WORKLOADS])
     parser.add_argument("--tiny", action="store_true", help="rehearse on the CPU, at a tiny size")
     args = parser.parse_args()
     deadline = time.monotonic() + args.seconds

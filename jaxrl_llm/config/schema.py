@@ -80,7 +80,7 @@ SCHEMA = {
     ),
     "model.attention": Key(
         "auto",
-        "The attention kernel; auto is splash on a TPU, triton on a GPU from Ampere on, and xla elsewhere.",
+        "The attention kernel; auto is splash on a TPU, mosaic on Hopper, triton on other GPUs from Ampere on, or xla.",
         one_of("auto", "xla", "splash", "triton", "mosaic", "cudnn"),
         may_change=True,
     ),

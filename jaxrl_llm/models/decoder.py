@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int
 from jaxrl_llm.models.architecture import ModelConfig
 from jaxrl_llm.models.experts import Load, count_load
 from jaxrl_llm.models.layers import Heads, Hidden, Layer, Linear, Mix, RMSNorm
+from jaxrl_llm.models.lookup import take_rows
 from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.ops import contract
 from jaxrl_llm.models.rope import Rope, Rotation, rotate
@@ -129,6 +130,9 @@ class Decoder(nnx.Module):
 
     def _embed(self, tokens: Tokens) -> Hidden:
         """Each device looks up its own columns for all rows. XLA can trade those for tokens only an axis at a time."""
-        x = self.embed_tokens.weight[...][constrain(tokens, "replica")]
-        x = constrain(x.astype(self.dtype), "replica", None, "embed")
+        replicas = jax.sharding.get_abstract_mesh().shape.get("data", 1)  # each sums its own gradient first
+        take = functools.partial(take_rows, self.embed_tokens.weight[...], dtype=self.dtype)
+        tokens = constrain(tokens, "replica")
+        x = jax.vmap(take)(tokens.reshape(replicas, -1)) if replicas > 1 else take(tokens.ravel())
+        x = constrain(x.reshape(*tokens.shape, -1), "replica", None, "embed")
         return constrain(constrain(x, "replica", "tokens", "within_replica"), "batch", "tokens")

@@ -12,17 +12,18 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.attention import packed_attention
-from jaxrl_llm.models.kernels.choice import unmet_need
+from jaxrl_llm.models.kernels.choice import best_attention, unmet_need
 from jaxrl_llm.models.kernels.grouped import Groups
 from jaxrl_llm.models.model import ModelSpec
 from jaxrl_llm.parallel import hosts
+from jaxrl_llm.parallel.compilation import compiler_options
 from jaxrl_llm.parallel.mesh import make_mesh
 
 _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}  # of a row's error, relative to its size
 
 
 def checked(spec: ModelSpec, asked: str) -> ModelSpec:
-    """`spec`, with XLA in place of a kernel that fails on any host, unless it is the attention that was `asked` for.
+    """`spec`, with the next best in place of a kernel that fails on any host, unless it is the attention `asked` for.
 
     Every host calls this.
     """
@@ -38,8 +39,9 @@ def checked(spec: ModelSpec, asked: str) -> ModelSpec:
             problem = f"{getattr(spec, part)} {part} {fault}"
             if part == "attention" and asked != "auto":
                 raise UserError(f"model.attention={asked}: {problem}. Use auto or xla.")
-            logging.getLogger(__name__).warning("%s. Using xla, which is slower.", problem)
-            spec = spec.replace(**{part: "xla"})
+            slower = best_attention(*place, arch.head_dim, after=spec.attention) if part == "attention" else "xla"
+            logging.getLogger(__name__).warning("%s. Using %s, which is slower.", problem, slower)
+            return checked(spec.replace(**{part: slower}), asked)
     return spec
 
 
@@ -84,7 +86,7 @@ def _fault(function: Callable[..., Array], kernel: str, device: jax.Device, dtyp
         out, backward = jax.vjp(functools.partial(function, kernel), *inputs)
         return [x.astype(jnp.float32) for x in (out, *backward(jax.random.normal(jax.random.key(0), out.shape, dtype)))]
 
-    @jax.jit
+    @jax.jit(compiler_options=compiler_options(device.platform))
     def largest_error() -> Float[Array, ""]:
         errors = []
         for got, expected in zip(results(kernel), results("xla"), strict=True):

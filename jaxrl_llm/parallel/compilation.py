@@ -22,7 +22,9 @@ def _options(platform: str) -> dict[str, str | bool]:
         return {
             # It starts each collective ahead of matmuls that hide it. XLA itself does so only for some programs.
             "xla_gpu_enable_latency_hiding_scheduler": True,
-            # Sorts a scatter's updates, which atomics would add in another order in each run.
+            # cuBLAS wins nearly all of training's products, and timing Triton's against it takes most of a compilation.
+            "xla_gpu_enable_triton_gemm": False,
+            # Sorts a scatter's numbers, which atomics would add in another order in each run. For rows see lookup.py.
             "xla_gpu_enable_scatter_determinism_expander": True,
             # With JAX 0.12 it copies a layer's gradient sums early and all at once, which for experts is gigabytes.
             "xla_disable_hlo_passes": "dynamic-slice-copy-fusion-async-wrapper",

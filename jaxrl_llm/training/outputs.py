@@ -12,6 +12,7 @@ from jaxrl_llm.models.attention import packed_attention
 from jaxrl_llm.models.decoder import Decoded, Decoder
 from jaxrl_llm.models.head import Draws, logprobs_and_entropy, split_hidden
 from jaxrl_llm.models.layers import Heads, Hidden
+from jaxrl_llm.models.lookup import take_rows
 from jaxrl_llm.models.model import Model
 
 
@@ -58,7 +59,7 @@ class Forward:
     @functools.cached_property
     def hidden(self) -> Hidden:
         """The states that predict the scored tokens."""
-        take = jax.vmap(lambda row, indices: row[indices])
+        take = jax.vmap(functools.partial(take_rows, dtype=self.decoded.hidden.dtype))
         return split_hidden(take(split_hidden(self.decoded.hidden), jnp.asarray(self._batch.sources)))
 
     @property

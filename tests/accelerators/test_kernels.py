@@ -94,6 +94,15 @@ def test_a_faulty_kernel_is_replaced_or_refused(kernel, message, monkeypatch, ca
         kernel_check.checked(model, "splash")
 
 
+@pytest.mark.parametrize(("faulty", "left"), [(["mosaic"], "triton"), (["mosaic", "triton"], "xla")])
+def test_hopper_falls_back_one_kernel_at_a_time(faulty, left, monkeypatch, caplog):
+    hopper = types.SimpleNamespace(platform="gpu", compute_capability="9.0")
+    monkeypatch.setattr(kernel_check, "best_attention", lambda _, *rest, after: best_attention(hopper, *rest, after))
+    monkeypatch.setattr(kernel_check, "attention_fault", lambda kernel, *_: "is wrong" * (kernel in faulty))
+    assert kernel_check.checked(tiny_model(tiny.mesh(), "bfloat16", attention="mosaic"), "auto").attention == left
+    assert re.findall(r"(\w+) attention is wrong", caplog.text) == faulty and f"Using {left}" in caplog.text
+
+
 def drops_a_row(d_y, x, sizes, average, outer=grouped_triton.outer):
     return outer(d_y, x, sizes - (sizes == 1), average)
 
@@ -116,12 +125,13 @@ def test_a_user_can_turn_the_experts_kernel_off(model_folder, monkeypatch):
 
 
 def test_the_kernel_goes_by_the_device_and_the_type():
-    def chosen(platform, capability="", dtype="bfloat16"):
+    def chosen(platform, capability="", dtype="bfloat16", head=128):
         place = types.SimpleNamespace(platform=platform, compute_capability=capability), jnp.dtype(dtype)
-        return best_attention(*place, 128), best_experts(*place)
+        return best_attention(*place, head), best_experts(*place)
 
     assert chosen("tpu") == chosen("tpu", dtype="float32") == ("splash", "ragged")
-    assert {chosen("gpu", capability) for capability in ("8.0", "8.9", "9.0", "10.0")} == {("triton", "triton")}
+    assert {chosen("gpu", capability) for capability in ("8.0", "8.9", "10.0")} == {("triton", "triton")}
+    assert chosen("gpu", "9.0") == ("mosaic", "triton") and chosen("gpu", "9.0", head=256) == ("triton", "triton")
     others = chosen("cpu"), chosen("gpu", "7.5"), chosen("gpu", "gfx942"), chosen("gpu", "9.0", "float32")
     assert set(others) == {("xla", "xla")}
     for kernel, need in (("cudnn", "an NVIDIA GPU"), ("mosaic", "a Hopper GPU")):

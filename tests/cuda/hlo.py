@@ -49,6 +49,10 @@ class Program:
         """Of a Pallas kernel, in one run of the program."""
         return [op for op, times in self.run() if f'name = "{kernel}"' in op.rest for _ in range(times)]
 
+    def parts(self, op):
+        """Those of a fusion, which may hold a kernel's call with the slices that it reads."""
+        return self.blocks[re.search(r"calls=%([\w.-]+)", op.rest)[1]] if op.kind == "fusion" else [op]
+
     def sizes(self, op):
         """Of any axis of its results and its operands."""
         return {size for x in (op, *map(self.ops.get, op.operands)) for _, shape in x.results for size in shape}
@@ -56,7 +60,7 @@ class Program:
     def flops(self, op):
         """Of its matmuls. Those in a Pallas kernel can't be seen."""
         if op.kind == "fusion":
-            return sum(map(self.flops, self.blocks[re.search(r"calls=%([\w.-]+)", op.rest)[1]]))
+            return sum(map(self.flops, self.parts(op)))
         if op.kind != "dot" and "__cublas" not in op.rest:
             return 0
         summed = re.search(r'lhs_contracting_dim\w+"?[=:][{\[]([^}\]]*)', op.rest)[1]

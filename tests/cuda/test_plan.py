@@ -31,5 +31,5 @@ def test_a_recipe_compiles_for_its_gpus_and_fits(python_with_cuda, name):
     assert report["compiled"].keys() == {"scoring", "gradient", "update"}, report["not_compiled"]
     gib = {phase: (report["estimated"][phase] / 2**30, size / 2**30) for phase, size in report["compiled"].items()}
     print(name, report["remat"], report["micro_tokens"], gib)
-    assert report["fits"] and report["attention"] == "triton" and report["mesh"]["fsdp"] == trainers
+    assert report["fits"] and report["attention"] == "mosaic" and report["mesh"]["fsdp"] == trainers
     assert report["estimated"]["gradient"] == pytest.approx(report["compiled"]["gradient"], rel=0.15)

@@ -1,8 +1,10 @@
 """What XLA's GPU compiler makes of the real gradient, at real models' shapes."""
 
+import collections
 import functools
 import json
 import math
+import re
 
 import jax.numpy as jnp
 import pytest
@@ -38,6 +40,14 @@ def in_layers(program):
     return [(op, times) for op, times in program.run() if times > 1]
 
 
+def assert_repeats_cheaply(program, most_sorted):
+    """No two numbers are added to one place by atomics, and XLA didn't get there by sorting every one."""
+    scatters = [op for op in program.ops.values() if op.kind == "scatter"]
+    assert scatters and all("unique_indices=true" in op.rest for op in scatters)
+    sorts = [op for op in program.ops.values() if op.kind == "sort" or "RadixSort" in op.rest]
+    assert max(math.prod(op.results[0][1]) for op in sorts) <= most_sorted
+
+
 @pytest.mark.parametrize("gpu", ["h100", wide("a100")])
 def test_experts_do_the_routed_work_in_little_memory(compiled, gpu):
     temporaries, program = compiled(f"{gpu}:1", MOE, 4096, "matmuls")
@@ -51,8 +61,7 @@ def test_experts_do_the_routed_work_in_little_memory(compiled, gpu):
     others = 3 * 2 * 4096 * 2048 * (2 * 32 * 128 + 2 * 4 * 128 + 128)
     assert sum(program.flops(op) * times for op, times in in_layers(program)) == 2 * others
     assert not [op for op, _ in in_layers(program) if op.kind == "while"]
-    scatters = [op for op in program.ops.values() if op.kind == "scatter"]
-    assert scatters and all("unique_indices=true" in op.rest for op in scatters)  # so that a step can be repeated
+    assert_repeats_cheaply(program, most_sorted=4096 * 128)  # the router's top-k
 
 
 def test_experts_do_the_routed_work_on_a_t4(compiled):
@@ -65,12 +74,18 @@ def test_experts_do_the_routed_work_on_a_t4(compiled):
     assert all(ROUTED <= program.flops(op) * most_tiles <= 1.5 * ROUTED for op in of_experts)
 
 
+def attention_calls(program):
+    is_kernel = re.compile('target="mosaic_gpu|name = "attention_').search
+    ops = ((part, times) for op, times in program.run() for part in program.parts(op))
+    return [op for op, times in ops if is_kernel(op.rest) for _ in range(times)]
+
+
 def has_only_fused_attention(program):
     """XLA multiplies nothing in a layer but by weights, and nothing that a kernel writes is larger than the queries."""
     ops = [op for op, _ in in_layers(program)]
     weights = {(a, b) for size in (1024, 2048, 3072, 4096, 6144) for a, b in ((1024, size), (size, 1024))}
     products = [op for op in ops if program.flops(op)]
-    kernels = [op for op in ops if "xla.gpu.triton" in op.rest]
+    kernels = attention_calls(program)
     return (
         all(program.flops(op) in {2 * 16384 * a * b for a, b in weights} for op in products)
         and not any(op.kind == "while" for op in ops)
@@ -82,7 +97,19 @@ def has_only_fused_attention(program):
 def test_long_rows_keep_their_scores_on_the_chip_and_attend_once(compiled, gpu):
     temporaries, program = compiled(f"{gpu}:1", SMALL, 16384, "attention")
     assert temporaries < 8 * GIB and has_only_fused_attention(program)
-    assert [len(program.calls(f"attention_{part}")) for part in ("forward", "queries", "keys")] == [28] * 3
+    calls = collections.Counter(op.name for op in attention_calls(program))
+    assert list(calls.values()) == [28] * 3  # the output, the queries' gradient, and the keys' and values'
+    assert all(("mosaic_gpu" in program.ops[name].rest) == (gpu == "h100") for name in calls)
+    assert_repeats_cheaply(program, most_sorted=2 * 16384)  # the table of tiles
+
+
+@pytest.mark.parametrize("axes", [wide({"fsdp": 1}), wide({"data": 2, "fsdp": 2, "tensor": 2})], ids=str)
+def test_the_embeddings_gradient_is_cheap_and_added_in_place(compiled, axes):
+    devices, config = math.prod(axes.values()), SMALL | {"num_hidden_layers": 2, "tie_word_embeddings": False}
+    _, program = compiled(f"h100:{devices}", config, 1024, "attention", axes=axes)
+    assert_repeats_cheaply(program, most_sorted=1024 * axes["fsdp"])
+    (added,) = (op for op, _ in program.run() if "scatter" in op.name and max(op.results[0][1]) > 1024 * 2)
+    assert devices > 1 or "embed_tokens" in added.operands[0]  # replicas first sum theirs
 
 
 @pytest.mark.wide
@@ -94,6 +121,7 @@ def test_plain_attention_would_be_noticed(compiled):
 def test_a_ring_and_parallel_experts_compile_together(compiled):
     """Eight devices share a row that has four key heads."""
     _, program = compiled("h100:16", MOE, 32768, "attention", axes={"context": 8, "expert": 2})
-    assert [len(program.calls(f"attention_{part}")) for part in ("forward", "queries", "keys")] == [2 * 2] * 3
+    assert list(collections.Counter(op.name for op in attention_calls(program)).values()) == [2 * 2] * 3
+    assert_repeats_cheaply(program, most_sorted=2 * 4096 * 128)
     assert program.calls("experts_outer")[0].results[0][1][0] == 64
     assert any("collective-permute" in op.kind for op, _ in in_layers(program))

@@ -3,8 +3,9 @@
 import os
 
 if not os.environ["JAX_PLATFORMS"].startswith("cpu"):
-    # Not the other tests' quick compiler.
-    os.environ["XLA_FLAGS"] = " ".join(x for x in os.environ["XLA_FLAGS"].split() if x.startswith("--xla_gpu"))
+    # Not the other tests' quick compiler. But no timing of matmuls, which is slow and means nothing on a shared card.
+    flags = ["--xla_gpu_autotune_level=0", "--xla_gpu_enable_triton_gemm=false", *os.environ["XLA_FLAGS"].split()]
+    os.environ["XLA_FLAGS"] = " ".join(dict.fromkeys(x for x in flags if x.startswith("--xla_gpu")))
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # other workers share the card
 
 

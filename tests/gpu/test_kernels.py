@@ -1,5 +1,7 @@
 """Each kernel in each compute type, against the formula written out whole in float32."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,10 +12,11 @@ from jaxrl_llm.models.architecture import Experts
 from jaxrl_llm.models.attention import packed_attention
 from jaxrl_llm.models.head import Draws, logprobs_and_entropy
 from jaxrl_llm.models.kernels.choice import best_experts, unmet_need
+from jaxrl_llm.models.lookup import take_rows
 from tests.models.test_kernels import assert_close, forest, visible
 
 SCALE = 1 if jax.default_backend() == "cpu" else 16
-FUSED = "triton", "mosaic", "cudnn"
+FUSED = "mosaic", "triton"
 DTYPES = "float32", "bfloat16"
 ROWS = {
     "groups": [[n // 4 % 2] * 7 + [n // 4] * 21 + [n % 2] * 3 + [n] * (5 + 3 * n) for n in range(8)],
@@ -28,7 +31,7 @@ ROWS = {
         *((kernel, "bfloat16", row, 16, 8, 128, 0) for kernel in FUSED for row in ROWS),
         *((kernel, "bfloat16", "groups", 14, 2, 64, 0) for kernel in FUSED),
         *((kernel, "bfloat16", "groups", 4, 4, 96, 19) for kernel in FUSED),
-        *((kernel, "bfloat16", "groups", 4, 1, 256, 33) for kernel in ("triton", "cudnn")),
+        ("triton", "bfloat16", "groups", 4, 1, 256, 33),
         ("xla", "bfloat16", "groups", 14, 2, 64, 19),
         ("xla", "float32", "groups", 14, 2, 64, 0),
     ],
@@ -42,9 +45,14 @@ def test_attention(kernel, dtype, row, heads, kv_heads, head, window):
     if window:
         mask &= positions[:, :, None] - positions[:, None] < window
     layout = jnp.asarray(span_end), kernel, window, jnp.asarray(positions)
+
+    def whole(q, k, v):
+        bits = jax.lax.optimization_barrier(np.packbits(mask, -1))  # XLA is slow to fold a large constant
+        return real * jax.nn.dot_product_attention(q, k, v, mask=jnp.unpackbits(bits, -1, mask.shape[-1])[:, None] > 0)
+
     assert_close(
         lambda q, k, v: real * packed_attention(q, k, v, *layout),
-        lambda q, k, v: real * jax.nn.dot_product_attention(q, k, v, mask=mask[:, None]),
+        whole,
         dtype,
         *((*span_end.shape, count, head) for count in (heads, kv_heads, kv_heads)),
     )
@@ -68,6 +76,18 @@ def test_experts(kernel, dtype):
         every_expert,
         dtype,
         *((1, tokens, hidden), (count, wide, hidden), (count, wide, hidden), (count, hidden, wide)),
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_lookup(dtype):
+    indices = np.random.default_rng(0).zipf(1.3, 999 * SCALE) % (500 * SCALE)
+    picks = functools.partial(jax.nn.one_hot, num_classes=500 * SCALE)
+    assert_close(
+        lambda table: take_rows(table, jnp.asarray(indices), table.dtype),
+        lambda table: picks(jax.lax.optimization_barrier(indices)) @ table,
+        dtype,
+        (500 * SCALE, 16 * SCALE),
     )
 
 

@@ -10,16 +10,17 @@ from jaxrl_llm import fit
 from tests import tiny
 
 FIELDS = "vocab_size hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim".split()  # noqa: SIM905
-# Only one has its whole vocabulary: each test writes three checkpoints and three exports.
+# Each test writes three checkpoints, so only the model whose checkpoints hold just an adapter has its whole vocabulary.
 WIDTHS = {
-    "qwen3": (151936, 1024, 3072, 16, 8, 128),
-    "qwen2": (32768, 896, 4864, 14, 2, 64),
-    "gemma3_text": (32768, 1152, 6912, 4, 1, 256),
-    "qwen3_moe": (8192, 2048, 6144, 32, 4, 128),
+    "qwen3": (8192, 1024, 3072, 16, 8, 128),
+    "qwen2": (151936, 896, 4864, 14, 2, 64),
+    "gemma3_text": (8192, 1152, 6912, 4, 1, 256),
+    "qwen3_moe": (4096, 2048, 6144, 32, 4, 128),
 }
 MORE = {
+    "qwen2": {"tie_word_embeddings": True},
     "gemma3_text": {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]},
-    "qwen3_moe": {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 4, "moe_intermediate_size": 768, "norm_topk_prob": True},
 }
 ON_CPU = jax.default_backend() == "cpu"
 SETTINGS = {"rollout.max_new_tokens": 48, "batch.micro_tokens": 1024, "optimizer.learning_rate": 1e-5}
@@ -36,12 +37,13 @@ def write_model(folder, family):
     return folder
 
 
+@torch.no_grad()
 def gap_to_transformers(folder, episodes):
     """The mean distance of the sampler's logprobs from those in float32 on the CPU."""
     model, gaps = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []
     for episode in episodes[::4]:
         ids, count = torch.tensor(episode["prompt_ids"] + episode["completion_ids"]), len(episode["completion_ids"])
-        log_p = model(ids[None, :-1], logits_to_keep=count).logits[0].detach().log_softmax(-1)
+        log_p = model(ids[None, :-1], logits_to_keep=count).logits[0].log_softmax(-1)
         gaps += list(abs(log_p[torch.arange(count), ids[-count:]].numpy() - episode["sampler_logprobs"]))
     return np.mean(gaps)
 

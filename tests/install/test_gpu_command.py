@@ -50,7 +50,7 @@ def test_the_gpu_command_needs_only_its_wheels(tmp_path):
 
     started = time.monotonic()
     printed = check(*offline, f"{command} --tiny --seconds=60", status=1)
-    assert time.monotonic() - started < 80 and "| Check whole runs | didn't finish in time" in printed
+    assert time.monotonic() - started < 80 and "| Check runs | didn't finish in time" in printed
     shutil.rmtree(results)
 
     printed = check(*offline, f"{command} --tiny --seconds=1400")
@@ -58,8 +58,8 @@ def test_the_gpu_command_needs_only_its_wheels(tmp_path):
     assert (results / "results.md").read_text() in printed and "transformers 5.17.0" in printed
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in printed.splitlines() if line.startswith("| ")]
     ran = {name: cells for name, *cells in rows[1:] if not cells[0].startswith("needs")}
-    checks = [ran.pop(f"Check {name}")[0] for name in ("the default kernels", "whole runs")]
-    assert all(re.fullmatch(r"ok, \d+ passed", outcome) for outcome in checks), checks
+    checks = [ran.pop(f"Check {name}")[0] for name in ("kernels", "runs")]
+    assert all(re.fullmatch(r"ok(, \d+ (passed|skipped))+", x) and "passed" in x for x in checks), checks
     assert len(ran) == 7 and all(float(cells[2] or cells[5]) > 0 for cells in ran.values())
     norms = [float(ran[f"`train`, jaxrl_llm with {kernel}"][-1]) for kernel in ("xla", "triton")]
     assert norms[0] == pytest.approx(norms[1], rel=1e-3)

@@ -17,6 +17,7 @@ from jaxrl_llm.models.attention import packed_attention
 from jaxrl_llm.models.head import Draws, logprobs_and_entropy
 from jaxrl_llm.models.kernels import cudnn, grouped, mosaic, splash, xla
 from jaxrl_llm.models.kernels.mask import Mask
+from jaxrl_llm.parallel.compilation import compiler_options
 from tests import tiny
 
 wide = functools.partial(pytest.param, marks=pytest.mark.wide)
@@ -42,7 +43,9 @@ def assert_close(ours, expected, dtype, *shapes):
         return values, *backward(jax.random.normal(jax.random.key(1), values.shape))
 
     with jax.set_mesh(tiny.mesh()):
-        got = jax.jit(results, static_argnums=0)(ours, *inputs)
+        got = jax.jit(results, static_argnums=0, compiler_options=compiler_options(jax.default_backend()))(
+            ours, *inputs
+        )
         with jax.default_matmul_precision("highest"):
             wanted = jax.jit(results, static_argnums=0)(expected, *(x.astype(jnp.float32) for x in inputs))
     errors = [

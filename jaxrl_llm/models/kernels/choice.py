@@ -4,9 +4,12 @@ import jax
 import jax.numpy as jnp
 
 
-def best_attention(device: jax.Device, dtype: jnp.dtype, head_dim: int) -> str:
-    fused = {"tpu": "splash", "gpu": "triton"}.get(device.platform, "xla")
-    return "xla" if unmet_need(fused, device, dtype, head_dim) else fused
+def best_attention(device: jax.Device, dtype: jnp.dtype, head_dim: int, after: str = "") -> str:
+    """The fastest that can run, of all or of those that are slower than the kernel `after`."""
+    fused = {"tpu": ["splash"], "gpu": ["mosaic", "triton"]}.get(device.platform, [])
+    if after:
+        fused = fused[fused.index(after) + 1 :] if after in fused else []
+    return next((kernel for kernel in fused if not unmet_need(kernel, device, dtype, head_dim)), "xla")
 
 
 def best_experts(device: jax.Device, dtype: jnp.dtype) -> str:
