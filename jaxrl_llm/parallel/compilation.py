@@ -26,6 +26,8 @@ def _options(platform: str) -> dict[str, str | bool]:
             "xla_gpu_enable_triton_gemm": False,
             # Sorts a scatter's numbers, which atomics would add in another order in each run. For rows see lookup.py.
             "xla_gpu_enable_scatter_determinism_expander": True,
+            # With JAX 0.11 it runs a kernel twice, to write one copy of its result straight to the stack of layers.
+            "xla_gpu_enable_dynamic_slice_fusion": False,
             # With JAX 0.12 it copies a layer's gradient sums early and all at once, which for experts is gigabytes.
             "xla_disable_hlo_passes": "dynamic-slice-copy-fusion-async-wrapper",
         }
