@@ -81,7 +81,7 @@ SCHEMA = {
     "model.attention": Key(
         "auto",
         "The attention kernel; auto is splash on a TPU, mosaic on Hopper, triton on other GPUs from Ampere on, or xla.",
-        one_of("auto", "xla", "splash", "triton", "mosaic", "cudnn"),
+        one_of("auto", "xla", "splash", "triton", "mosaic"),
         may_change=True,
     ),
     "model.experts": Key(

@@ -25,8 +25,6 @@ from jaxrl_llm.models.kernels.flash import Heads, Ring
 from jaxrl_llm.models.ops import pad_to_multiple
 from jaxrl_llm.parallel.mesh import MESH_AXES, spec
 
-_LIBRARIES = "splash", "cudnn"  # which need whole rows, and so can't form a ring
-
 
 def packed_attention(
     q: Float[Array, "row token heads head"],
@@ -40,11 +38,12 @@ def packed_attention(
     module: Any = importlib.import_module(f"jaxrl_llm.models.kernels.{kernel}")  # Pallas is slow to import
     window, mesh = window if window < q.shape[1] else 0, jax.sharding.get_abstract_mesh()
     parts, tensor = (1, 1) if mesh.empty else (mesh.shape["context"], mesh.shape["tensor"])
-    stride = parts if kernel in _LIBRARIES else math.gcd(parts, k.shape[2] // tensor)
+    needs_whole_rows = kernel == "splash"  # so it can't form a ring
+    stride = parts if needs_whole_rows else math.gcd(parts, k.shape[2] // tensor)
     ring = Ring(MESH_AXES["tokens"], parts // stride, stride)
 
     def attend_row(q: Heads, k: Heads, v: Heads, span_end: Array, positions: Array | None) -> Heads:
-        attend = module.attend if kernel in _LIBRARIES else functools.partial(flash.attend, module, ring)
+        attend = module.attend if needs_whole_rows else functools.partial(flash.attend, module, ring)
         attend = functools.partial(attend, span_end=span_end, positions=positions, window=window)
         return attend(q, k, v) if parts == 1 else _by_heads(attend, ring, q, k, v)
 
@@ -62,7 +61,7 @@ def packed_attention(
 def _by_heads(attend: Callable[..., Heads], ring: Ring, q: Heads, k: Heads, v: Heads) -> Heads:
     """One exchange gives each device a stripe of the row, for one of `ring.stride` runs of the heads.
 
-    For a library's kernel, key heads are repeated until they divide. The copies share out their query heads, which are
+    For splash, key heads are repeated until they divide. The copies share out their query heads, which are
     padded to divide.
     """
     tokens, kv_heads, head = k.shape

@@ -71,7 +71,7 @@ def load_model(
         head: Give it a head with one value for each token, as a reward model or a critic has, if it has none.
         remat: What the backward pass recomputes: `none`, all but the `matmuls`' results, all but `attention`'s output,
             or `full` layers.
-        attention: The kernel: `auto`, `xla`, `splash`, `triton`, `cudnn` or `mosaic`.
+        attention: The kernel: `auto`, `xla`, `splash`, `triton` or `mosaic`.
         experts: Their kernel: `auto` or `xla`.
         offload: Keep a model that is only read in the hosts' memory, and fetch a layer at a time.
         chat_template: Jinja text, or a file of it, in place of the model's.

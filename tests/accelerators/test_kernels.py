@@ -16,7 +16,7 @@ from jaxrl_llm.data.packing import pack
 from jaxrl_llm.models import kernel_check
 from jaxrl_llm.models.attention import packed_attention
 from jaxrl_llm.models.hf.config import read_architecture
-from jaxrl_llm.models.kernels import cudnn, flash, grouped_triton, splash, xla
+from jaxrl_llm.models.kernels import flash, grouped_triton, splash, xla
 from jaxrl_llm.models.kernels.choice import best_attention, best_experts
 from jaxrl_llm.models.model import make_spec
 from jaxrl_llm.parallel.mesh import data_shards, sharding
@@ -134,20 +134,8 @@ def test_the_kernel_goes_by_the_device_and_the_type():
     assert chosen("gpu", "9.0") == ("mosaic", "triton") and chosen("gpu", "9.0", head=256) == ("triton", "triton")
     others = chosen("cpu"), chosen("gpu", "7.5"), chosen("gpu", "gfx942"), chosen("gpu", "9.0", "float32")
     assert set(others) == {("xla", "xla")}
-    for kernel, need in (("cudnn", "an NVIDIA GPU"), ("mosaic", "a Hopper GPU")):
-        with pytest.raises(UserError, match=f"{kernel} attention needs bfloat16 on {need}"):
-            kernel_check.checked(tiny_model(tiny.mesh(), attention=kernel), kernel)
-
-
-@pytest.mark.parametrize("axes", [{"tensor": 2, "context": 2}, wide({})], ids=str)
-def test_the_step_lowers_for_cuda_with_cudnn_and_no_square_array(axes, monkeypatch):
-    """JAX asks the installed cuDNN and the GPU for their versions, and here is told those of an H100's."""
-    monkeypatch.setattr(cudnn.cudnn, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(cudnn.cudnn, "check_compute_capability", lambda needed: float(needed) <= 9.0)
-    lowered = lower_step(tiny_model(tiny.mesh(**axes), "bfloat16", attention="cudnn"), 3072, "cuda")
-    text = lowered.as_text()
-    assert "__cudnn$fmhaSoftmax(" in text.replace('"', "") and "__cudnn$fmhaSoftmaxBackward" in text
-    assert not re.search(r"tensor<[\dx]*3072x[\dx]*3072", text)
+    with pytest.raises(UserError, match="mosaic attention needs bfloat16 on a Hopper GPU"):
+        kernel_check.checked(tiny_model(tiny.mesh(), attention="mosaic"), "mosaic")
 
 
 def test_the_step_lowers_for_cuda_with_mosaic_and_runs_its_forward_once():
@@ -166,13 +154,11 @@ def test_the_step_lowers_for_tpu_with_splash_and_no_square_array(monkeypatch):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize(("kernel", "platform"), [("splash", "tpu"), ("cudnn", "cuda")])
+@pytest.mark.parametrize(("kernel", "platform"), [("splash", "tpu"), ("mosaic", "cuda")])
 @pytest.mark.parametrize("family", [MIXED, EXPERTS], ids=["mixed", "experts"])
 def test_sliding_layers_and_experts_lower_for_accelerators(kernel, platform, family, monkeypatch):
     monkeypatch.setattr(splash, "platform", lambda: platform)
-    monkeypatch.setattr(cudnn.cudnn, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(cudnn.cudnn, "check_compute_capability", lambda needed: float(needed) <= 9.0)
-    model = tiny_model(tiny.mesh(tensor=2, expert=2), "bfloat16", attention=kernel, **family)
+    model = tiny_model(tiny.mesh(tensor=2, expert=2), "bfloat16", attention=kernel, head_dim=128, **family)
     model = model.replace(experts="ragged" if platform == "tpu" else "xla")
     text = lower_step(model, 3072, platform).as_text()
     assert ("ragged_dot" in text) == (family is EXPERTS and platform == "tpu")

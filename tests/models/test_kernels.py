@@ -15,7 +15,7 @@ from jaxrl_llm.models import experts
 from jaxrl_llm.models.architecture import Experts
 from jaxrl_llm.models.attention import packed_attention
 from jaxrl_llm.models.head import Draws, logprobs_and_entropy
-from jaxrl_llm.models.kernels import cudnn, grouped, mosaic, splash, xla
+from jaxrl_llm.models.kernels import grouped, mosaic, splash, views, xla
 from jaxrl_llm.models.kernels.mask import Mask
 from jaxrl_llm.parallel.compilation import compiler_options
 from tests import tiny
@@ -199,26 +199,21 @@ def test_mosaic_matches_attention_written_out_whole_with_no_race(window):
         assert_attends_closely("mosaic", "bfloat16", 40, window)
 
 
-def packed_layout(q, k, v, *, q_seqlen, kv_seqlen, q_offsets, kv_offsets, scale, mask_type, sliding_window_length):
-    """What JAX documents of cuDNN's packed layout, with NaN in the memory that cuDNN doesn't write."""
-    assert mask_type.name == "PADDING_CAUSAL" and q.shape == k.shape and not q.shape[-1] % 8
-    assert q_offsets.shape == (1, q_seqlen.shape[1] + 1)
-    slot = jnp.arange(q.shape[1])[:, None]
-    queries, keys = (
-        (offsets[:, :-1] <= slot) & (slot < offsets[:, :-1] + lengths)
-        for offsets, lengths in ((q_offsets, q_seqlen), (kv_offsets, kv_seqlen))
-    )
-    mask = (queries @ keys.T) & (slot - slot.T < (sliding_window_length or len(slot)))
-    out = jax.nn.dot_product_attention(q, k, v, mask=mask[None, None], scale=scale, is_causal=True)
-    return jnp.where(queries.any(1)[:, None, None], out, jnp.nan)
-
-
 @pytest.mark.parametrize("window", [0, 7])
-def test_cudnn_is_given_every_sequence_of_the_tree(monkeypatch, window):
-    monkeypatch.setattr(cudnn.cudnn, "dot_product_attention", packed_layout)
+def test_views_hold_every_sequence_of_the_tree(window):
+    def side_by_side(q, k, v, lengths, _):
+        slot = jnp.arange(len(q))[:, None]
+        sequence = (slot >= lengths.cumsum()).sum(1, keepdims=True)
+        mask = (sequence == sequence.T) & (slot - slot.T < (window or len(q)))
+        out = jax.nn.dot_product_attention(q, k, v, mask=mask[None], is_causal=True)
+        return jnp.where(slot[..., None] < lengths.sum(), out, jnp.nan)
+
+    def attend(*rows, **_):
+        return views.by_sequences(side_by_side, 8, *(x[0] for x in rows))[None]
+
     long = [[0] * 60 + [a] * 5 + [b] * 4 for a in (1, 2) for b in (3, 4)]  # one to a view, but for the last
     span_end = forest(long + [[n] * 2 for n in range(1, 19)], 125)[None]
-    assert_attends(functools.partial(packed_attention, kernel="cudnn"), span_end, head=6, window=window)
+    assert_attends(attend, span_end, window=window)
 
 
 @pytest.mark.parametrize("kernel", ["xla", "triton", "ragged"])

@@ -56,6 +56,18 @@ def test_asking_for_a_new_default_is_a_change_like_any_other(change, capsys):
     assert change.partition("=")[0] in capsys.readouterr().err
 
 
+def test_a_run_that_named_cudnn_exports_and_resumes_once_the_key_is_dropped(capsys):
+    written = record("plain")
+    written["config"]["model"]["attention"] = "cudnn"
+    Path("plain/config.json").write_text(json.dumps(written))
+    assert cli.main(["export", "plain/2", "exported"]) == cli.main(["report", "plain"]) == 0
+    assert train("plain", 3, "--config.model.attention=cudnn") == 2
+    assert "model.attention should be one of auto, xla, splash, triton, mosaic, not 'cudnn'" in capsys.readouterr().err
+    assert train("plain", 3) == 0
+    expected = CASES["plain"]["metrics"][0]["grad_norm"]
+    assert tiny.read_lines("plain/metrics.jsonl")[2]["grad_norm"] == pytest.approx(expected, rel=1e-4)
+
+
 def test_without_its_config_file_a_run_names_the_keys_that_resume_it(capsys):
     Path("plain/config.json").unlink()
     assert train("plain", 2) == 2

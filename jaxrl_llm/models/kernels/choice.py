@@ -26,7 +26,6 @@ def unmet_need(attention: str, device: jax.Device, dtype: jnp.dtype, head_dim: i
             "bfloat16 on an NVIDIA GPU from Ampere on, and heads of at most 256",
         ),
         "mosaic": (generation == 9 and head_dim <= 128, "bfloat16 on a Hopper GPU, and heads of at most 128"),
-        "cudnn": (generation >= 9, "bfloat16 on an NVIDIA GPU from Hopper on"),
     }[attention]
     return "" if is_met else need
 

@@ -122,8 +122,6 @@ class _Pass:
         if self.spec.attention in ("triton", "mosaic"):  # the keys' and values' gradients, by query head
             return backward * 2 * self.queries
         sums = (self.queries + backward * 2 * self.keys) * 4 / self.item
-        if self.spec.attention == "cudnn":  # a view's own copies
-            return sums + (1 + backward) * 4 * self.queries
         heads = self.spec.arch.num_heads / self.tensor / self.context
         return sums + (1 + backward) * heads * min(_CHUNK, self.tokens) ** 2 * (4 + self.item)
 
