@@ -21,7 +21,7 @@ from jaxrl_llm.models.lookup import take_rows
 from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.ops import contract
 from jaxrl_llm.models.rope import Rope, Rotation, rotate
-from jaxrl_llm.parallel.mesh import constrain
+from jaxrl_llm.parallel.mesh import constrain, platform
 
 Tokens = Int[Array, "shard token"]
 # (queries, keys, values, the layer's window or 0) -> (output, anything that the caller wants back from each layer)
@@ -71,15 +71,20 @@ class Decoder(nnx.Module):
         rotations, kinds = self.rotations(positions), list(dict.fromkeys(self.arch.layer_kinds))
         mixes = [self._mix(attend, window, rotations[rope]) for window, rope in kinds]
 
+        # With no remat, the backward pass would keep a copy of each layer that is taken by its index.
+        by_index = platform() == "gpu" and self.remat != "none" and not self.offloaded
+
         @functools.partial(jax.checkpoint, policy=REMAT_POLICIES[self.remat], prevent_cse=False)
-        def apply(x: Hidden, inputs: tuple[Layer, Int[Array, ""]]) -> tuple[Hidden, Any]:
+        def apply(x: Hidden, inputs: tuple[Any, Int[Array, ""]]) -> tuple[Hidden, Any]:
             layer, kind = inputs
+            layer = self._layer(layer) if by_index else layer
             layer = jax.device_put(layer, jax.memory.Space.Device) if self.offloaded else layer
             x, kept, routing = layer(x, functools.partial(jax.lax.switch, kind, mixes))
             return x, (kept, count_load(routing, uses) if routing and uses is not None else None)
 
         numbers = np.array([kinds.index(kind) for kind in self.arch.layer_kinds], np.int32)
-        x, (kept, load) = jax.lax.scan(apply, self._scaled(self._embed(tokens)), (self.layers, numbers))
+        layers = jnp.arange(len(numbers)) if by_index else self.layers
+        x, (kept, load) = jax.lax.scan(apply, self._scaled(self._embed(tokens)), (layers, numbers))
         return Decoded(self.norm(x), kept, load)
 
     def rotations(self, positions: Int[Array, "*tokens"]) -> dict[Rope, Rotation]:
@@ -121,6 +126,12 @@ class Decoder(nnx.Module):
             return contract("std,d->st", hidden.astype(jnp.float32), row.astype(jnp.float32))
         logits = self.score(hidden.astype(jnp.float32))
         return logits[..., 0] if logits.shape[-1] == 1 else logits[..., 1] - logits[..., 0]
+
+    def _layer(self, index: Int[Array, ""]) -> Layer:
+        """A GPU adds to a layer's gradient in place only if its index is opaque. With a scan's own it copies it."""
+        index = jax.lax.optimization_barrier(index)
+        take = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+        return jax.tree.map(lambda stack: take(stack, index), self.layers)
 
     def _mix(self, attend: Attend, window: int, rotation: Rotation) -> Mix:
         return lambda q, k, v: attend(rotate(q, rotation, self.arch.query_scale), rotate(k, rotation), v, window)

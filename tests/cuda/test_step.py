@@ -62,6 +62,9 @@ def test_experts_do_the_routed_work_in_little_memory(compiled, gpu):
     assert sum(program.flops(op) * times for op, times in in_layers(program)) == 2 * others
     assert not [op for op, _ in in_layers(program) if op.kind == "while"]
     assert_repeats_cheaply(program, most_sorted=4096 * 128)  # the router's top-k
+    written = [op for op, _ in in_layers(program) if op.kind in ("fusion", "copy", "dynamic-slice")]
+    sizes = collections.Counter(math.prod(shape) for op in written for kind, shape in op.results if kind == "f32")
+    assert (sizes[2 * 128 * 768 * 2048], sizes[128 * 768 * 2048]) == (3, 0)  # sums are added to, and no layer's copied
 
 
 def test_experts_do_the_routed_work_on_a_t4(compiled):

@@ -1,14 +1,17 @@
-"""The gradient that a GPU gets for a lookup of rows, run on the CPU."""
+"""The gradient that a GPU gets for a lookup of rows or of a layer, run on the CPU."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl_llm.models import lookup
+from jaxrl_llm.models import decoder, lookup
 from tests import tiny
 from tests.training.test_grad_fn import make_examples, one_update
 
+wide = functools.partial(pytest.param, marks=pytest.mark.wide)
 RANDOM = np.random.default_rng(0)
 INDICES = {
     "skewed": RANDOM.zipf(1.3, 1000) % 50,
@@ -20,7 +23,8 @@ INDICES = {
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(lookup, "platform", lambda: "gpu")
+    for module in (lookup, decoder):
+        monkeypatch.setattr(module, "platform", lambda: "gpu")
 
 
 @pytest.mark.parametrize("name", INDICES)
@@ -37,14 +41,16 @@ def test_rows_that_share_an_index_are_summed_in_float32(name):
 
 
 @pytest.mark.parametrize(
-    "axes",
+    "options",
     [
-        {"data": 2, "tensor": 2},
-        *(pytest.param(x, marks=pytest.mark.wide) for x in ({}, {"fsdp": 2, "context": 2}, {"data": 2, "fsdp": 2})),
+        {"data": 2, "tensor": 2, "remat": "matmuls"},
+        wide({"fsdp": 2, "context": 2, "remat": "attention"}),
+        wide({"data": 2, "fsdp": 2, "remat": "none"}),
+        wide({"accumulate_dtype": "bfloat16", "remat": "full"}),
     ],
     ids=str,
 )
-def test_the_update_is_that_of_jaxs_own_gradient(model_folder, axes, monkeypatch):
-    change, _ = one_update(model_folder, make_examples(), 512, **axes)
+def test_the_update_is_that_of_jaxs_own_gradient(model_folder, options, monkeypatch):
+    change, _ = one_update(model_folder, make_examples(), 512, **options)
     monkeypatch.undo()
-    assert tiny.relative_error(change, one_update(model_folder, make_examples(), 512)[0]) < 1e-4
+    assert tiny.relative_error(change, one_update(model_folder, make_examples(), 512, **options)[0]) < 1e-4
