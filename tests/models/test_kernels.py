@@ -199,6 +199,32 @@ def test_mosaic_matches_attention_written_out_whole_with_no_race(window):
         assert_attends_closely("mosaic", "bfloat16", 40, window)
 
 
+@pytest.mark.wide
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="needs the GPU interpreter of JAX 0.12.1")
+def test_mosaic_takes_the_stripes_of_a_ring():
+    """A turn at a time, on one device, where the interpreter works."""
+    span_end = np.repeat([500, 330, 500, 0], [140, 190, 170, 12])
+    q, k, v, d_out = (jax.random.normal(jax.random.key(n), (512, 1, 64), jnp.bfloat16) for n in range(4))
+    d_out *= (span_end > 0)[:, None, None]
+    whole = functools.partial(jax.nn.dot_product_attention, mask=visible(span_end)[None])
+    out, backward = jax.vjp(whole, *(x.astype(jnp.float32) for x in (q, k, v)))
+    mask, baseline = Mask.of(jnp.asarray(span_end), None, 0), (d_out * out).sum(-1).T
+
+    # The even queries, against each stripe of keys. The first sees none of the odd ones.
+    turns = [(q[::2], k[n::2], v[n::2], mask.between(0, n, 2)) for n in range(2)]
+    with mosaic.gpu.force_gpu_interpret_mode(mosaic.gpu.InterpretGPUParams()):
+        parts = [mosaic.forward(*turn) for turn in turns]
+        log_total = jnp.logaddexp(parts[0][1], parts[1][1])
+        grads = [mosaic.backward(*turn, d_out[::2], log_total, baseline[:, ::2]) for turn in turns]
+    dq, dk, dv = backward(d_out.at[1::2].set(0).astype(jnp.float32))
+    pairs = [(sum(x * jnp.exp(own - log_total).T[..., None] for x, own in parts)[:250], out[:500:2])]
+    pairs += [
+        (grads[0][0] + grads[1][0], dq[::2]),
+        *((grads[n][i], x[n::2]) for n in range(2) for i, x in ((1, dk), (2, dv))),
+    ]
+    assert all(np.linalg.norm(np.float32(a) - b) < 2e-2 * np.linalg.norm(b) for a, b in pairs)
+
+
 @pytest.mark.parametrize("window", [0, 7])
 def test_views_hold_every_sequence_of_the_tree(window):
     def side_by_side(q, k, v, lengths, _):
