@@ -95,28 +95,35 @@ def make_tokens(args: argparse.Namespace) -> np.ndarray:
     return np.concatenate([prompts, random.integers(vocab, size=(len(prompts), args.new_tokens))], axis=1)
 
 
+def random_model(size: str, dtype: str = "auto", remat: str = "none", attention: str = "auto") -> Any:
+    """On the first device."""
+    import jax
+
+    from jaxrl_llm.models.hf.config import read_architecture
+    from jaxrl_llm.models.model import Model, make_spec
+    from jaxrl_llm.parallel.devices import compute_dtype
+    from jaxrl_llm.parallel.mesh import make_mesh
+
+    mesh = make_mesh(devices=jax.devices()[:1])
+    spec = make_spec(read_architecture(SIZES[size]), mesh, compute_dtype(dtype), remat, attention=attention)
+    return Model(spec, spec.fill(lambda name, x: ("norm" in name) + 0.02 * jax.random.normal(jax.random.key(0), x)))
+
+
 def run_jax(args: argparse.Namespace) -> Figures:
     import jax
     from kernel_times import kernel_times
 
     from jaxrl_llm import TrainState, losses, make_grad_fn
     from jaxrl_llm.data.batch import Example
-    from jaxrl_llm.models.hf.config import read_architecture
-    from jaxrl_llm.models.model import Model, make_spec
-    from jaxrl_llm.parallel.devices import compute_dtype, peak_flops
-    from jaxrl_llm.parallel.mesh import make_mesh
+    from jaxrl_llm.parallel.devices import peak_flops
     from jaxrl_llm.sampling.jax.sampler import JaxSampler
     from jaxrl_llm.sampling.sampler import DrawKey, Request, SamplingParams
     from jaxrl_llm.training import microbatches
     from jaxrl_llm.training.optimizer import make_optimizer, make_schedule
 
     device, tokens = jax.devices()[0], make_tokens(args)
-    mesh, dtype = make_mesh(devices=[device]), compute_dtype(args.dtype)
-    spec = make_spec(read_architecture(SIZES[args.size]), mesh, dtype, args.remat, attention=args.attention)
-    figures = Figures(device.device_kind, str(dtype), peak_flops=peak_flops(dtype))
-    model = Model(
-        spec, spec.fill(lambda name, shape: ("norm" in name) + 0.02 * jax.random.normal(jax.random.key(0), shape))
-    )
+    model = random_model(args.size, args.dtype, args.remat, args.attention)
+    figures = Figures(device.device_kind, str(model.spec.dtype), peak_flops=peak_flops(model.spec.dtype))
 
     def profile(part: str, work: Callable[[], Any]) -> None:
         if not args.profile:

@@ -2,9 +2,9 @@
 
     python benchmarks/gpu.py results
 
-First tests/gpu checks whole runs and the kernels, side by side. Then accelerator.py times each workload with the GPU
-to itself, the most important first. The folder gets results.md, profile.md, log.txt and three traces, as they come.
-The exit status is 1 if anything failed or didn't finish.
+First tests/gpu checks whole runs, the sampler and the kernels, side by side. Then accelerator.py times each workload
+with the GPU to itself, the most important first. The folder gets results.md, profile.md, log.txt and three traces, as
+they come. The exit status is 1 if anything failed or didn't finish.
 """
 
 import argparse
@@ -31,7 +31,7 @@ from accelerator import COLUMNS, Figures, table_row
 
 ROOT = Path(__file__).resolve().parents[1]
 FUSED = "mosaic", "triton"
-CHECKS = "runs", "kernels"  # the files of tests/gpu
+CHECKS = "runs", "sampler", "kernels"  # the files of tests/gpu
 # By name: the size, prompts, replies to each, tokens in a prompt, in a reply and in a micro-batch, and what is timed.
 FLAGS = "size", "prompts", "group-size", "prompt-tokens", "new-tokens", "micro-tokens", "parts"
 WORKLOADS = {

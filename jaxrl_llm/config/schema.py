@@ -247,7 +247,7 @@ SCHEMA = {
     "rollout.ignore_eos": Key(False, "The model's stop tokens don't end a training completion."),
     "rollout.cache_tokens": Key(
         65536,
-        "Tokens in the JAX sampler's KV cache, for each data shard. It holds at least one group, and the others wait.",
+        "The most tokens in the JAX sampler's KV cache, for each data shard. It holds at least one whole sequence.",
         at_least(1),
         may_change=True,
     ),

@@ -73,6 +73,10 @@ class ModelConfig:
             kinds.append((window, rope))
         return kinds
 
+    @property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(rope for _, rope in self.layer_kinds))
+
     def differences(self, expected: "ModelConfig") -> list[str]:
         """In anything that changes a result."""
         ours, theirs = flat(self), flat(expected)

@@ -5,7 +5,7 @@ sampler's KV cache.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -36,6 +36,10 @@ REMAT_POLICIES = {
     "attention": jax.checkpoint_policies.save_only_these_names("attention"),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
+
+
+def rotated(attend: Attend, window: int, rotation: Rotation, query_scale: float) -> Mix:
+    return lambda q, k, v: attend(rotate(q, rotation, query_scale), rotate(k, rotation), v, window)
 
 
 class Decoded(NamedTuple):
@@ -69,7 +73,7 @@ class Decoder(nnx.Module):
     def __call__(self, tokens: Tokens, positions: Tokens, attend: Attend, uses: Tokens | None = None) -> Decoded:
         """One layer is compiled, and scanned. Given how often each token counts, the experts' load is counted too."""
         rotations, kinds = self.rotations(positions), list(dict.fromkeys(self.arch.layer_kinds))
-        mixes = [self._mix(attend, window, rotations[rope]) for window, rope in kinds]
+        mixes = [rotated(attend, window, rotations[rope], self.arch.query_scale) for window, rope in kinds]
 
         # With no remat, the backward pass would keep a copy of each layer that is taken by its index.
         by_index = platform() == "gpu" and self.remat != "none" and not self.offloaded
@@ -88,31 +92,11 @@ class Decoder(nnx.Module):
         return Decoded(self.norm(x), kept, load)
 
     def rotations(self, positions: Int[Array, "*tokens"]) -> dict[Rope, Rotation]:
-        ropes = dict.fromkeys(rope for _, rope in self.arch.layer_kinds)
-        return {rope: rope.rotation(self.arch.head_dim, positions) for rope in ropes}
+        return {rope: rope.rotation(self.arch.head_dim, positions) for rope in self.arch.ropes}
 
-    def unrolled(
-        self,
-        layers: Sequence[Layer],
-        tokens: Tokens,
-        rotations: Mapping[Rope, Rotation],
-        attend: Callable[..., tuple[Heads, Any]],
-        caches: Sequence[Any],
-    ) -> tuple[Hidden, list[Any]]:
-        """The same over separate layers: a scan copies each layer's weights, which would dominate decoding.
-
-        `attend` is an `Attend` that first takes the layer's cache.
-        """
-
-        @functools.partial(jax.jit, static_argnums=0)  # so that it is traced once, and not for every layer
-        def apply(window: int, layer: Layer, x: Hidden, rotation: Rotation, cache: Any) -> tuple[Hidden, Any]:
-            return layer(x, self._mix(functools.partial(attend, cache), window, rotation))[:2]
-
-        x, all_kept = self._scaled(constrain(self.embed_tokens.weight[...][tokens].astype(self.dtype), "batch")), []
-        for layer, cache, (window, rope) in zip(layers, caches, self.arch.layer_kinds, strict=True):
-            x, kept = apply(window, layer, x, rotations[rope], cache)
-            all_kept.append(kept)
-        return self.norm(x), all_kept
+    def embed_few(self, tokens: Tokens) -> Hidden:
+        """For sampling, which has few tokens, and needs no gradient."""
+        return self._scaled(constrain(self.embed_tokens.weight[...][tokens].astype(self.dtype), "batch"))
 
     def head(self) -> Float[Array, "vocab hidden"]:
         return (self.lm_head or self.embed_tokens).weight[...]
@@ -132,9 +116,6 @@ class Decoder(nnx.Module):
         index = jax.lax.optimization_barrier(index)
         take = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
         return jax.tree.map(lambda stack: take(stack, index), self.layers)
-
-    def _mix(self, attend: Attend, window: int, rotation: Rotation) -> Mix:
-        return lambda q, k, v: attend(rotate(q, rotation, self.arch.query_scale), rotate(k, rotation), v, window)
 
     def _scaled(self, embeddings: Hidden) -> Hidden:
         return embeddings * self.arch.embedding_scale  # which is rounded to their type, as in transformers

@@ -12,9 +12,12 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.attention import packed_attention
-from jaxrl_llm.models.kernels.choice import best_attention, unmet_need
+from jaxrl_llm.models.kernels.choice import best_attention, best_paged, unmet_need
 from jaxrl_llm.models.kernels.grouped import Groups
+from jaxrl_llm.models.kernels.paged import PAGE_TOKENS, Segments
 from jaxrl_llm.models.model import ModelSpec
+from jaxrl_llm.models.ops import pad_to_multiple
+from jaxrl_llm.models.paged_attention import Layout, cache_shape, paged_attention
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parallel.compilation import compiler_options
 from jaxrl_llm.parallel.mesh import make_mesh
@@ -43,6 +46,18 @@ def checked(spec: ModelSpec, asked: str) -> ModelSpec:
             logging.getLogger(__name__).warning("%s. Using %s, which is slower.", problem, slower)
             return checked(spec.replace(**{part: slower}), asked)
     return spec
+
+
+def checked_paged_kernel(spec: ModelSpec) -> str:
+    """The sampler's, or XLA if that fails on any host. Every host calls this."""
+    arch, tensor = spec.arch, spec.mesh.shape["tensor"]
+    heads = arch.num_heads // tensor, arch.num_kv_heads // tensor, arch.head_dim
+    if (kernel := best_paged(spec.attention, spec.dtype, heads[1])) != "xla":
+        own = paged_fault(kernel, spec.mesh.local_devices[0], spec.dtype, *heads, bool(arch.window))
+        if fault := next(filter(None, hosts.gather(own)), ""):
+            logging.getLogger(__name__).warning("%s paged attention %s. Using xla, which is slower.", kernel, fault)
+            return "xla"
+    return kernel
 
 
 @functools.cache
@@ -75,7 +90,33 @@ def experts_fault(kernel: str, device: jax.Device, dtype: jnp.dtype, wide: int, 
     return _fault(multiply, kernel, device, dtype, [(len(chosen), hidden), (4, wide, hidden)])
 
 
-def _fault(function: Callable[..., Array], kernel: str, device: jax.Device, dtype: jnp.dtype, shapes: Any) -> str:
+@functools.cache
+def paged_fault(
+    kernel: str, device: jax.Device, dtype: jnp.dtype, heads: int, kv_heads: int, head: int, slides: bool
+) -> str:
+    """A chunk of a prompt, three sequences' single tokens and an idle slot, over shuffled pages."""
+    positions, rows = np.array([98, 99, 100, 101, 0, 16, 300, -1]), np.array([0, 0, 0, 0, 1, 2, 3, 0])
+    slots = np.array([[0, 1, 2, 3], *([n, -1, -1, -1] for n in (4, 5, 6, -1))])
+    segments = Segments(slots, np.array([0, 1, 2, 3, 0]), *np.zeros((2, 5), int))
+    table = np.random.default_rng(0).permutation(4 * 32).reshape(4, 32)
+    layout = jax.tree.map(lambda x: x[None].astype(np.int32), Layout(positions, rows, table, (segments,)))
+
+    def attend(kernel: str, cache: Array, q: Array, k: Array, v: Array) -> Array:
+        cache = pad_to_multiple(cache, cache_shape(kernel, 1, kv_heads, head)[-1], axis=3)
+        return paged_attention(kernel, layout, cache, q, k, v, 70 * slides)[0]
+
+    shapes = [(table.size, PAGE_TOKENS, 2 * kv_heads, head), *((1, 8, n, head) for n in (heads, kv_heads, kv_heads))]
+    return _fault(attend, kernel, device, dtype, shapes, has_gradient=False)
+
+
+def _fault(
+    function: Callable[..., Array],
+    kernel: str,
+    device: jax.Device,
+    dtype: jnp.dtype,
+    shapes: Any,
+    has_gradient: bool = True,
+) -> str:
     """Compares `function(kernel, *inputs)` and its gradients with XLA's, row by row.
 
     On one device, so that a host that fails leaves no other waiting.
@@ -83,6 +124,8 @@ def _fault(function: Callable[..., Array], kernel: str, device: jax.Device, dtyp
 
     def results(kernel: str) -> list[Array]:
         inputs = (jax.random.normal(jax.random.key(seed), shape, dtype) for seed, shape in enumerate(shapes, start=1))
+        if not has_gradient:
+            return [function(kernel, *inputs).astype(jnp.float32)]
         out, backward = jax.vjp(functools.partial(function, kernel), *inputs)
         return [x.astype(jnp.float32) for x in (out, *backward(jax.random.normal(jax.random.key(0), out.shape, dtype)))]
 

@@ -3,7 +3,7 @@
 Activations are [data shard, token, ...].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -61,6 +61,39 @@ class Linear(nnx.Module):
         return Parts(self.weight[...], *others)
 
 
+class Fused(nnx.Module):
+    """One layer's projections of one input, as one product. Each of `shards` devices keeps its own rows of each."""
+
+    def __init__(self, linears: Sequence[Linear], shards: int, embed_axis: str | None) -> None:
+        def joined(arrays: list[Array], *axes: str | None) -> nnx.Param:
+            whole = jnp.concatenate([x.reshape(shards, -1, *x.shape[1:]) for x in arrays], axis=1)
+            return nnx.Param(constrain(whole.reshape(-1, *whole.shape[2:]), "heads", *axes))
+
+        self.sizes, self.shards = tuple(len(linear.weight[...]) // shards for linear in linears), shards
+        self.weight = joined([linear.weight[...] for linear in linears], embed_axis)
+        biases = [linear.bias[...] for linear in linears if linear.bias is not None]
+        self.bias = joined(biases) if biases else None
+
+    def __call__(self, x: Hidden) -> list[Float[Array, "shard token out"]]:
+        y = project(x, self.weight[...]) + (0 if self.bias is None else self.bias[...])
+        parts = jax.lax.split(y.reshape(*x.shape[:2], self.shards, -1), self.sizes, axis=3)
+        return [part.reshape(*x.shape[:2], -1) for part in parts]
+
+
+class _Projecting(nnx.Module):
+    """It begins with several projections of its input."""
+
+    INPUTS: tuple[str, ...]
+
+    def fuse(self, shards: int, embed_axis: str | None) -> None:
+        self.fused = Fused([getattr(self, name) for name in self.INPUTS], shards, embed_axis)
+        for name in self.INPUTS:
+            delattr(self, name)
+
+    def projections(self, x: Hidden) -> list[Float[Array, "shard token out"]]:
+        return self.fused(x) if hasattr(self, "fused") else [getattr(self, name)(x) for name in self.INPUTS]
+
+
 class RMSNorm(nnx.Module):
     def __init__(self, arch: ModelConfig, *shape: int) -> None:
         self.weight = _weight(shape)
@@ -74,7 +107,9 @@ class RMSNorm(nnx.Module):
         return normed.astype(x.dtype) * weight
 
 
-class Attention(nnx.Module):
+class Attention(_Projecting):
+    INPUTS = "q_proj", "k_proj", "v_proj"
+
     def __init__(self, arch: ModelConfig, lora: Lora | None) -> None:
         layers, hidden, self.head_dim = arch.num_layers, arch.hidden_size, arch.head_dim
         queries, keys = arch.num_heads * arch.head_dim, arch.num_kv_heads * arch.head_dim
@@ -97,12 +132,15 @@ class Attention(nnx.Module):
             y = constrain(y.reshape(*x.shape[:2], -1, self.head_dim), "batch", "tokens", "heads")
             return norm(y) if norm and self.qk_norm == "head" else y
 
-        mixed, kept = mix(heads(self.q_proj(x), self.q_norm), heads(self.k_proj(x), self.k_norm), heads(self.v_proj(x)))
+        q, k, v = self.projections(x)
+        mixed, kept = mix(heads(q, self.q_norm), heads(k, self.k_norm), heads(v))
         return self.o_proj(mixed.reshape(*x.shape[:2], -1)), kept
 
 
-class MLP(nnx.Module):
+class MLP(_Projecting):
     """With experts, all of them, stacked on the next axis."""
+
+    INPUTS = "gate_proj", "up_proj"
 
     def __init__(self, arch: ModelConfig, lora: Lora | None) -> None:
         hidden, wide, self.activation = arch.hidden_size, arch.intermediate_size, arch.activation
@@ -117,7 +155,8 @@ class MLP(nnx.Module):
         )
 
     def __call__(self, x: Hidden) -> tuple[Hidden, None]:
-        gated = ACTIVATIONS[self.activation](self.gate_proj(x)) * self.up_proj(x)
+        gate, up = self.projections(x)
+        gated = ACTIVATIONS[self.activation](gate) * up
         return self.down_proj(constrain(gated, "batch", "tokens", "mlp")), None
 
 
@@ -150,3 +189,9 @@ class Layer(nnx.Module):
         x = constrain(x + norms[1](attended), "batch", "tokens")
         fed, routing = self.mlp(norms[2](x))
         return constrain(x + norms[3](fed), "batch", "tokens"), kept, routing
+
+    def fuse(self, shards: int, embed_axis: str | None) -> None:
+        """For decoding, in place, on one layer with no adapter. See `Fused`."""
+        for part in self.self_attn, self.mlp:
+            if isinstance(part, _Projecting):
+                part.fuse(shards, embed_axis)

@@ -1,5 +1,7 @@
 """Moves arrays between the hosts and the mesh. Every host calls these, in the same order."""
 
+import dataclasses
+import math
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +11,27 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrl_llm.parallel import hosts
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A tree of 32-bit integer arrays with one first axis, as one array. Each upload has a cost, however small."""
+
+    numbers: Any
+    structure: Any = dataclasses.field(metadata={"static": True})
+    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: Any) -> "Packed":
+        leaves, structure = jax.tree.flatten(tree)
+        numbers = np.concatenate([x.reshape(len(x), -1).view(np.int32) for x in leaves], axis=1)
+        return cls(numbers, structure, tuple((x.shape, x.dtype) for x in leaves))
+
+    def unpacked(self) -> Any:
+        parts = jax.lax.split(self.numbers, [math.prod(shape[1:]) for shape, _ in self.leaves], axis=1)
+        leaves = (x.reshape(shape).view(dtype) for x, (shape, dtype) in zip(parts, self.leaves, strict=True))
+        return jax.tree.unflatten(self.structure, leaves)
 
 
 def to_devices(tree: Any, layout: NamedSharding) -> Any:

@@ -39,7 +39,7 @@ class EpisodeRunner:
         if not self.envs:
             return self.sampling
         longest = min(self.sampling.max_new_tokens, self.envs.config.turn_tokens or self.sampling.max_new_tokens)
-        return dataclasses.replace(self.sampling, samples=1, max_new_tokens=longest)
+        return dataclasses.replace(self.sampling, samples=1, max_new_tokens=longest, is_turn=True)
 
     def agents(self, prompts: Sequence[Prompt]) -> list[Agent[list[Trajectory]]]:
         """In the order of `prompts`: one for each group, or with environments one for each episode."""

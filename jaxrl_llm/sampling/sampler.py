@@ -38,6 +38,7 @@ class SamplingParams:
     logits_processor: LogitsProcessor | None = None
     stop_ids: tuple[int, ...] = ()
     stop: StopRule | None = None
+    is_turn: bool = False  # of an episode, which asks again whenever its tools have ended
 
     def __post_init__(self) -> None:
         if min(self.samples, self.max_new_tokens) < 1:

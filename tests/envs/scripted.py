@@ -13,7 +13,7 @@ from jaxrl_llm.envs.interface import EnvConfig
 from jaxrl_llm.envs.registry import EnvRegistry
 from jaxrl_llm.rollouts.environments import Environments
 from jaxrl_llm.rollouts.runner import EpisodeRunner
-from jaxrl_llm.sampling.jax.rounds import Rounds
+from jaxrl_llm.sampling.jax.inbox import Inbox
 from jaxrl_llm.sampling.sampler import Completion, SamplingParams, run_agents
 
 START, END = "<|im_start|>", "<|im_end|>"
@@ -61,7 +61,7 @@ class Scripted:
     def run(self, *completions, **row):
         return self.run_all(completions, [row])[0]
 
-    def run_all(self, completions, rows=({},), samples=1, in_rounds=False):
+    def run_all(self, completions, rows=({},), samples=1, by_inbox=False):
         """Every episode gives the same completions. One that is text ends with the stop token; ids are as they are."""
         rows = [self.envs.prepare(make_row(n, f"row {n}", {"prompt": "Go."} | x)) for n, x in enumerate(rows)]
         prompts = [Prompt(row, self._encode(row), row.id) for row in rows]
@@ -75,15 +75,15 @@ class Scripted:
             ids = ids[: request.max_tokens]
             return [Completion(ids, [-1.0] * len(ids), [request.key.turn] * len(ids), "stop")]
 
-        async def by_rounds():
-            rounds = Rounds(agents, concurrency, asyncio.get_running_loop())
-            while requests := await rounds.next():
-                for index, request in enumerate(requests):
-                    rounds.answer(index, await generate(request))
-            return rounds.results()
+        async def through_inbox():
+            inbox = Inbox(agents, concurrency, asyncio.get_running_loop(), in_rounds=False)
+            while requests := await inbox.take(wait=True):
+                for number, request in requests:
+                    inbox.answer(number, await generate(request))
+            return inbox.results()
 
         bound = [functools.partial(agent, generate) for agent in agents]
-        return runner.episodes(prompts, asyncio.run(by_rounds() if in_rounds else run_agents(bound, concurrency)))
+        return runner.episodes(prompts, asyncio.run(through_inbox() if by_inbox else run_agents(bound, concurrency)))
 
 
 def observations(episode):

@@ -10,15 +10,15 @@ import time
 import pytest
 
 from jaxrl_llm.errors import EpisodeError, UserError
-from jaxrl_llm.sampling.jax.rounds import Rounds
+from jaxrl_llm.sampling.jax.inbox import Inbox
 from tests.envs.scripted import Scripted, call, observations
 
-both_ways = pytest.mark.parametrize("in_rounds", [False, True], ids=["freely", "in rounds"])
+both_ways = pytest.mark.parametrize("by_inbox", [False, True], ids=["as with vLLM", "as with JAX"])
 
 
 @both_ways
 @pytest.mark.parametrize("kind", ["sync", "async"])
-def test_256_episodes_are_in_their_tool_at_once(kind, in_rounds):
+def test_256_episodes_are_in_their_tool_at_once(kind, by_inbox):
     """Each call returns only when all have begun."""
     threads, tasks = threading.Barrier(256), asyncio.Barrier(256)
 
@@ -29,12 +29,12 @@ def test_256_episodes_are_in_their_tool_at_once(kind, in_rounds):
         return await asyncio.wait_for(tasks.wait(), 30)
 
     script = Scripted(tools={"meet": meet if kind == "sync" else meet_async})
-    episodes = script.run_all([call("meet"), "done"], [{}] * 32, 8, in_rounds)
+    episodes = script.run_all([call("meet"), "done"], [{}] * 32, 8, by_inbox)
     assert sorted(int(observations(episode)[0]) for episode in episodes) == list(range(256))
 
 
 @both_ways
-def test_no_more_than_the_concurrency_are_open_and_all_are_closed(in_rounds):
+def test_no_more_than_the_concurrency_are_open_and_all_are_closed(by_inbox):
     opened, counts = set(), []
 
     class Held:
@@ -49,7 +49,7 @@ def test_no_more_than_the_concurrency_are_open_and_all_are_closed(in_rounds):
         def close(self):
             opened.remove(self)
 
-    episodes = Scripted(Held, concurrency=3, max_turns=2).run_all(["a", "b"], [{}] * 2, 4, in_rounds)
+    episodes = Scripted(Held, concurrency=3, max_turns=2).run_all(["a", "b"], [{}] * 2, 4, by_inbox)
     assert (len(episodes), len(counts), max(counts), opened) == (8, 8, 3, set())
 
 
@@ -62,12 +62,12 @@ def test_what_a_round_holds_does_not_depend_on_timing():
 
     async def all_rounds():
         agents = [functools.partial(agent, number, turns) for number, turns in enumerate([3, 1, 0, 2, 1, 2])]
-        rounds, seen = Rounds(agents, 3, asyncio.get_running_loop()), []
-        while requests := await rounds.next():
-            seen.append(requests)
-            for index, (number, _) in enumerate(requests):
-                rounds.answer(index, [number])
-        return seen, rounds.results()
+        inbox, seen = Inbox(agents, 3, asyncio.get_running_loop(), in_rounds=True), []
+        while asked := await inbox.take(wait=True):
+            seen.append([request for _, request in asked])
+            for number, _ in asked:
+                inbox.answer(number, [number])
+        return seen, inbox.results()
 
     expected = [[(0, 0), (1, 0), (3, 0)], [(0, 1), (3, 1), (4, 0)], [(0, 2), (5, 0)], [(5, 1)]]
     for _ in range(5):
@@ -193,9 +193,9 @@ def test_an_episode_that_cant_begin_ends_as_a_failure(faulty, fault):
         ("wordy", EpisodeError, "data.max_prompt_tokens is 500"),
     ],
 )
-def test_an_environment_that_always_fails_stops_the_batch_with_the_cause(faulty, fault, error, cause, in_rounds):
+def test_an_environment_that_always_fails_stops_the_batch_with_the_cause(faulty, fault, error, cause, by_inbox):
     with pytest.raises(error, match=rf"(?s)(?=.*{cause})(?=.*failed in [5-8] of a batch's 8 episodes)"):
-        Scripted(faulty, timeout_seconds=0.5).run_all(["a"] * 8, [{"fault": fault}] * 2, 4, in_rounds)
+        Scripted(faulty, timeout_seconds=0.5).run_all(["a"] * 8, [{"fault": fault}] * 2, 4, by_inbox)
 
 
 def test_an_environment_is_closed_after_its_reset_when_the_batch_stops_during_it():

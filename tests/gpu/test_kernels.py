@@ -14,6 +14,7 @@ from jaxrl_llm.models.head import Draws, logprobs_and_entropy
 from jaxrl_llm.models.kernels.choice import best_experts, unmet_need
 from jaxrl_llm.models.lookup import take_rows
 from tests.models.test_kernels import assert_close, forest, visible
+from tests.models.test_paged_attention import assert_attends, make_layout
 
 SCALE = 1 if jax.default_backend() == "cpu" else 16
 FUSED = "mosaic", "triton"
@@ -106,3 +107,20 @@ def test_head(dtype):
         return jnp.stack(logprobs_and_entropy(x / 8, weight, Draws(targets, 0.7), jnp.int32(tokens)))
 
     assert_close(chunked, whole, dtype, (1, tokens, hidden), (vocab, hidden))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "kind", "width", "heads", "kv_heads", "head", "window"),
+    [
+        ("triton", "bfloat16", "groups", 1, 16, 8, 128, 0),
+        ("triton", "bfloat16", "chunks", 32, 16, 8, 128, 0),
+        ("triton", "bfloat16", "chunks", 4, 14, 2, 64, 0),
+        ("triton", "bfloat16", "groups", 1, 4, 4, 96, 19),
+        ("triton", "bfloat16", "chunks", 16, 4, 1, 256, 33),
+        *(("xla", dtype, "groups", 1, 14, 2, 64, 19) for dtype in DTYPES),
+    ],
+)
+def test_paged_attention(kernel, dtype, kind, width, heads, kv_heads, head, window):
+    if need := unmet_need(kernel, jax.devices()[0], jnp.dtype(dtype), head):
+        pytest.skip(f"needs {need}")
+    assert_attends(kernel, dtype, make_layout(kind, SCALE, width), heads, kv_heads, head, window * SCALE)

@@ -58,7 +58,7 @@ def test_the_gpu_command_needs_only_its_wheels(tmp_path):
     assert (results / "results.md").read_text() in printed and "transformers 5.17.0" in printed
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in printed.splitlines() if line.startswith("| ")]
     ran = {name: cells for name, *cells in rows[1:] if not cells[0].startswith("needs")}
-    checks = [ran.pop(f"Check {name}")[0] for name in ("kernels", "runs")]
+    checks = [ran.pop(f"Check {name}")[0] for name in ("kernels", "sampler", "runs")]
     assert all(re.fullmatch(r"ok(, \d+ (passed|skipped))+", x) and "passed" in x for x in checks), checks
     assert len(ran) == 7 and all(float(cells[2] or cells[5]) > 0 for cells in ran.values())
     norms = [float(ran[f"`train`, jaxrl_llm with {kernel}"][-1]) for kernel in ("xla", "triton")]

@@ -73,5 +73,10 @@ def test_episodes(table, model_folder):
     assert {name: figures[0] for name, figures in rows} == {"function": "256", "coroutine": "256", "sandbox": "256"}
 
 
+def test_sampler(table):
+    rows = dict(table("sampler.py", "--size=tiny", "--sequences=16", "--longest=100", "--tool-seconds=1"))
+    assert list(rows) == ["lengths", "turns", "tools"] and float(rows["tools"][0]) > float(rows["tools"][-1]) >= 1
+
+
 def test_memory(table, model_folder):
     assert counts(table("memory.py", f"--model={model_folder}")) == [3] * 4

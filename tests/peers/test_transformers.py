@@ -11,6 +11,7 @@ from jaxrl_llm.models import head
 from jaxrl_llm.models.attention import packed_attention
 from jaxrl_llm.models.export import export
 from jaxrl_llm.models.hf.pretrained import open_pretrained
+from jaxrl_llm.sampling.jax import scheduler
 from jaxrl_llm.sampling.jax.sampler import JaxSampler
 from jaxrl_llm.sampling.sampler import DrawKey, Request, SamplingParams
 from tests import tiny
@@ -48,6 +49,25 @@ def test_logits_match_and_the_export_loads_whole(family, tmp_path):
     assert abs(our_logits(model, ids) - expected).max() < 1e-4
     export(model, model.source.tokenizer, tmp_path / "export", dtype="float32", max_file_bytes=40_000)
     np.testing.assert_array_equal(their_logits(tmp_path / "export", ids), expected)
+
+
+@pytest.mark.parametrize("family", reference.FAMILIES)
+def test_greedy_output_is_the_same(family, tmp_path, monkeypatch):
+    """From prompts that share a start, in a cache so small that a sequence has to give way."""
+    folder, start = reference.write_model(tmp_path, family), np.random.default_rng(0).integers(0, 64, 150).tolist()
+    prompts, model = [start[:5], [*start[:20], 1], start[:33], start], tiny.load(folder, tensor=2)
+    monkeypatch.setattr(scheduler, "_HEADROOM", 0)
+    sampler = JaxSampler(model, cache_tokens=1)
+    sampler.update_weights(model, 0)
+    requests = [Request(prompt, DrawKey(0, 0, 0)) for prompt in prompts]
+    groups = sampler.generate(requests, SamplingParams(samples=2, max_new_tokens=42, temperature=0.0))
+    assert sampler.counts["preemptions"]
+    theirs = reference.load(folder)
+    theirs.generation_config.eos_token_id = None
+    for prompt, group in zip(prompts, groups, strict=True):
+        ids = torch.tensor([prompt])
+        expected = theirs.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=42, do_sample=False)
+        assert [completion.ids for completion in group] == [expected[0, len(prompt) :].tolist()] * 2
 
 
 def test_the_older_spelling_of_rope_scaling(tmp_path):

@@ -192,13 +192,12 @@ def test_each_function_compiles_once_for_each_shape(config, caplog):
         fit(config, train_data=rows, eval_data=rows[:11])
     counts = Counter(re.findall(r"Compiling jit\((\w+)\)", caplog.text))
     assert counts["_updated"] == 1 and 1 <= counts["accumulate"] <= 2 and 1 <= counts["score"] <= 2  # two buckets
-    # Training and evaluation, and for prefill the three sizes that four packed prompts can have.
-    assert counts["decode"] == 2 and 2 <= counts["prefill_prompts"] <= 2 * 3
+    assert counts["decode"] == 2 and counts["prefill"] == 1  # for training and for evaluation, with one size of cache
 
 
 @pytest.mark.wide
 @pytest.mark.parametrize(
-    "failing", ["jaxrl_llm.training.grad_fn.combine", "jaxrl_llm.sampling.jax.scheduler.Completion"]
+    "failing", ["jaxrl_llm.training.grad_fn.combine", "jaxrl_llm.sampling.jax.engine.as_completion"]
 )
 def test_fit_frees_its_memory_even_while_a_traceback_is_held(config, monkeypatch, failing):
     def alive():

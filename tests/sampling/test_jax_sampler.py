@@ -1,10 +1,13 @@
+import asyncio
 import dataclasses
+import functools
+import random
 
+import jax
 import numpy as np
 import pytest
 
-from jaxrl_llm import UserError, interrupts, load_model
-from jaxrl_llm.sampling.jax import sampler as jax_sampler
+from jaxrl_llm import Example, UserError, interrupts, load_model, logprobs
 from jaxrl_llm.sampling.jax import scheduler
 from jaxrl_llm.sampling.jax.sampler import JaxSampler
 from jaxrl_llm.sampling.sampler import DrawKey, Request, SamplingParams
@@ -78,78 +81,120 @@ def test_a_completion_ends_at_its_first_stop_and_is_truncated_only_without_one(p
     assert kinds == {(1, "stop"), (2, "stop"), (3, "stop"), (3, "length")}
 
 
-def test_decoding_exits_early_and_goes_on_across_checks(plain, monkeypatch):
-    long = dataclasses.replace(SAMPLING, max_new_tokens=400)
-    expected, checks = ids(plain.generate(REQUESTS, long)), []
-    monkeypatch.setattr(jax_sampler, "_TOKENS_BETWEEN_CHECKS", 1)
+def test_decoding_exits_early_and_can_be_interrupted(plain):
+    checks = []
     with interrupts.checked_by(lambda: checks.append(1)):
-        assert ids(plain.generate(REQUESTS, long)) == expected
-    assert len(checks) + 1 == max(len(completion) for group in expected for completion in group) < 200
+        groups = ids(plain.generate(REQUESTS, dataclasses.replace(SAMPLING, max_new_tokens=400)))
+    longest = max(len(completion) for group in groups for completion in group)
+    assert longest / 16 <= len(checks) <= 2 + longest / 16 and 16 < longest < 200
 
 
-def watch(made, monkeypatch):
-    """Each call's sequences, as they go in."""
-    seen, decode = [], made._decode
-    monkeypatch.setattr(
-        made, "_decode", lambda *args: seen.append(np.array(args[2].sequences.is_live)) or decode(*args)
-    )
-    return seen
+def assert_trainer_agrees(model, requests, groups):
+    pairs = [(list(request.prompt_ids), x) for request, group in zip(requests, groups, strict=True) for x in group]
+    examples = [Example(prompt + x.ids, np.arange(len(prompt + x.ids)) >= len(prompt)) for prompt, x in pairs]
+    expected = np.concatenate(logprobs(model, examples))
+    np.testing.assert_allclose(np.concatenate([x.logprobs for _, x in pairs]), expected, atol=2e-5)
 
 
-def assert_same_completions(ours, expected):
-    assert ids(ours) == ids(expected)
-    flat = ([x for group in groups for completion in group for x in completion.logprobs] for groups in (ours, expected))
-    np.testing.assert_allclose(*flat, atol=1e-5)
+SYSTEM = np.random.default_rng(0).integers(3, 50, 300).tolist()
+# They part before, at and after the ends of pages. The last takes several batches.
+BRANCHES = [[*SYSTEM[:n], 50, n % 50] for n in (13, 14, 15, 16, 30, 40, 40)] + [SYSTEM[:16], SYSTEM[:17], SYSTEM]
+SLIDING = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 21}
 
 
-def test_a_large_set_keeps_a_batch_full_that_fits_the_cache(model_folder, plain, monkeypatch):
-    """Completions outlast a turn of the rings, beside others that began later."""
-    monkeypatch.setattr(jax_sampler, "_TOKENS_BETWEEN_CHECKS", 2)
-    requests = [Request(PROMPTS[n % 5], DrawKey(0, 0, n)) for n in range(60)]
-    one, small = dataclasses.replace(SAMPLING, samples=1, max_new_tokens=24), sampler(model_folder, cache_tokens=400)
-    seen, ended = watch(small, monkeypatch), []
-    groups = small.generate(requests, one, lambda number, group: ended.append((number, group)))
-    assert_same_completions(groups, plain.generate(requests, one))
-    assert sorted(ended) == list(enumerate(groups))
-    assert {sequences.shape for sequences in seen} == {(1, 4, 1)} and np.mean(seen[:-12]) > 0.9
+@pytest.mark.parametrize(
+    ("changes", "options"),
+    [
+        ({}, {}),
+        (SLIDING, {"cache_tokens": 1}),
+        pytest.param({}, {"cache_tokens": 1}, marks=pytest.mark.wide),
+        (SLIDING, {"cache_tokens": 1, "fsdp": 2, "tensor": 2}),
+        pytest.param(SLIDING, {"attention": "triton", "cache_tokens": 1}, marks=pytest.mark.wide),
+    ],
+    ids=["plain", "sliding and preempted", "preempted", "sharded", "triton"],
+)
+def test_logprobs_are_the_trainers(tmp_path, changes, options):
+    """Across the ends of pages, shared prefixes, preemption and a change of the weights."""
+    axes = {name: size for name, size in options.items() if name in ("fsdp", "tensor")}
+    model = tiny.load(tiny.write_model(tmp_path, **changes), **axes)
+    shape = dataclasses.replace(model, spec=model.spec.replace(attention=options.get("attention", "xla")))
+    made = JaxSampler(shape, cache_tokens=options.get("cache_tokens", 16384))
+    requests = [Request(prompt, DrawKey(0, 0, n)) for n, prompt in enumerate(BRANCHES)]
+    for version, weights in enumerate([model, jax.tree.map(lambda x: 1.3 * x, model)]):
+        made.update_weights(weights, version)
+        groups = made.generate(requests, SamplingParams(samples=3, max_new_tokens=70))
+        assert_trainer_agrees(weights, requests, groups)
+        assert {x.policy_versions[-1] for group in groups for x in group} == {version}
+    assert bool(made.counts["preemptions"]) == ("cache_tokens" in options)
 
 
-@pytest.mark.parametrize("axes", [{}, pytest.param({"fsdp": 2, "tensor": 2}, marks=pytest.mark.wide)], ids=str)
-def test_the_batch_shrinks_as_its_completions_end(model_folder, plain, monkeypatch, axes):
-    long = dataclasses.replace(SAMPLING, samples=6, max_new_tokens=200)
-    monkeypatch.setattr(scheduler, "_FEWEST_SEQUENCES", 1000)
-    expected = plain.generate(REQUESTS, long)
-    monkeypatch.setattr(scheduler, "_FEWEST_SEQUENCES", 2)
-    monkeypatch.setattr(jax_sampler, "_TOKENS_BETWEEN_CHECKS", 6)
-    seen = watch(made := sampler(model_folder, **axes), monkeypatch)
-    assert_same_completions(made.generate(REQUESTS, long), expected)
-    sizes = [sequences[0].size for sequences in seen]
-    assert sizes == sorted(sizes, reverse=True) and len(set(sizes)) > 2 and sizes[-1] <= 3
+TURN = SamplingParams(samples=1, max_new_tokens=80, stop_ids=(tiny.EOS,), is_turn=True)
 
 
-@pytest.mark.parametrize("axes", [{}, pytest.param({"fsdp": 2}, marks=pytest.mark.wide)], ids=str)
-def test_long_prompts_are_read_a_few_at_a_time_and_decoded_together(model_folder, plain, monkeypatch, axes):
-    requests = [Request([n + 3] * 30, DrawKey(0, 0, n)) for n in range(10)]
-    expected, made = plain.generate(requests, SAMPLING), sampler(model_folder, **axes)
-    monkeypatch.setattr(scheduler, "_PREFILL_TOKENS", 64)
-    seen, sizes, prefill = watch(made, monkeypatch), [], made._prefill
-    monkeypatch.setattr(made, "_prefill", lambda *args: sizes.append(args[1].tokens.shape[1]) or prefill(*args))
-    assert_same_completions(made.generate(requests, SAMPLING), expected)
-    assert sizes == [64] * (3 if axes else 5) and len(seen) == 1
+async def episode(number, turns, tool, generate):
+    context, asked, completions = SYSTEM[: 20 + number // 4], [], []
+    for turn in range(turns):
+        asked.append(Request(context, DrawKey(0, 0, number // 4, turn, number % 4)))
+        completions.append(await generate(asked[-1]))
+        await tool(number, turn)
+        context = context + completions[-1][0].ids + SYSTEM[turn : turn + 1 + 7 * (turn % 3)]
+    return asked, completions
 
 
-def test_a_refill_of_several_prefills_leaves_no_slot_empty(monkeypatch):
-    monkeypatch.setattr(scheduler, "_PREFILL_TOKENS", 128)
-    requests = [Request([n + 3] * 30, DrawKey(0, 0, n)) for n in range(20)]
-    refill = scheduler.Scheduler(requests, SAMPLING, shape=(1, 10, 4), length=64).refill()
-    assert [np.count_nonzero(starts.limits) for _, starts in refill] == [4, 4, 2]
+def episodes(made, count, turns, tool):
+    return made.run([functools.partial(episode, number, turns, tool) for number in range(count)], TURN).result()
 
 
-@pytest.mark.parametrize(("count", "size"), [(20, 1024), (32, 1024), (33, 1536), (48, 1536), (49, 2048), (65, 3072)])
-def test_a_large_prefill_is_padded_by_less_than_a_half(count, size):
-    requests = [Request([n + 3] * 32, DrawKey(0, 0, n)) for n in range(count)]
-    [(prompts, _)] = scheduler.Scheduler(requests, SAMPLING, shape=(1, count, 4), length=64).refill()
-    assert prompts.tokens.shape == (1, size)
+async def at_once(number, turn):
+    pass
+
+
+async def at_random(number, turn):
+    await asyncio.sleep(random.random() / 20)
+
+
+@pytest.mark.parametrize("axes", [{}, pytest.param({"data": 2, "tensor": 2}, marks=pytest.mark.wide)], ids=str)
+def test_neither_timing_nor_preemption_changes_a_bit_of_an_episode(model_folder, monkeypatch, axes):
+    """The first has room for all, and finds that its episodes are longer than it was told."""
+    roomy, tight = sampler(model_folder, **axes), sampler(model_folder, cache_tokens=1, **axes)
+    tight.open(300)
+    monkeypatch.setattr(scheduler, "_HEADROOM", 0)  # so that more begin than can go on
+    expected = episodes(roomy, 12, 3, at_once)
+    assert episodes(roomy, 12, 3, at_random) == expected == episodes(tight, 12, 3, at_random)
+    assert tight.counts["preemptions"]
+    requests, groups = ([x for found in expected for x in found[side]] for side in (0, 1))
+    assert_trainer_agrees(tiny.load(model_folder), requests, groups)
+
+
+def test_episodes_of_30_turns_compute_each_token_once(model_folder):
+    made = sampler(model_folder)
+    made.open(3000)
+    found = episodes(made, 8, 30, at_once)
+    tokens = sum(len(asked[-1].prompt_ids) + len(completions[-1][0].ids) for asked, completions in found)
+    assert tokens > 8 * 500 and 0.9 * tokens < made.counts["computed"] <= tokens
+
+
+def test_a_slow_tool_holds_up_only_its_own_episode(plain):
+    """The first episode's first call lasts until all the others have made their last."""
+    done, released = set(), asyncio.Event()
+
+    async def tool(number, turn):
+        if (number, turn) == (0, 0):
+            await asyncio.wait_for(released.wait(), 60)
+        if turn == 5:
+            done.add(number)
+        if len(done) == 11:
+            released.set()
+
+    assert [len(asked) for asked, _ in episodes(plain, 12, 6, tool)] == [6] * 12
+
+
+def test_a_stop_string_saves_the_decoding_after_it(model_folder):
+    made = sampler(model_folder)
+    rule = type("AfterThree", (), {"__call__": lambda self, ids, checked: 3 * (len(ids) >= 3)})()
+    groups = made.generate(REQUESTS, SamplingParams(samples=4, max_new_tokens=400, stop=rule))
+    assert {(len(x.ids), x.finish_reason) for group in groups for x in group} == {(3, "stop")}
+    assert made.counts["computed"] <= sum(map(len, PROMPTS)) + 20 * 16
 
 
 def test_each_request_stops_at_its_own_limit(plain):

@@ -116,23 +116,23 @@ def test_sizes_worked_by_hand(report):
 
 
 @pytest.mark.parametrize(
-    ("changes", "slots", "tokens_each", "sequences"),
+    ("changes", "pages"),
     [
-        ({}, 4, 256 + 8 * 100, 32),
-        ({"data__held_out": 0.1, "eval__max_rows": 30}, 30, 256 + 100, 32),
-        ({"data__eval": "a.jsonl,b.jsonl", "eval__max_rows": 30}, 60, 256 + 100, 60),
-        ({"env__tools": "python", "env__turn_tokens": 50}, 32, 512 + 50, 32),
-        ({"data__held_out": 20, "eval__max_rows": 0}, 20, 256 + 100, 32),
-        # At their longest one episode fits the cache, with 33,024 tokens. Earlier, 15 do.
-        ({"env__tools": "python", "env__turn_tokens": 256, "rollout__max_new_tokens": 16384}, 15, 4096 + 256, 32),
-        ({"data__max_prompt_tokens": 16385, "batch__size": 3}, 3, 16384 + 8 * 100, 24),
+        # 300 tokens round up to 384, which leaves 18 pages for a prompt. A completion has 7, and 3 to spare.
+        ({}, 4 * (18 + 8 * 10)),
+        ({"data__held_out": 0.1, "eval__max_rows": 30}, 32 * (18 + 10)),
+        ({"data__eval": "a.jsonl,b.jsonl", "eval__max_rows": 30}, 64 * (18 + 10)),
+        ({"env__tools": "python", "env__turn_tokens": 50}, 32 * (21 + 7)),
+        ({"data__held_out": 20, "eval__max_rows": 0}, 24 * (18 + 10)),
+        ({"env__tools": "python", "env__turn_tokens": 256, "rollout__max_new_tokens": 16384}, 65536 // 16),
+        ({"data__max_prompt_tokens": 16000, "rollout__cache_tokens": 1}, 16384 // 16),
     ],
 )
-def test_the_samplers_cache_is_that_of_its_largest_batch(report, changes, slots, tokens_each, sequences):
+def test_the_samplers_cache_is_that_of_its_largest_batch(report, changes, pages):
     sizes = {"batch__size": 4, "rollout__group_size": 8, "rollout__max_new_tokens": 100, "data__max_prompt_tokens": 200}
-    sizes |= {"batch__micro_tokens": 32768}
-    found = report("grpo", "h100:1", data__train="mine.jsonl", rollout__cache_tokens=65536, **sizes | changes)
-    assert found["parts"]["KV cache"] == slots * tokens_each * 147_456 + sequences * 151_936 * 8
+    sizes |= {"batch__micro_tokens": 32768, "rollout__cache_tokens": 65536}
+    found = report("grpo", "h100:1", data__train="mine.jsonl", **sizes | changes)
+    assert found["parts"]["KV cache"] == pages * 16 * 147_456
 
 
 def test_the_sizes_are_those_of_the_rows_or_are_said_to_be_assumed(plan, report, tmp_path):

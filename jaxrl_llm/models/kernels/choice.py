@@ -16,6 +16,14 @@ def best_experts(device: jax.Device, dtype: jnp.dtype) -> str:
     return "ragged" if device.platform == "tpu" else "triton" if _generation(device, dtype) >= 8 else "xla"
 
 
+def best_paged(attention: str, dtype: jnp.dtype, kv_heads: int) -> str:
+    """The sampler's kernel that goes with the trainer's. `kv_heads` are one device's."""
+    if attention == "splash":
+        words = kv_heads * dtype.itemsize // 2  # of 32 bits, for a number of each key head and value head
+        return "tpu" if words in (1, 2, 4) or words % 8 == 0 else "xla"
+    return "xla" if attention == "xla" else "triton"
+
+
 def unmet_need(attention: str, device: jax.Device, dtype: jnp.dtype, head_dim: int) -> str:
     generation, is_interpreted = _generation(device, dtype), device.platform == "cpu"
     is_met, need = {

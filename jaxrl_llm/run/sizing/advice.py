@@ -59,8 +59,7 @@ def _ladders(config: FrozenConfigDict, longest: int) -> Iterator[list[Change]]:
     yield [{"model.remat": remat} for remat in heavier]
     yield [{"batch.micro_tokens": size} for size in _halvings(config.batch.micro_tokens, max(longest, _SHORTEST_ROW))]
     if is_online and rollout.backend == "jax":
-        group = rollout.group_size * rollout.max_new_tokens
-        yield [{"rollout.cache_tokens": size} for size in _halvings(rollout.cache_tokens, group)]
+        yield [{"rollout.cache_tokens": size} for size in _halvings(rollout.cache_tokens, longest)]
         yield [{"rollout.gather_weights": False}] * rollout.gather_weights
     yield [{"reference.cache": "reference_cache"}] * (not is_online and not config.reference.cache)
     sharded = {"mesh.data": 1, "mesh.fsdp": -1}

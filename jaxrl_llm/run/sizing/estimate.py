@@ -1,5 +1,6 @@
 """A device's memory by formula: the arrays that each phase of a step has to hold at its fullest moment."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,12 +8,15 @@ from ml_collections import FrozenConfigDict
 
 from jaxrl_llm.config.schema import USUAL_MICRO_TOKENS
 from jaxrl_llm.models.gather import cut
+from jaxrl_llm.models.kernels.choice import best_paged
 from jaxrl_llm.models.model import Model, ModelSpec
+from jaxrl_llm.models.paged_attention import cache_shape
 from jaxrl_llm.parallel.mesh import shards, without_context, without_fsdp
 from jaxrl_llm.run.parts.build import Sizes
 from jaxrl_llm.run.parts.datasets import most_held_out_rows
 from jaxrl_llm.run.sizing.memory import StepMemory, held_in, shard_bytes
-from jaxrl_llm.sampling.jax.scheduler import prefill_tokens, prompt_room, slots_to_hold
+from jaxrl_llm.sampling.jax.sizes import choose_sizes
+from jaxrl_llm.sampling.sampler import SamplingParams
 
 _CHUNK = 1024  # tokens: of the head, and of the XLA kernel's blocks
 
@@ -49,7 +53,7 @@ def estimate_passes(memory: StepMemory, sizes: Sizes) -> Estimate:
         for role, model in models.items()
     }
     policy, teacher, critic = passes["policy"], passes.get("teacher"), passes.pop("critic", None)
-    head = policy.head(backward=True) + (teacher.head() if teacher else 0)
+    head = policy.head(backward=True, truncates=memory.truncates) + (teacher.head() if teacher else 0)
     layer = max(policy.layer(backward=True), teacher.layer() if teacher else 0)
     phases = {
         "scoring": memory.resident() + max(max(each.layer(), each.head()) for each in passes.values()),
@@ -81,6 +85,7 @@ class _Pass:
         # Each of a token's experts gets a copy of it, on every device of `expert`, since all might be that device's.
         experts, copies = shards(mesh, "experts"), arch.experts.active * shards(mesh, "experts") if arch.experts else 0
         self.wide, self.routed = self.wide * (copies or 1), self.hidden * copies
+        self.activations = 4 * self.hidden + 2 * self.queries + 2 * self.keys + 3 * self.wide + 3 * self.routed
         stacks = {name: leaf for name, leaf in spec.plain.abstract.items() if name.startswith("layers.")}
         self.gathered = sum(leaf.size / (experts if leaf.ndim > 3 else 1) for leaf in stacks.values())
         self.gathered *= self.item / arch.num_layers / self.tensor
@@ -100,19 +105,18 @@ class _Pass:
 
     def layer(self, backward: bool = False) -> float:
         """Its gathered weights, and each matmul's input and result. A backward pass has their gradients too."""
-        activations = 4 * self.hidden + 2 * self.queries + 2 * self.keys + 3 * self.wide + 3 * self.routed
         lora = self.spec.lora  # its merged weights pass through float32, and so do dequantised ones
         merging = (1 + bool(lora.base_bits)) * self.gathered * 4 / self.item if lora else 0
-        working = self.gathered + activations
+        working = self.gathered + self.activations
         return self.cast + merging + (1 + backward) * working + self._attention(backward)
 
-    def head(self, backward: bool = False) -> float:
+    def head(self, backward: bool = False, truncates: bool = False) -> float:
         """Its gathered weight, a chunk's logits, and the hidden states before and after the scored ones are picked."""
         arch, states = self.spec.arch, (1 + backward) * 2 * self.hidden
         if arch.scorer:
             return states
         rows = arch.vocab_size / (1 if arch.vocab_size % self.tensor else self.tensor) / self.context
-        logits = min(_CHUNK, self.tokens) * rows * (4 + backward * self.item)
+        logits = min(_CHUNK, self.tokens) * rows * (4 + backward * self.item + truncates * 8)
         gradient = 2 * 4 * backward * (not self.spec.lora)  # each device's own sum, and the sum over devices
         return self.cast + states + logits + rows * arch.hidden_size * (self.item + gradient)
 
@@ -127,34 +131,30 @@ class _Pass:
 
 
 def _sampler(config: FrozenConfigDict, model: Model) -> dict[str, float]:
-    spec, rollout = model.spec, config.rollout
+    spec, rollout = model.spec.replace(mesh=without_context(model.spec.mesh)), config.rollout
     arch, tensor = spec.arch, shards(spec.mesh, "heads")
     layout = without_fsdp if rollout.gather_weights else lambda same: same
     weights = [leaf.update(dtype=spec.dtype, sharding=layout(leaf.sharding)) for leaf in spec.plain.abstract.values()]
-    tokens = packed = sequences = 0
-    for slots, length, samples, new in _sampler_batches(config, spec.mesh.size // tensor):
-        tokens, sequences = max(tokens, slots * (length + samples * new)), max(sequences, slots * samples)
-        packed = max(packed, prefill_tokens(slots, length))
-    logits = sequences * arch.vocab_size * 4 * 2  # and the noise that draws from them
-    prefill = _Pass(Model(spec.replace(mesh=without_context(spec.mesh)), model.params), packed)
+    sizes = [choose_sizes(spec, rollout.cache_tokens, *call) for call in _sampler_calls(config)]
+    kernel = best_paged(spec.attention, spec.dtype, arch.num_kv_heads // tensor)
+    cache = cache_shape(kernel, max(x.pages for x in sizes), arch.num_kv_heads // tensor, arch.head_dim)
+    logits = max(x.decode[0].slots for x in sizes) * arch.vocab_size * 4 * 2 / tensor  # and their exponentials
+    layer = _Pass(Model(spec, model.params), max((x.prefill or x.decode[0]).slots for x in sizes))
     return {
         "sampler's weights": shard_bytes(weights),
-        "KV cache": (tokens * cache_bytes_per_token(spec) + logits) / tensor,
-        "prefill": packed * cache_bytes_per_token(spec) / tensor + prefill.layer(),
+        "KV cache": arch.num_layers * math.prod(cache) * spec.dtype.itemsize,
+        "sampler's batch": logits + layer.activations + layer.gathered * (not rollout.gather_weights),
     }
 
 
-def _sampler_batches(config: FrozenConfigDict, data_shards: int) -> Iterator[tuple[int, int, int, int]]:
-    """The fullest of training and evaluation: a shard's slots, a prompt's room, its replies and their tokens."""
-    rollout, env, has_turns = config.rollout, config.env, bool(config.env.name or config.env.tools)
+def _sampler_calls(config: FrozenConfigDict) -> Iterator[tuple[SamplingParams, int, int]]:
+    """Of training and of evaluation: what is asked for, how many requests at once, and their longest."""
+    rollout, env, is_turn = config.rollout, config.env, bool(config.env.name or config.env.tools)
     calls = [(config.batch.size, rollout.group_size, rollout.max_new_tokens)]
     if rows := most_held_out_rows(config):
         calls.append((rows, config.eval.samples, config.eval.max_new_tokens or rollout.max_new_tokens))
+    longest = config.data.max_prompt_tokens + max(new for _, _, new in calls)
     for prompts, samples, new in calls:
-        room = prompt_room(config.data.max_prompt_tokens + has_turns * (new - 1))
-        if has_turns:  # each episode's history is a prompt of its own
+        if is_turn:
             prompts, samples, new = min(prompts * samples, env.concurrency), 1, min(new, env.turn_tokens or new)
-        # Shorter prompts may fill more of the cache, since more of them fit.
-        for length in {prompt_room(room >> n) for n in range(room.bit_length())}:
-            slots = slots_to_hold(-(-prompts // data_shards), rollout.cache_tokens, length + samples * new, has_turns)
-            yield slots, length, samples, new
+        yield SamplingParams(samples=samples, max_new_tokens=new, is_turn=is_turn), prompts, longest

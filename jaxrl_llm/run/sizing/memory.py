@@ -39,6 +39,12 @@ class StepMemory:
 
         return {name: shard_bytes(held_in(unseen(tree), on_host)) for name, tree in trees.items()}
 
+    @property
+    def truncates(self) -> bool:
+        """Whether the head has to find each position's likeliest tokens."""
+        keys = self.parts.config.rollout
+        return self.parts.is_online and bool(keys.top_k or keys.top_p < 1 or keys.min_p)
+
     def resident(self, role: str = "") -> int:
         """Bytes on a device between programs. A role's update adds its gradients, and fetches offloaded weights."""
         always = sum(size for name, size in self.held().items() if name != "gradients")
@@ -66,7 +72,8 @@ class StepMemory:
         mesh, grad_fn, model = self.parts.mesh, self.parts.grad_fns[role], self.models.states[role].model.for_jit()
         names = ["any", "ref_logprobs"] if "reference" in self.parts.method.needs else ["any"]
         values = dict.fromkeys(names, np.ones(tokens))
-        examples = [Example(np.zeros(tokens + 1, np.int32), np.arange(tokens + 1) > 0, values=values, keeps_group=True)]
+        own: dict[str, Any] = {"values": values, "kept": np.ones(tokens, int) if self.truncates else None}
+        examples = [Example(np.zeros(tokens + 1, np.int32), np.arange(tokens + 1) > 0, keeps_group=True, **own)]
         batch = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(mesh, "batch")),
             next(pack(examples, data_shards(mesh), tokens)).batch,

@@ -1,139 +1,172 @@
-"""Continuous batching, on the host: which request each sequence is for, and what goes where next."""
+"""Continuous batching for one data shard: which tokens go into the next batch. Plain Python over NumPy arrays.
 
-import collections
+Sequences are served in the order of their arrival. When pages run out the last gives way, and is computed again later.
+"""
+
+import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import ArrayLike, Int, UInt32
 
-from jaxrl_llm.data.packing import PrefixTree, power_of_two, sort_key
-from jaxrl_llm.sampling.jax.decode import Move, Prompts, Recent, Starts
-from jaxrl_llm.sampling.jax.draw import Drawn, as_completion
-from jaxrl_llm.sampling.sampler import Completion, Request, SamplingParams
+from jaxrl_llm.models.kernels.paged import PAGE_TOKENS, Segments
+from jaxrl_llm.models.paged_attention import Layout
+from jaxrl_llm.sampling.jax.pages import Chain, PagePool
+from jaxrl_llm.sampling.sampler import DrawKey
 
-_IDLE = -1
-_REFILL_SHARE = 0.25  # of the slots are free before a prefill is worth its pass over the weights
-# A smaller batch is another program to compile. It saves nothing under this many sequences, or with fewer tokens to go.
-_FEWEST_SEQUENCES, _TOKENS_WORTH_A_MOVE = 8, 64
-_FEWEST_TURNS = 8  # in a batch
-_PREFILL_TOKENS = 8192  # for each shard: enough to keep an accelerator busy, and little beside the caches
-_LARGE_PREFILL = 1024
+_Segment = tuple[Sequence[int], int, int, int]  # as in `Segments`
+_HEADROOM = 2  # free pages for each sequence under way, before another begins
 
 
-def prompt_room(longest: int) -> int:
-    """Decoding is slow to compile, and padding its prompts is cheap: chat prompts, around 128, share one length."""
-    return 64 if longest <= 64 else power_of_two(longest, at_least=256)
+class Shape(NamedTuple):
+    """Of a batch. Each is a program to compile."""
+
+    slots: int  # for a token each
+    segments: int
+    width: int  # of a segment
+    shared_width: int = 0  # of the segments that read a prompt once for its group, if there are to be any
+    steps: int = 0  # the most tokens that a sequence draws in it; 0 only fills the cache
 
 
-def slots_to_hold(prompts: int, cache_tokens: int, slot_tokens: int, are_turns: bool = False) -> int:
-    """Or as many as fit the cache. Every round has another number of turns, so those are rounded up."""
-    return min(power_of_two(prompts, _FEWEST_TURNS) if are_turns else prompts, max(1, cache_tokens // slot_tokens))
+class Batch(NamedTuple):
+    tokens: Int[ArrayLike, "*shard slot"]
+    layout: Layout
+    keys: UInt32[ArrayLike, "*shard slot 5"]  # a DrawKey
+    drawn: Int[ArrayLike, "*shard slot"]  # by its sequence so far
+    budgets: Int[ArrayLike, "*shard slot"]  # of tokens to draw; 0 if the next is known
 
 
-def prefill_tokens(slots: int, length: int) -> int:
-    """The most that a shard reads at once."""
-    return min(slots * length, max(length, _PREFILL_TOKENS))
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Sample(Chain):
+    """A prompt, and what has been drawn of one completion."""
+
+    request: int
+    key: DrawKey
+    prompt_tokens: int
+    max_tokens: int
+    completion: list[int] = dataclasses.field(default_factory=list)
+    records: list[Any] = dataclasses.field(default_factory=list)  # of its draws, for the caller
 
 
-def _prefill_size(tokens: int) -> int:
-    """A power of two, or three quarters of one where the padding would cost more than another program does."""
-    size = power_of_two(tokens)
-    return size * 3 // 4 if _LARGE_PREFILL < tokens <= size * 3 // 4 else size
+class _Entry(NamedTuple):
+    sample: Sample
+    start: int  # a position
+    tokens: int
+    budget: int
 
 
 class Scheduler:
     """It goes by tokens alone and never by time, so every host makes the same choices."""
 
-    def __init__(
-        self, requests: Sequence[Request], sampling: SamplingParams, shape: tuple[int, int, int], length: int
-    ) -> None:
-        """`shape` is of the shards, slots and sequences, and `length` the room for a prompt."""
-        self._requests, self._sampling, self._length = requests, sampling, length
-        order = sorted(range(len(requests)), key=lambda number: sort_key(np.asarray(requests[number].prompt_ids)))
-        self._waiting = collections.deque(order)
-        self._owners = np.full(shape, _IDLE)  # a request's number times the samples, plus the sample's
-        self._drawn = [np.zeros((*shape, sampling.max_new_tokens), x) for x in (np.int32, np.float32, np.int32)]
-        self._tokens_to_go = 0
-        self.groups: list[dict[int, Completion]] = [{} for _ in requests]
+    def __init__(self, pages: int, stop_at: Callable[[list[int], int], int]) -> None:
+        self.pool, self._stop_at = PagePool(pages), stop_at
+        self.queue: list[Sample] = []
+        self.preemptions = 0
+        self._entries: list[_Entry] = []
 
-    @property
-    def has_waiting(self) -> bool:
-        return bool(self._waiting)
-
-    @property
-    def has_live(self) -> bool:
-        return bool((self._owners != _IDLE).any())
-
-    @property
-    def _is_free(self) -> np.ndarray:
-        return (self._owners == _IDLE).all(-1)
-
-    def refill(self) -> Iterator[tuple[Prompts, Starts]]:
-        """Once enough slots are free, the requests for all of them, a prefill at a time."""
-        if self._is_free.sum() >= min(_REFILL_SHARE * self._is_free.size, len(self._waiting)):
-            while self._waiting and self._is_free.any():
-                yield self._admit()
-
-    def _admit(self) -> tuple[Prompts, Starts]:
-        is_free, samples = self._is_free, self._sampling.samples
-        trees, places = [PrefixTree() for _ in is_free], np.zeros((*is_free.shape, self._length), np.int32)
-        lengths, limits, last = np.zeros((3, *is_free.shape), np.int32)
-        keys = np.zeros((*is_free.shape, 5), np.uint32)
-        # Evenly over the shards, and to each a run of neighbours, which begin alike.
-        free = sorted(zip(*is_free.nonzero(), strict=True), key=lambda at: is_free[at[0], : at[1]].sum())
-        most = prefill_tokens(is_free.shape[1], self._length)
-        for at in sorted(free[: len(self._waiting)]):
-            tree, ids = trees[at[0]], np.asarray(self._requests[self._waiting[0]].prompt_ids)
-            if tree.size + tree.growth(ids) > most:
-                continue
-            request = self._requests[number := self._waiting.popleft()]
-            self._owners[at] = number * samples + np.arange(samples)
-            lengths[at], limits[at] = len(ids), request.max_tokens or self._sampling.max_new_tokens
-            keys[at], last[at] = request.key, ids[-1]
-            places[at][: lengths[at]] = tree.add(ids)
-        size = min(_prefill_size(max(tree.size for tree in trees)), most)
-        tokens, positions, span_end = np.stack([tree.arrays(size) for tree in trees], axis=1)
-        return Prompts(tokens, positions, span_end, places, lengths), Starts(lengths, limits, keys, last)
-
-    def collect(self, recent: Recent, version: int) -> Iterator[int]:
-        """Takes what was drawn, on the host. Yields the requests that are now whole."""
-        columns, *drawn, lengths, limits, is_live = map(np.asarray, recent)
-        for whole, part in zip(self._drawn, drawn, strict=True):
-            np.put_along_axis(whole, columns, part, axis=-1)
-        self._tokens_to_go = int((is_live * (limits[..., None] - lengths)).max())
-        for at in zip(*((self._owners != _IDLE) & ~is_live).nonzero(), strict=True):
-            number, sample = divmod(int(self._owners[at]), self._sampling.samples)
-            end = self._sampling.stop_at(self._drawn[0][at][: lengths[at]].tolist(), 0) or lengths[at]
-            (tokens, logprobs, kept), self._owners[at] = (x[at][:end] for x in self._drawn), _IDLE
-            own = Drawn(tokens, logprobs, kept if self._sampling.truncates else None)
-            self.groups[number][sample] = as_completion(own, version, self._sampling)
-            if len(self.groups[number]) == self._sampling.samples:
-                yield number
-
-    def shrink(self) -> Move | None:
-        """Once nothing waits, to the smallest batch that holds the live sequences. Samples are halved, then slots."""
-        if self._waiting or self._tokens_to_go < _TOKENS_WORTH_A_MOVE:
-            return None
-        (shards, slots, sequences), is_live, smallest = self._owners.shape, self._owners != _IDLE, None
-        while slots * sequences >= 2 * _FEWEST_SEQUENCES:
-            slots, sequences = (slots, -(-sequences // 2)) if sequences > 1 else (-(-slots // 2), 1)
-            if (-(-is_live.sum(-1) // sequences)).sum(-1).max() > slots:
+    def plan(self, shape: Shape, first: int = 0) -> int:
+        """Chooses the next batch, and returns its tokens. If the `first` sequences add none, neither do the others."""
+        pool, slots, segments = self.pool, shape.slots, shape.segments
+        self._entries = []
+        for number, sample in enumerate(self.queue):
+            if not (slots and segments) or (number == first > 0 and not self._entries):
                 break
-            smallest = shards, slots, sequences
-        if not smallest:
-            return None
-        from_slots, from_sequences, owners = (
-            np.zeros(smallest[:2], np.int32),
-            np.zeros(smallest, np.int32),
-            np.full(smallest, _IDLE),
-        )
-        for shard, by_slot in enumerate(is_live):
-            targets = itertools.count()
-            for slot, live in enumerate(map(np.flatnonzero, by_slot)):
-                for first in range(0, len(live), smallest[2]):  # a group that is too wide takes several slots
-                    at, taken = (shard, next(targets)), live[first : first + smallest[2]]
-                    from_slots[at], from_sequences[at][: len(taken)] = slot, taken
-                    owners[at][: len(taken)] = self._owners[shard, slot, taken]
-        self._owners, at_old = owners, (np.arange(shards)[:, None, None], from_slots[..., None], from_sequences)
-        self._drawn = [x[at_old] for x in self._drawn]
-        return Move(from_slots, from_sequences, owners != _IDLE)
+            is_new = not sample.pages
+            pool.reuse(sample)
+            unseen = len(sample.ids) - sample.computed
+            steps = min(shape.steps, sample.max_tokens - len(sample.completion))
+            if is_new and number and pool.free < pool.needed(sample, unseen) + _HEADROOM * (number + 1):
+                pool.release(sample)
+                break
+            count = min(unseen - (not steps), slots, segments * shape.width)
+            if not (count and pool.is_ready(sample)):
+                continue
+            budget = steps * (count == unseen)
+            if not self._make_room(number, tokens := count + max(budget - 1, 0)):
+                break
+            pool.reserve(sample, tokens)
+            self._entries.append(_Entry(sample, sample.computed, count, budget))
+            pool.advance(sample, count)
+            slots, segments = slots - count, segments - -(-count // shape.width)
+        return shape.slots - slots
+
+    def batch(self, shape: Shape, columns: int) -> Batch:
+        """The plan, in any shape that holds it."""
+        tokens, rows, drawn, budgets = np.zeros((4, shape.slots), np.int32)
+        positions, keys = np.full(shape.slots, -1, np.int32), np.zeros((shape.slots, 5), np.uint32)
+        table = np.zeros((shape.segments, columns), np.int32)
+        shared, skipped = self._shared(shape)
+        own: list[_Segment] = []
+        for row, ((sample, start, count, budget), slots) in enumerate(self._in_slots()):
+            at, last = slice(slots.start, slots.stop), slots[-1]
+            tokens[at], positions[at], rows[at] = sample.ids[start : start + count], range(start, start + count), row
+            keys[last], drawn[last], budgets[last] = sample.key, len(sample.completion), budget
+            table[row, : len(sample.pages)] = sample.pages
+            own += ((slots[n : n + shape.width], row, skipped.get(row, 0), 0) for n in range(0, count, shape.width))
+        segments = [_segments(own, shape.segments, shape.width)]
+        segments += [_segments(shared, shape.slots // 2, shape.shared_width)] if shape.shared_width else []
+        return Batch(tokens, Layout(positions, rows, table, tuple(segments)), keys, drawn, budgets)
+
+    def commit(
+        self, tokens: Int[np.ndarray, "slot step"], counts: Int[np.ndarray, " slot"]
+    ) -> Iterator[tuple[Sample, int, int, bool]]:
+        """Takes the batch's draws. Yields each sequence that drew, its slot, how many it keeps, and if it ended."""
+        drawn, ended = tokens.tolist(), set()
+        for (sample, _, _, budget), slots in self._in_slots():
+            if not budget:
+                continue
+            before, slot = len(sample.completion), slots[-1]
+            sample.completion += drawn[slot][: counts[slot]]
+            stop = self._stop_at(sample.completion, before)
+            del sample.completion[stop or sample.max_tokens :]
+            sample.ids += (new := sample.completion[before:])
+            self.pool.advance(sample, len(new) - 1)
+            self.pool.trim(sample)
+            if has_ended := bool(stop) or len(sample.completion) == sample.max_tokens:
+                self.pool.release(sample)
+                ended.add(sample)
+            yield sample, slot, len(new), has_ended
+        self.queue = [sample for sample in self.queue if sample not in ended]
+
+    def restart(self, pages: int) -> None:
+        """With another cache, which is empty."""
+        for sample in self.queue:
+            self.pool.release(sample)
+        self.pool = PagePool(pages)
+
+    def _make_room(self, number: int, tokens: int) -> bool:
+        sample, later = self.queue[number], reversed(range(number + 1, len(self.queue)))
+        while self.pool.needed(sample, tokens) > self.pool.free:
+            if not (last := next((self.queue[n] for n in later if self.queue[n].pages), None)):
+                return False
+            self.pool.release(last)
+            self.preemptions += 1
+        return True
+
+    def _in_slots(self) -> Iterator[tuple[_Entry, range]]:
+        ends = itertools.accumulate(entry.tokens for entry in self._entries)
+        return ((entry, range(end - entry.tokens, end)) for entry, end in zip(self._entries, ends, strict=True))
+
+    def _shared(self, shape: Shape) -> tuple[list[_Segment], dict[int, int]]:
+        """Segments for the whole pages of each prompt that several complete, and the keys that those rows skip."""
+        by_prompt: dict[tuple[int, int], list[tuple[int, int]]] = {}
+        for row, ((sample, start, count, _), slots) in enumerate(self._in_slots() if shape.shared_width else ()):
+            if count == 1 and (pages := min(start, sample.prompt_tokens - 1) // PAGE_TOKENS):
+                by_prompt.setdefault((sample.pages[pages - 1], pages * PAGE_TOKENS), []).append((slots[0], row))
+        segments: list[_Segment] = []
+        skipped: dict[int, int] = {}
+        for (_, end), members in by_prompt.items():
+            for n in range(0, len(members) - 1, shape.shared_width):
+                own, rows = zip(*members[n : n + shape.shared_width], strict=True)
+                segments.append((own, rows[0], 0, end))
+                skipped |= dict.fromkeys(rows, end)
+        return segments, skipped
+
+
+def _segments(found: Sequence[_Segment], count: int, width: int) -> Segments:
+    slots, others = np.full((count, width), -1, np.int32), np.zeros((3, count), np.int32)
+    for n, (own, *numbers) in enumerate(found):
+        slots[n, : len(own)], others[:, n] = own, numbers
+    return Segments(slots, *others)

@@ -1,0 +1,89 @@
+"""Attention for sampling, over a KV cache in pages (arXiv:2309.06180).
+
+A query may be in two segments: one that reads the prompt for its whole group, and one for the rest of its keys. Their
+results are merged, as in Hydragen (arXiv:2402.05099).
+"""
+
+import functools
+import importlib
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Int
+
+from jaxrl_llm.models.kernels.paged import PAGE_TOKENS, Cache, Kernel, Reads, Segments
+from jaxrl_llm.models.layers import Heads
+from jaxrl_llm.models.ops import MASKED_SCORE, pad_to_multiple
+from jaxrl_llm.parallel.mesh import spec
+
+CACHE_AXES = "batch", None, "heads"  # each data shard has a run of the pages, and numbers them from 0
+
+
+class Layout(NamedTuple):
+    """Where a batch's tokens are in the cache."""
+
+    positions: Int[ArrayLike, "*shard slot"]  # -1 where a slot is idle
+    rows: Int[ArrayLike, "*shard slot"]  # of the table
+    table: Int[ArrayLike, "*shard row column"]
+    segments: tuple[Segments, ...]  # a slot is at most once in each
+
+
+def paged_kernel(name: str) -> Kernel:
+    module: Any = importlib.import_module(f"jaxrl_llm.models.kernels.paged_{name}")  # Pallas is slow to import
+    return module
+
+
+def cache_shape(kernel: str, pages: int, kv_heads: int, head: int) -> tuple[int, ...]:
+    return pages, PAGE_TOKENS, 2 * kv_heads, paged_kernel(kernel).stored_head(head)
+
+
+def paged_attention(
+    kernel: str, layout: Layout, cache: Cache, q: Heads, k: Heads, v: Heads, window: int
+) -> tuple[Heads, Cache]:
+    """Stores the keys and values, and then attends. So a query sees those of its own batch too."""
+
+    def on_a_device(cache: Cache, *inputs: Any) -> tuple[Array, Cache]:
+        layout, q, k, v = jax.tree.map(lambda x: x[0], inputs)
+        head, (q, k, v) = q.shape[-1], (pad_to_multiple(x, cache.shape[-1], axis=2) for x in (q, k, v))
+        cache, outs, log_totals = _stored(cache, layout, k, v), [], []
+        levels = [Reads.of(segments, layout.positions, window) for segments in layout.segments]
+        results = paged_kernel(kernel).attend(q, cache, layout.table, levels, head**-0.5)
+        for reads, (out, log_total) in zip(levels, results, strict=True):
+            is_seeing = (reads.highest >= 0).reshape(-1, 1) & (reads.slots.reshape(-1, 1) == jnp.arange(len(q)))
+            has_keys = is_seeing.any(0)[:, None]
+            outs += list(jnp.where(has_keys[..., None], out[..., :head], 0))
+            log_totals += list(jnp.where(has_keys, log_total, MASKED_SCORE))
+        return _merged(outs, log_totals).astype(q.dtype)[None], cache
+
+    pages, heads = spec(*CACHE_AXES), spec("batch", None, "heads")
+    in_specs = pages, spec("batch"), heads, heads, heads
+    return jax.shard_map(on_a_device, in_specs=in_specs, out_specs=(heads, pages), check_vma=False)(
+        cache, layout, q, k, v
+    )
+
+
+def copy_pages(caches: list[Cache], copies: Int[Array, "shard copy 2"]) -> list[Cache]:
+    """Each copy is from a page and to a page, or -1 for none."""
+
+    def on_a_device(cache: Cache, copies: Array) -> Cache:
+        return cache.at[copies[0, :, 1]].set(cache[copies[0, :, 0]], mode="drop", wrap_negative_indices=False)
+
+    pages = spec(*CACHE_AXES)
+    copied = jax.shard_map(on_a_device, in_specs=(pages, spec("batch")), out_specs=pages, check_vma=False)
+    return [copied(cache, copies) for cache in caches]
+
+
+def _stored(cache: Cache, layout: Any, k: Array, v: Array) -> Cache:
+    column, offset = jnp.divmod(layout.positions, PAGE_TOKENS)
+    places = jnp.where(column < 0, -1, layout.table[layout.rows, column] * PAGE_TOKENS + offset)
+    by_token, new = cache.reshape(-1, *cache.shape[2:]), jnp.stack([k, v], axis=2).reshape(-1, *cache.shape[2:])
+    by_token = by_token.at[places].set(new, mode="drop", wrap_negative_indices=False, unique_indices=True)
+    return by_token.reshape(cache.shape)
+
+
+def _merged(outs: list[Array], log_totals: list[Array]) -> Array:
+    """Written out, so that it is one elementwise kernel."""
+    peak = functools.reduce(jnp.maximum, log_totals)
+    weights = [jnp.exp(x - peak)[..., None] for x in log_totals]
+    return functools.reduce(jnp.add, map(jnp.multiply, weights, outs)) / functools.reduce(jnp.add, weights)

@@ -1,0 +1,123 @@
+"""Takes requests at any time, and samples them a batch at a time. Every host does the same."""
+
+import collections
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_llm.parallel.arrays import delete
+from jaxrl_llm.sampling.jax.draw import Drawn, as_completion
+from jaxrl_llm.sampling.jax.pages import pages_for
+from jaxrl_llm.sampling.jax.programs import Programs
+from jaxrl_llm.sampling.jax.scheduler import Sample, Scheduler, Shape
+from jaxrl_llm.sampling.jax.sizes import Sizes
+from jaxrl_llm.sampling.jax.weights import Weights
+from jaxrl_llm.sampling.sampler import Completion, Request, SamplingParams
+
+_REFILL_SHARE = 0.75  # of a batch's sequences go on, or else it ends early to take others
+_TOKENS_WORTH_A_PROGRAM = 64  # still to be drawn, before a smaller batch is compiled
+
+
+class Engine:
+    """For one version of the weights, so whatever is in its cache can be used again."""
+
+    def __init__(
+        self,
+        programs: Programs,
+        weights: Weights,
+        version: int,
+        sampling: SamplingParams,
+        sizes: Callable[[int], Sizes],
+    ) -> None:
+        """`sizes` gets the most tokens that a request needs."""
+        self._programs, self._weights, self._version, self._sampling = programs, weights, version, sampling
+        self._sizes_for, self._sizes = sizes, sizes(0)
+        self._schedulers = [Scheduler(self._sizes.pages, sampling.stop_at) for _ in range(programs.shards)]
+        self._caches: list[jax.Array] = []
+        self._homes: dict[tuple[int, ...], Scheduler] = {}  # of each episode, whose earlier turns are there
+        self._ended: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
+        self._smallest = self._sizes.decode[0].slots
+        self.counts: collections.Counter[str] = collections.Counter()
+
+    @property
+    def is_busy(self) -> bool:
+        return any(scheduler.queue for scheduler in self._schedulers)
+
+    def add(self, number: int, request: Request) -> None:
+        prompt, key = list(map(int, request.prompt_ids)), request.key
+        max_tokens = request.max_tokens or self._sampling.max_new_tokens
+        if pages_for(len(prompt) + max_tokens) > self._sizes.columns:
+            self._resize(self._sizes_for(len(prompt) + max_tokens))
+        home = self._homes.setdefault(key._replace(turn=0), min(self._schedulers, key=lambda x: len(x.queue)))
+        own: dict[str, Any] = {"request": number, "prompt_tokens": len(prompt), "max_tokens": max_tokens}
+        keys = (key._replace(sample=key.sample + n) for n in range(self._sampling.samples))
+        home.queue += (Sample(list(prompt), key=key, **own) for key in keys)
+
+    def step(self) -> Iterator[tuple[int, list[Completion]]]:
+        """Runs a batch, and yields the requests that it has made whole."""
+        self._caches = self._caches or self._programs.empty(self._sizes.pages)
+        prefill, largest = self._sizes.prefill, self._sizes.decode[0]
+        if prefill and self._plan(prefill, first=largest.slots):
+            self._caches = self._programs.prefill(self._weights, self._copied(), self._batch(prefill))
+            return
+        shape = self._smaller(self._plan(largest))
+        batch, has_others = self._batch(shape), any(len(x.queue) > shape.slots for x in self._schedulers)
+        live, drawing = (batch.layout.positions >= 0).sum(), (batch.budgets > 0).sum()
+        # Only one step if it has a prompt's tokens, since their slots would then stand idle.
+        fewest = live if live > drawing else max(1, _REFILL_SHARE * live * (has_others or self._sampling.is_turn))
+        arguments = self._sampling, shape.steps, self._weights, self._copied(), int(fewest), batch
+        self._caches, (drawn, counts) = self._programs.decode(*arguments)
+        self.counts["computed"] += int(counts.sum() - live)
+        for shard, scheduler in enumerate(self._schedulers):
+            for sample, slot, count, has_ended in scheduler.commit(drawn.tokens[shard], counts[shard]):
+                sample.records.append([x if x is None else x[shard, slot, :count] for x in drawn])
+                if has_ended:
+                    yield from self._finish(sample)
+
+    def close(self) -> None:
+        self.counts["preemptions"] = sum(scheduler.preemptions for scheduler in self._schedulers)
+        delete([self._caches, self._weights.layers])  # the ends may be the trainer's own arrays
+
+    def _plan(self, shape: Shape, first: int = 0) -> int:
+        tokens = [scheduler.plan(shape, first) for scheduler in self._schedulers]
+        self.counts["computed"] += sum(tokens)
+        return max(tokens)
+
+    def _smaller(self, tokens: int) -> Shape:
+        to_go = (x.max_tokens - len(x.completion) for scheduler in self._schedulers for x in scheduler.queue)
+        least = 0 if any(count >= _TOKENS_WORTH_A_PROGRAM for count in to_go) else self._smallest
+        shape = min(shape for shape in self._sizes.decode if shape.slots >= max(tokens, least))
+        self._smallest = min(self._smallest, shape.slots)
+        return shape
+
+    def _batch(self, shape: Shape) -> Any:
+        return jax.tree.map(lambda *x: np.stack(x), *(x.batch(shape, self._sizes.columns) for x in self._schedulers))
+
+    def _copied(self) -> list[jax.Array]:
+        """The caches, with the pages copied that the planned batch needs."""
+        by_shard = [scheduler.pool.end_batch() for scheduler in self._schedulers]
+        if any(by_shard):
+            most = max(shape.segments for shape in (self._sizes.prefill, *self._sizes.decode) if shape)
+            copies = np.full((len(by_shard), most, 2), -1, np.int32)
+            for row, own in zip(copies, by_shard, strict=True):
+                row[: len(own)] = np.reshape(own, (-1, 2))
+            self._caches = self._programs.copy(self._caches, copies)
+        return self._caches
+
+    def _finish(self, sample: Sample) -> Iterator[tuple[int, list[Completion]]]:
+        fields: list[Any] = [x[0] if x[0] is None else np.concatenate(x) for x in zip(*sample.records, strict=True)]
+        group = self._ended[sample.request]
+        group[sample.key.sample] = as_completion(Drawn(*fields), self._version, self._sampling)
+        if len(group) == self._sampling.samples:
+            yield sample.request, [completion for _, completion in sorted(self._ended.pop(sample.request).items())]
+
+    def _resize(self, sizes: Sizes) -> None:
+        """For a request that is longer than was foreseen. A larger cache begins empty."""
+        if sizes.pages != self._sizes.pages:
+            delete(self._caches)
+            self._caches = []
+            for scheduler in self._schedulers:
+                scheduler.restart(sizes.pages)
+        self._sizes = sizes

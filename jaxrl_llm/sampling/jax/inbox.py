@@ -1,0 +1,70 @@
+"""Passes requests from the agents' event loop to the thread that samples, and completions back."""
+
+import asyncio
+import functools
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+from jaxrl_llm.sampling.sampler import Agent, Completion, Request, run_agents
+
+T = TypeVar("T")
+
+
+class Inbox(Generic[T]):
+    """Its coroutines run on `loop`, as the agents do.
+
+    With `in_rounds`, it waits for a request from every running agent, so that timing has no say in what is taken.
+    """
+
+    def __init__(
+        self, agents: Sequence[Agent[T]], concurrency: int, loop: asyncio.AbstractEventLoop, in_rounds: bool
+    ) -> None:
+        self._agents, self._loop, self._in_rounds = agents, loop, in_rounds
+        self._concurrency, self._unfinished = concurrency or len(agents), len(agents)
+        self._asked: dict[int, Request] = {}  # by the agent's number
+        self._answers: dict[int, asyncio.Future[list[Completion]]] = {}
+        self._changed = asyncio.Event()
+        self._task: asyncio.Task[list[T]] | None = None
+
+    async def take(self, wait: bool) -> list[tuple[int, Request]] | None:
+        """The new requests, each with its agent's number, or None once all have ended. It raises an agent's error."""
+        if not self._task:
+            counted = [functools.partial(self._run, number) for number in range(len(self._agents))]
+            self._task = asyncio.create_task(run_agents(counted, self._concurrency))
+            self._task.add_done_callback(lambda _: self._changed.set())
+        while not self._task.done():
+            if not wait or len(self._asked) >= max(1, self._in_rounds * min(self._concurrency, self._unfinished)):
+                return [(number, self._asked.pop(number)) for number in sorted(self._asked)]
+            await self._changed.wait()
+            self._changed.clear()
+        self._task.result()
+        return None
+
+    def answer(self, number: int, completions: list[Completion]) -> None:
+        """From any thread."""
+
+        def deliver() -> None:
+            if not (answer := self._answers.pop(number)).cancelled():
+                answer.set_result(completions)
+
+        self._loop.call_soon_threadsafe(deliver)
+
+    def results(self) -> list[T]:
+        assert self._task
+        return self._task.result()
+
+    async def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
+
+    async def _run(self, number: int) -> T:
+        result = await self._agents[number](functools.partial(self._generate, number))
+        self._unfinished -= 1
+        self._changed.set()
+        return result
+
+    async def _generate(self, number: int, request: Request) -> list[Completion]:
+        self._asked[number], self._answers[number] = request, self._loop.create_future()
+        self._changed.set()
+        return await self._answers[number]

@@ -1,0 +1,40 @@
+"""From the trainer's weights to those for decoding: merged, cast, gathered and fused once, and not for every token."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from jaxrl_llm.models.decoder import Decoder
+from jaxrl_llm.models.layers import Layer
+from jaxrl_llm.models.model import ModelSpec, Params
+from jaxrl_llm.parallel.mesh import shards, without_fsdp
+
+
+class Weights(NamedTuple):
+    """Each layer is apart, since a scan over their stack would copy them for every token."""
+
+    ends: Decoder  # without its layers
+    layers: Sequence[Layer]
+
+
+def ends(spec: ModelSpec, gather: bool, params: Params) -> Decoder:
+    decoder = _ready(spec, gather, params)
+    del decoder.layers
+    return decoder
+
+
+def layer(spec: ModelSpec, gather: bool, params: Params, number: int) -> Layer:
+    stacks = {name: x for name, x in params.items() if name.startswith("layers.")}
+    one = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, number, 1), stacks)
+    own = jax.tree.map(lambda x: x[0], _ready(spec, gather, params | one).layers)
+    own.fuse(shards(spec.mesh, "heads"), None if gather else "embed")
+    return own
+
+
+def _ready(spec: ModelSpec, gather: bool, params: Params) -> Decoder:
+    """`gather` gives each device its FSDP peers' shards too."""
+    params = jax.lax.with_sharding_constraint(params, spec.shardings)  # onto this mesh: nothing moves
+    params = {name: spec.merged(spec.parts(params, name), spec.dtype) for name in spec.plain.abstract}
+    layouts = jax.tree.map(without_fsdp, spec.plain.shardings) if gather else spec.plain.shardings
+    return spec.plain.bind(jax.lax.with_sharding_constraint(params, layouts))

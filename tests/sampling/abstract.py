@@ -1,0 +1,41 @@
+"""The sampler's programs, traced with no arrays, so that they can be compiled for devices that aren't here."""
+
+import jax
+import numpy as np
+
+from jaxrl_llm.models.kernels.choice import best_paged
+from jaxrl_llm.models.paged_attention import CACHE_AXES, cache_shape
+from jaxrl_llm.parallel.arrays import Packed
+from jaxrl_llm.parallel.mesh import sharding
+from jaxrl_llm.sampling.jax import weights
+from jaxrl_llm.sampling.jax.programs import Programs
+from jaxrl_llm.sampling.jax.scheduler import Scheduler
+from jaxrl_llm.sampling.jax.sizes import choose_sizes
+from jaxrl_llm.sampling.sampler import SamplingParams
+
+
+def results(function, *arguments):
+    compiled = jax.jit(function).lower(*arguments).compile()
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), compiled.out_info)
+
+
+def trace_sampler(spec, part, requests=32, samples=8, longest=2048, cache_tokens=262144, is_turn=False):
+    sampling = SamplingParams(samples=samples, max_new_tokens=longest // 2, stop_ids=(0,), is_turn=is_turn)
+    arch = spec.arch
+    sizes = choose_sizes(spec, cache_tokens, sampling, requests, longest)
+    kernel = best_paged(spec.attention, spec.dtype, arch.num_kv_heads // spec.mesh.shape["tensor"])
+    programs = Programs(spec, kernel, True)
+    ends = results(lambda x: weights.ends(spec, True, x), spec.abstract)
+    layer = results(lambda x: weights.layer(spec, True, x, 0), spec.abstract)
+    pages = cache_shape(kernel, programs.shards * sizes.pages, arch.num_kv_heads, arch.head_dim)
+    cache = jax.ShapeDtypeStruct(pages, spec.dtype, sharding=sharding(spec.mesh, *CACHE_AXES))
+    state = weights.Weights(ends, [layer] * arch.num_layers), [cache] * arch.num_layers
+    shape = sizes.prefill if part == "prefill" else sizes.decode[0]
+    idle = Scheduler(1, sampling.stop_at).batch(shape, sizes.columns)
+    packed = Packed.of(jax.tree.map(lambda x: np.stack([x] * programs.shards), idle))
+    batch = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(spec.mesh, "batch")), packed
+    )
+    if part == "prefill":
+        return programs._prefill.trace(*state, batch)
+    return programs._decode.trace(sampling, shape.steps, *state, np.int32(1), batch)
