@@ -192,7 +192,7 @@ def test_each_function_compiles_once_for_each_shape(config, caplog):
         fit(config, train_data=rows, eval_data=rows[:11])
     counts = Counter(re.findall(r"Compiling jit\((\w+)\)", caplog.text))
     assert counts["_updated"] == 1 and 1 <= counts["accumulate"] <= 2 and 1 <= counts["score"] <= 2  # two buckets
-    assert counts["decode"] == 2 and counts["prefill"] == 1  # for training and for evaluation, with one size of cache
+    assert counts["decode"] == counts["prefill"] == 2  # for training and for evaluation
 
 
 @pytest.mark.wide
