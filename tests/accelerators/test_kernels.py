@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 import types
 
 import jax
@@ -21,8 +22,10 @@ from jaxrl_llm.models.kernels.choice import best_attention, best_experts
 from jaxrl_llm.models.model import make_spec
 from jaxrl_llm.parallel.mesh import data_shards, sharding
 from jaxrl_llm.run.parts.build import Parts
+from jaxrl_llm.sampling.jax import sizes
 from tests import tiny
 from tests.models.test_kernels import assert_attends, long_tree
+from tests.sampling.abstract import trace_sampler
 from tests.training.test_grad_fn import trace_step
 
 wide = functools.partial(pytest.param, marks=pytest.mark.wide)
@@ -184,3 +187,21 @@ def test_context_devices_gather_no_row_and_split_the_memory():
     for part in ("temp", "argument"):
         sizes = [getattr(program.memory_analysis(), f"{part}_size_in_bytes") for program in (whole, split)]
         assert sizes[1] < 0.35 * sizes[0]
+
+
+@pytest.mark.parametrize(
+    ("part", "options"),
+    [("decode", {}), wide("prefill", {"longest": 65536}), wide("decode", {"is_turn": True, "samples": 1})],
+    ids=str,
+)
+def test_the_sampler_lowers_for_a_tpu_with_a_table_that_fits_its_scalar_memory(monkeypatch, part, options):
+    for module in [x for name, x in sys.modules.items() if name.startswith("jax.") and "get_device_kind" in vars(x)]:
+        monkeypatch.setattr(module, "get_device_kind", lambda: "TPU v5 lite")
+        monkeypatch.setattr(module, "get_num_device_cores", lambda: 1, raising=False)
+    monkeypatch.setattr(sizes, "_CPU", sizes._ACCELERATOR)
+    spec = tiny_model(tiny.mesh(fsdp=2, tensor=2), "bfloat16", attention="splash", **MIXED)
+    with jax.set_mesh(spec.mesh):
+        traced = trace_sampler(spec, part, **{"requests": 1024, "longest": 8192} | options)
+        calls = re.findall(r".*@tpu_custom_call.*", traced.lower(lowering_platforms=("tpu",)).as_text())
+    tables = {int(rows) * int(columns) for call in calls for rows, columns in re.findall(r"<(\d+)x(\d+)xi32>", call)}
+    assert 4 * max(tables) == 2**19

@@ -1,5 +1,7 @@
 """The sampler at a real model's widths, in the device's own compute type."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -45,7 +47,8 @@ def test_logprobs_are_the_trainers_through_preemption(model, top_p):
 
 def test_neither_timing_nor_preemption_changes_a_bit_of_an_episode(model):
     roomy, tight = sampler(model, 65536), sampler(model, 1)
-    expected = episodes(roomy, 16, 2, at_once)
-    assert episodes(roomy, 16, 2, at_random) == expected == episodes(tight, 16, 2, at_random)
+    run = functools.partial(episodes, count=8, turns=2, stop_ids=())  # so that some are sure to meet
+    expected = run(roomy, tool=at_once)
+    assert run(roomy, tool=at_random) == expected == run(tight, tool=at_random)
     requests, groups = ([x for found in expected for x in found[side]] for side in (0, 1))
     assert tight.counts["preemptions"] and gap_to_the_trainer(model, requests, groups) < 0.02

@@ -22,7 +22,7 @@ def results(function, *arguments):
 def trace_sampler(spec, part, requests=32, samples=8, longest=2048, cache_tokens=262144, is_turn=False):
     sampling = SamplingParams(samples=samples, max_new_tokens=longest // 2, stop_ids=(0,), is_turn=is_turn)
     arch = spec.arch
-    sizes = choose_sizes(spec, cache_tokens, sampling, requests, longest)
+    sizes = choose_sizes(spec, cache_tokens, sampling, requests, longest, longest // 2)
     kernel = best_paged(spec.attention, spec.dtype, arch.num_kv_heads // spec.mesh.shape["tensor"])
     programs = Programs(spec, kernel, True)
     ends = results(lambda x: weights.ends(spec, True, x), spec.abstract)

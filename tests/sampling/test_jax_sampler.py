@@ -9,6 +9,7 @@ import pytest
 
 from jaxrl_llm import Example, UserError, interrupts, load_model, logprobs
 from jaxrl_llm.sampling.jax import scheduler
+from jaxrl_llm.sampling.jax.programs import Programs
 from jaxrl_llm.sampling.jax.sampler import JaxSampler
 from jaxrl_llm.sampling.sampler import DrawKey, Request, SamplingParams
 from tests import tiny
@@ -141,8 +142,9 @@ async def episode(number, turns, tool, generate):
     return asked, completions
 
 
-def episodes(made, count, turns, tool):
-    return made.run([functools.partial(episode, number, turns, tool) for number in range(count)], TURN).result()
+def episodes(made, count, turns, tool, **changes):
+    sampling = dataclasses.replace(TURN, **changes)
+    return made.run([functools.partial(episode, number, turns, tool) for number in range(count)], sampling).result()
 
 
 async def at_once(number, turn):
@@ -157,10 +159,11 @@ async def at_random(number, turn):
 def test_neither_timing_nor_preemption_changes_a_bit_of_an_episode(model_folder, monkeypatch, axes):
     """The first has room for all, and finds that its episodes are longer than it was told."""
     roomy, tight = sampler(model_folder, **axes), sampler(model_folder, cache_tokens=1, **axes)
-    tight.open(300)
+    tight.open(320)
     monkeypatch.setattr(scheduler, "_HEADROOM", 0)  # so that more begin than can go on
-    expected = episodes(roomy, 12, 3, at_once)
-    assert episodes(roomy, 12, 3, at_random) == expected == episodes(tight, 12, 3, at_random)
+    run = functools.partial(episodes, count=12, turns=3, stop_ids=())  # so that some are sure to meet
+    expected = run(roomy, tool=at_once)
+    assert run(roomy, tool=at_random) == expected == run(tight, tool=at_random)
     assert tight.counts["preemptions"]
     requests, groups = ([x for found in expected for x in found[side]] for side in (0, 1))
     assert_trainer_agrees(tiny.load(model_folder), requests, groups)
@@ -195,6 +198,26 @@ def test_a_stop_string_saves_the_decoding_after_it(model_folder):
     groups = made.generate(REQUESTS, SamplingParams(samples=4, max_new_tokens=400, stop=rule))
     assert {(len(x.ids), x.finish_reason) for group in groups for x in group} == {(3, "stop")}
     assert made.counts["computed"] <= sum(map(len, PROMPTS)) + 20 * 16
+
+
+@pytest.mark.parametrize(
+    ("sampling", "pages"), [(SAMPLING, 8 * (16 + 4 * 2)), (TURN, 4096 // 16)], ids=["once", "turn"]
+)
+def test_a_generous_limit_on_lengths_takes_no_more_cache_than_is_needed_or_allowed(
+    model_folder, monkeypatch, sampling, pages
+):
+    made, asked = sampler(model_folder, cache_tokens=4096), []
+    monkeypatch.setattr(Programs, "empty", lambda _, pages: asked.append(pages) or 1 / 0)
+    made.open(100_000)
+    with pytest.raises(ZeroDivisionError):
+        made.generate(REQUESTS, sampling)
+    assert asked == [pages]
+
+
+@pytest.mark.parametrize("sampling", [SAMPLING, TURN], ids=["once", "turn"])
+def test_an_empty_prompt_is_refused(plain, sampling):
+    with pytest.raises(UserError, match="prompt with no tokens"):
+        plain.generate([Request([], DrawKey(0, 0, 0))], sampling)
 
 
 def test_each_request_stops_at_its_own_limit(plain):

@@ -118,14 +118,14 @@ def test_sizes_worked_by_hand(report):
 @pytest.mark.parametrize(
     ("changes", "pages"),
     [
-        # 300 tokens round up to 384, which leaves 18 pages for a prompt. A completion has 7, and 3 to spare.
-        ({}, 4 * (18 + 8 * 10)),
-        ({"data__held_out": 0.1, "eval__max_rows": 30}, 32 * (18 + 10)),
-        ({"data__eval": "a.jsonl,b.jsonl", "eval__max_rows": 30}, 64 * (18 + 10)),
-        ({"env__tools": "python", "env__turn_tokens": 50}, 32 * (21 + 7)),
-        ({"data__held_out": 20, "eval__max_rows": 0}, 24 * (18 + 10)),
+        # A prompt gets 16 pages. A completion has 7, and one for the prompt's end.
+        ({}, 4 * (16 + 8 * 8)),
+        ({"data__held_out": 0.1, "eval__max_rows": 30}, 32 * (16 + 8)),
+        ({"data__eval": "a.jsonl,b.jsonl", "eval__max_rows": 30}, 64 * (16 + 8)),
+        ({"env__tools": "python", "env__turn_tokens": 50}, 32 * (16 + 5)),
+        ({"data__held_out": 20, "eval__max_rows": 0}, 24 * (16 + 8)),
         ({"env__tools": "python", "env__turn_tokens": 256, "rollout__max_new_tokens": 16384}, 65536 // 16),
-        ({"data__max_prompt_tokens": 16000, "rollout__cache_tokens": 1}, 16384 // 16),
+        ({"data__max_prompt_tokens": 16000, "rollout__cache_tokens": 1}, 1024 + 7),
     ],
 )
 def test_the_samplers_cache_is_that_of_its_largest_batch(report, changes, pages):

@@ -147,14 +147,16 @@ def _sampler(config: FrozenConfigDict, model: Model) -> dict[str, float]:
     }
 
 
-def _sampler_calls(config: FrozenConfigDict) -> Iterator[tuple[SamplingParams, int, int]]:
-    """Of training and of evaluation: what is asked for, how many requests at once, and their longest."""
+def _sampler_calls(config: FrozenConfigDict) -> Iterator[tuple[SamplingParams, int, int, int]]:
+    """Of training and of evaluation: the last arguments of `choose_sizes`, for the longest prompt or history."""
     rollout, env, is_turn = config.rollout, config.env, bool(config.env.name or config.env.tools)
     calls = [(config.batch.size, rollout.group_size, rollout.max_new_tokens)]
     if rows := most_held_out_rows(config):
         calls.append((rows, config.eval.samples, config.eval.max_new_tokens or rollout.max_new_tokens))
     longest = config.data.max_prompt_tokens + max(new for _, _, new in calls)
     for prompts, samples, new in calls:
+        prompt = config.data.max_prompt_tokens
         if is_turn:
             prompts, samples, new = min(prompts * samples, env.concurrency), 1, min(new, env.turn_tokens or new)
-        yield SamplingParams(samples=samples, max_new_tokens=new, is_turn=is_turn), prompts, longest
+            prompt = longest - new
+        yield SamplingParams(samples=samples, max_new_tokens=new, is_turn=is_turn), prompts, longest, prompt

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_llm.errors import UserError
 from jaxrl_llm.parallel.arrays import delete
 from jaxrl_llm.sampling.jax.draw import Drawn, as_completion
 from jaxrl_llm.sampling.jax.pages import pages_for
@@ -31,9 +32,9 @@ class Engine:
         sampling: SamplingParams,
         sizes: Callable[[int], Sizes],
     ) -> None:
-        """`sizes` gets the most tokens that a request needs."""
+        """`sizes` gets the length of the longest prompt."""
         self._programs, self._weights, self._version, self._sampling = programs, weights, version, sampling
-        self._sizes_for, self._sizes = sizes, sizes(0)
+        self._sizes_for, self._sizes, self._prompt = sizes, sizes(0), 0
         self._schedulers = [Scheduler(self._sizes.pages, sampling.stop_at) for _ in range(programs.shards)]
         self._caches: list[jax.Array] = []
         self._homes: dict[tuple[int, ...], Scheduler] = {}  # of each episode, whose earlier turns are there
@@ -48,8 +49,11 @@ class Engine:
     def add(self, number: int, request: Request) -> None:
         prompt, key = list(map(int, request.prompt_ids)), request.key
         max_tokens = request.max_tokens or self._sampling.max_new_tokens
-        if pages_for(len(prompt) + max_tokens) > self._sizes.columns:
-            self._resize(self._sizes_for(len(prompt) + max_tokens))
+        if not prompt:
+            raise UserError("Can't sample from a prompt with no tokens.")
+        self._prompt = max(self._prompt, len(prompt) + max(0, max_tokens - self._sampling.max_new_tokens))
+        if pages_for(len(prompt) + max_tokens) > min(self._sizes.columns, self._sizes.pages):
+            self._resize(self._sizes_for(self._prompt))
         home = self._homes.setdefault(key._replace(turn=0), min(self._schedulers, key=lambda x: len(x.queue)))
         own: dict[str, Any] = {"request": number, "prompt_tokens": len(prompt), "max_tokens": max_tokens}
         keys = (key._replace(sample=key.sample + n) for n in range(self._sampling.samples))
@@ -120,4 +124,4 @@ class Engine:
             self._caches = []
             for scheduler in self._schedulers:
                 scheduler.restart(sizes.pages)
-        self._sizes = sizes
+        self._sizes, self._smallest = sizes, sizes.decode[0].slots

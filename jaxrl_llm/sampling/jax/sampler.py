@@ -19,7 +19,7 @@ from jaxrl_llm.parallel.mesh import without_context
 from jaxrl_llm.sampling.jax.engine import Engine
 from jaxrl_llm.sampling.jax.inbox import Inbox
 from jaxrl_llm.sampling.jax.programs import Programs
-from jaxrl_llm.sampling.jax.sizes import Sizes, choose_sizes
+from jaxrl_llm.sampling.jax.sizes import choose_sizes
 from jaxrl_llm.sampling.sampler import Agent, Completion, DrawKey, Request, SamplingParams, finished, wait_for
 
 T = TypeVar("T")
@@ -97,9 +97,7 @@ class JaxSampler:
 
     @contextlib.contextmanager
     def _engine(self, sampling: SamplingParams, requests: int) -> Iterator[Engine]:
-        def sizes(longest: int) -> Sizes:
-            return choose_sizes(self._spec, self._cache_tokens, sampling, requests, max(longest, self._longest))
-
+        sizes = functools.partial(choose_sizes, self._spec, self._cache_tokens, sampling, requests, self._longest)
         weights = self._programs.prepare(self._params)
         with contextlib.closing(Engine(self._programs, weights, self._version, sampling, sizes)) as engine:
             yield engine

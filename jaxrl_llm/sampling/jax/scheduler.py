@@ -13,7 +13,7 @@ from jaxtyping import ArrayLike, Int, UInt32
 
 from jaxrl_llm.models.kernels.paged import PAGE_TOKENS, Segments
 from jaxrl_llm.models.paged_attention import Layout
-from jaxrl_llm.sampling.jax.pages import Chain, PagePool
+from jaxrl_llm.sampling.jax.pages import Chain, PagePool, pages_for
 from jaxrl_llm.sampling.sampler import DrawKey
 
 _Segment = tuple[Sequence[int], int, int, int]  # as in `Segments`
@@ -77,7 +77,8 @@ class Scheduler:
             pool.reuse(sample)
             unseen = len(sample.ids) - sample.computed
             steps = min(shape.steps, sample.max_tokens - len(sample.completion))
-            if is_new and number and pool.free < pool.needed(sample, unseen) + _HEADROOM * (number + 1):
+            headroom = min(_HEADROOM, pages_for(sample.max_tokens)) * (number + 1)
+            if is_new and number and pool.free < pool.needed(sample, unseen) + headroom:
                 pool.release(sample)
                 break
             count = min(unseen - (not steps), slots, segments * shape.width)

@@ -21,6 +21,7 @@ class _Device(NamedTuple):
 
 
 _CPU, _ACCELERATOR = _Device(4, 64, 128, 16, 48, 48, 12), _Device(16, 512, 2048, 32, 64, 32, 32)
+_TPU_TABLE = 2**17  # pages of all segments, which its kernel keeps in half of the 1 MiB of scalar memory
 _GROUP = 8  # queries that read a prompt together
 
 
@@ -33,30 +34,39 @@ class Sizes(NamedTuple):
     decode: tuple[Shape, ...]  # the largest first
 
 
-def choose_sizes(spec: ModelSpec, cache_tokens: int, sampling: SamplingParams, requests: int, longest: int) -> Sizes:
-    """For so many `requests` at once, of at most `longest` tokens.
-
-    A program's shape changes its rounding. Turns come whenever their tools have ended, so all their tokens go through
-    one program, in which a token's result depends on nothing but its own sequence.
-    """
-    platform, group = spec.mesh.devices.flat[0].platform, spec.arch.num_heads // spec.arch.num_kv_heads
-    device, samples, new = _CPU if platform == "cpu" else _ACCELERATOR, sampling.samples, sampling.max_new_tokens
-    steps, longest = min(device.steps, new), _rounded(max(longest, new + 1, 64))
-    requests = _rounded(max(1, -(-requests // data_shards(spec.mesh))))
-    needed = requests * (pages_for(longest - new) + samples * (pages_for(new) + 3))
-    pages = max(min(pages_for(cache_tokens), needed), pages_for(longest))
+def choose_sizes(
+    spec: ModelSpec, cache_tokens: int, sampling: SamplingParams, requests: int, foreseen: int, prompt: int
+) -> Sizes:
+    """For so many `requests` at once. `prompt` is the longest so far, and `foreseen` what an episode may grow to."""
+    samples, new, requests = sampling.samples, sampling.max_new_tokens, -(-requests // data_shards(spec.mesh))
+    requests, room = _rounded(max(requests, 1)), power_of_two(prompt, 256)  # chat prompts, around 128, share one size
     if sampling.is_turn:
-        slots = min(power_of_two(2 * requests * samples, 4 * device.fewest), device.most)
-        return Sizes(
-            pages, pages_for(longest), None, (Shape(slots, slots, _width(device.turn_lines, group), 0, steps),)
-        )
-    sizes = [min(max(_rounded(requests * samples), device.fewest), device.most)]
+        room = foreseen - new if foreseen >= max(prompt, 1) + new else room
+    needed, columns = requests * (pages_for(room) + samples * (pages_for(new) + 1)), pages_for(room + new)
+    pages = max(min(pages_for(cache_tokens), needed), pages_for(min(_rounded(max(prompt, 64)), room) + new))
+    return Sizes(pages, columns, *_shapes(spec, sampling, requests * samples, columns))
+
+
+def _shapes(
+    spec: ModelSpec, sampling: SamplingParams, sequences: int, columns: int
+) -> tuple[Shape | None, tuple[Shape, ...]]:
+    """A program's shape changes its rounding. Turns come whenever their tools have ended, so all their tokens go
+    through one program, in which a token's result depends on nothing but its own sequence.
+    """
+    device = _CPU if spec.mesh.devices.flat[0].platform == "cpu" else _ACCELERATOR
+    group, steps = spec.arch.num_heads // spec.arch.num_kv_heads, min(device.steps, sampling.max_new_tokens)
+    is_tpu = spec.attention == "splash"
+    most = min(device.most, max(1, _TPU_TABLE // power_of_two(columns, 1))) if is_tpu else device.most  # segments
+    if sampling.is_turn:
+        slots = min(power_of_two(2 * sequences, 4 * device.fewest), most)
+        return None, (Shape(slots, slots, _width(device.turn_lines, group), 0, steps),)
+    sizes = [min(max(_rounded(sequences), device.fewest), most)]
     while sizes[-1] >= 4 * device.fewest:
         sizes.append(power_of_two(sizes[-1] // 4, 1))
-    shared = min(_GROUP, max(2, device.shared_lines // group)) if samples > 1 and spec.attention != "splash" else 0
+    shared = min(_GROUP, max(2, device.shared_lines // group)) if sampling.samples > 1 and not is_tpu else 0
     width = _width(device.lines, group)
-    prefill = Shape(device.prefill, 2 * device.prefill // width, width)
-    return Sizes(pages, pages_for(longest), prefill, tuple(Shape(size, size, 1, shared, steps) for size in sizes))
+    prefill = Shape(min(device.prefill, most * width), min(2 * device.prefill // width, most), width)
+    return prefill, tuple(Shape(size, size, 1, shared, steps) for size in sizes)
 
 
 def _width(lines: int, group: int) -> int:
