@@ -46,12 +46,15 @@ async def episode(number: int, waits: np.ndarray, vocab: int, generate: Generate
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--size", choices=SIZES, default="qwen3-0.6b")
+    parser.add_argument("--layers", type=int, help="fewer than the size has")
     parser.add_argument("--only", nargs="+", choices=(names := ["lengths", "turns", "tools"]), default=names)
     parser.add_argument("--sequences", type=int, default=256, help="completions or episodes")
     parser.add_argument("--longest", type=int, default=2048)
     parser.add_argument("--cache-tokens", type=int, default=65536)
     parser.add_argument("--tool-seconds", type=float, default=10)
     args = parser.parse_args()
+    if args.layers:
+        SIZES[args.size]["num_hidden_layers"] = args.layers
     model, vocab = random_model(args.size), SIZES[args.size]["vocab_size"]
     sampler = JaxSampler(model, cache_tokens=args.cache_tokens)
     sampler.update_weights(jax.block_until_ready(model), 0)

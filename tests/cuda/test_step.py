@@ -103,7 +103,8 @@ def test_long_rows_keep_their_scores_on_the_chip_and_attend_once(compiled, gpu):
     calls = collections.Counter(op.name for op in attention_calls(program))
     assert list(calls.values()) == [28] * 3  # the output, the queries' gradient, and the keys' and values'
     assert all(("mosaic_gpu" in program.ops[name].rest) == (gpu == "h100") for name in calls)
-    assert_repeats_cheaply(program, most_sorted=2 * 16384)  # the table of tiles
+    tile = {"h100": 128 * 64, "a100": 64 * 32}[gpu]  # of the backward pass, in mosaic and in triton
+    assert_repeats_cheaply(program, most_sorted=16384**2 // tile)  # the table of them
 
 
 @pytest.mark.parametrize("axes", [wide({"fsdp": 1}), wide({"data": 2, "fsdp": 2, "tensor": 2})], ids=str)
