@@ -23,7 +23,7 @@ def attend(q: Queries, cache: Cache, table: Table, levels: Sequence[Reads], scal
 def _tile(segments: int, width: int) -> tuple[int, int]:
     """The segments and keys of one product. Small ones stay in a core's cache; an accelerator needs more to be busy."""
     if platform() == "cpu":
-        return (min(4, segments), 64) if width == 1 else (1, 128)
+        return (min(8, segments), 64) if width == 1 else (1, 128)
     return min(max(128 // width, 8), segments), 256
 
 
@@ -33,11 +33,10 @@ def _attend(q: Queries, cache: Cache, table: Table, reads: Reads, scale: float) 
     firsts, ends = reads.blocks(size)
     order = jnp.argsort(firsts - ends)  # those that are about as long go together, and idle ones last
 
-    def gathered(pages: Array, side: int) -> Float[Array, "segment kv_heads key head"]:
-        places = cache.reshape(-1, PAGE_TOKENS, kv_heads, 2, head).at[
-            pages[:, None], :, jnp.arange(kv_heads)[:, None], side
-        ]
-        return places.get(mode="promise_in_bounds", wrap_negative_indices=False).reshape(each, kv_heads, size, head)
+    def gathered(pages: Array) -> list[Float[Array, "segment kv_heads key head"]]:
+        # Whole pages first, so that the cache is read in order. XLA would pick each head out of it in turn.
+        whole = jax.lax.optimization_barrier(cache.at[pages].get(mode="promise_in_bounds"))
+        return [whole.reshape(each, size, kv_heads, 2, head)[:, :, :, side].swapaxes(1, 2) for side in (0, 1)]
 
     def some_segments(n: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
         chosen = jax.lax.dynamic_slice_in_dim(order, n * each, each)
@@ -50,7 +49,7 @@ def _attend(q: Queries, cache: Cache, table: Table, reads: Reads, scale: float) 
             out, peak, total = carry
             keys = (starts + (first + j) * size)[:, None] + jnp.arange(size)
             pages = table[rows[:, None], jnp.minimum(keys[:, ::PAGE_TOKENS], last) // PAGE_TOKENS]
-            k, v = (gathered(pages, side) for side in (0, 1))
+            k, v = gathered(pages)
             is_seen = (lowest <= keys[:, None, None]) & (keys[:, None, None] <= highest)
             scores = jnp.where(is_seen, contract("shqd,shkd->shqk", own, k, jnp.float32) * scale, -jnp.inf)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
