@@ -97,9 +97,12 @@ def paged_fault(
     """A chunk of a prompt, three sequences' single tokens and an idle slot, over shuffled pages."""
     positions, rows = np.array([98, 99, 100, 101, 0, 16, 300, -1]), np.array([0, 0, 0, 0, 1, 2, 3, 0])
     slots = np.array([[0, 1, 2, 3], *([n, -1, -1, -1] for n in (4, 5, 6, -1))])
-    segments = Segments(slots, np.array([0, 1, 2, 3, 0]), *np.zeros((2, 5), int))
+    levels = [Segments(slots, np.array([0, 1, 2, 3, 0]), *np.zeros((2, 5), int))]
+    if kernel != "tpu":  # the last two read their first page together
+        levels[0] = levels[0]._replace(starts=np.array([0, 0, 1, 1, 0]) * PAGE_TOKENS)
+        levels += [Segments(np.array([[5, 6], [-1, -1]]), *np.array([[2, 0], [0, 0], [PAGE_TOKENS, 0]]))]
     table = np.random.default_rng(0).permutation(4 * 32).reshape(4, 32)
-    layout = jax.tree.map(lambda x: x[None].astype(np.int32), Layout(positions, rows, table, (segments,)))
+    layout = jax.tree.map(lambda x: x[None].astype(np.int32), Layout(positions, rows, table, tuple(levels)))
 
     def attend(kernel: str, cache: Array, q: Array, k: Array, v: Array) -> Array:
         cache = pad_to_multiple(cache, cache_shape(kernel, 1, kv_heads, head)[-1], axis=3)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu import ragged_paged_attention as ragged
 
-from jaxrl_llm.models.kernels import paged_tpu
+from jaxrl_llm.models.kernel_check import paged_fault
+from jaxrl_llm.models.kernels import paged_tpu, paged_triton
 from jaxrl_llm.models.kernels.paged import PAGE_TOKENS, Segments
 from jaxrl_llm.models.paged_attention import Layout, cache_shape, paged_attention
 from tests import tiny
@@ -109,3 +110,10 @@ def test_the_tpus_kernel_is_given_what_its_reference_expects(monkeypatch, window
 
     monkeypatch.setattr(paged_tpu, "ragged_paged_attention", plain)
     assert_attends("tpu", "float32", make_layout("chunks"), 4, 2, 64, window)
+
+
+def test_a_kernel_that_loses_a_shared_prompt_is_caught_before_its_first_use(monkeypatch):
+    trial, attend = ("triton", jax.devices()[0], jnp.dtype("float32"), 4, 2, 8, False), paged_triton.attend
+    assert paged_fault.__wrapped__(*trial) == ""
+    monkeypatch.setattr(paged_triton, "attend", lambda *x: [(own := attend(*x))[0], (0 * own[1][0], own[1][1])])
+    assert paged_fault.__wrapped__(*trial).startswith("differs from xla")
