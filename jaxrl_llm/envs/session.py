@@ -83,6 +83,14 @@ class Session:
         self.failure = error
 
     async def close(self) -> None:
+        """It finishes even if it is cancelled, as it is when another episode fails."""
+        closing = asyncio.create_task(self._close())
+        try:
+            await asyncio.shield(closing)
+        finally:
+            await asyncio.wait([closing])
+
+    async def _close(self) -> None:
         try:
             if self._resetting and not self._resetting.done():
                 with contextlib.suppress(Exception):
@@ -96,7 +104,6 @@ class Session:
                     logging.getLogger(__name__).warning("The environment %s failed to close: %r", env.name, error)
         finally:
             self._thread.close()
-            self._thread = Threads(loop="envs")  # for the rest, if this was cancelled
 
     async def _reset(self, env: EnvSpec, arguments: dict[str, Any]) -> Any:
         def make() -> Any:

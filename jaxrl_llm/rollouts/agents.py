@@ -57,10 +57,8 @@ class EnvAgent:
         try:
             await self._reset()
             ending, unseen = await self._run_turns(generate)
+        finally:
             await self._session.close()
-        except BaseException:
-            await self._session.close()  # also the rest of a close that was cancelled
-            raise
         return [self._trajectory(ending, unseen)]
 
     async def _reset(self) -> None:

@@ -250,3 +250,26 @@ def test_a_step_that_returns_nonsense_is_refused_by_name(result):
 
     with pytest.raises(UserError, match="The environment Odd returned"):
         Scripted(Odd).run("a")
+
+
+def test_a_batch_that_fails_waits_for_a_close_that_has_begun():
+    has_begun, closed = threading.Event(), []
+
+    class Slow:
+        def reset(self, fails=False):
+            self._fails = fails
+
+        def step(self, completion):
+            if self._fails and has_begun.wait(30):
+                raise UserError("Stop.")
+            return "", 0.0, True
+
+        def close(self):
+            if not self._fails:
+                has_begun.set()
+                time.sleep(0.3)
+            closed.append(self._fails)
+
+    with pytest.raises(UserError, match="Stop"):
+        Scripted(Slow).run_all(["a"], [{"fails": False}, {"fails": True}])
+    assert sorted(closed) == [False, True]
