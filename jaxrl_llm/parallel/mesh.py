@@ -21,7 +21,6 @@ MESH_AXES: dict[str | None, str | tuple[str, ...] | None] = {
     "experts": "expert",
     "expert_embed": ("fsdp", "context"),  # the hidden size, in their weights
     "heads": "tensor",
-    "batch_heads": ("data", "fsdp", "expert", "tensor"),  # the two, merged into one axis
     "mlp": "tensor",
     "vocab": "tensor",
     "logits": ("tensor", "context"),  # the vocabulary, in the LM head's work

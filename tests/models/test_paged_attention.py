@@ -10,18 +10,12 @@ from jax.experimental.pallas.ops.tpu import ragged_paged_attention as ragged
 
 from jaxrl_llm.models.kernel_check import paged_fault
 from jaxrl_llm.models.kernels import paged_tpu, paged_triton
-from jaxrl_llm.models.kernels.paged import PAGE_TOKENS, Segments
+from jaxrl_llm.models.kernels.paged import PAGE_TOKENS
 from jaxrl_llm.models.paged_attention import Layout, cache_shape, paged_attention
+from jaxrl_llm.sampling.jax.scheduler import _segments
 from tests import tiny
 
 wide = pytest.mark.wide
-
-
-def segments(found, count, width):
-    slots, others = np.full((count, width), -1, np.int32), np.zeros((3, count), np.int32)
-    for n, (own, *numbers) in enumerate(found):
-        slots[n, : len(own)], others[:, n] = own, numbers
-    return Segments(slots, *others)
 
 
 def make_layout(kind, scale=1, width=4):
@@ -38,10 +32,10 @@ def make_layout(kind, scale=1, width=4):
     slots = [np.flatnonzero((rows == row) & (positions >= 0)) for row in range(len(spans))]
     if kind == "chunks":
         own = [(x[n : n + width], row, 0, 0) for row, x in enumerate(slots) for n in range(0, len(x), width)]
-        return Layout(positions, rows, table, (segments(own, 20, width),))
+        return Layout(positions, rows, table, (_segments(own, 20, width),))
     own = [(x, row, prompt * (row < 5), 0) for row, x in enumerate(slots)]
     shared = [([0, 1, 2], 0, 0, prompt), ([3, 4], 3, 0, prompt)]
-    return Layout(positions, rows, table, (segments(own, 8, 1), segments(shared, 4, 3)))
+    return Layout(positions, rows, table, (_segments(own, 8, 1), _segments(shared, 4, 3)))
 
 
 def assert_attends(kernel, dtype, layout, heads, kv_heads, head, window):

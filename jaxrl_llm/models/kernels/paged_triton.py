@@ -4,7 +4,6 @@ A program keeps one segment's queries for one key head, and streams its pages pa
 idle, several programs take a segment's blocks in turn, as in Flash-Decoding.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,13 +15,13 @@ from jaxtyping import Array
 
 from jaxrl_llm.models.kernels.flash import LEAST_TOTAL
 from jaxrl_llm.models.kernels.paged import PAGE_TOKENS, Cache, Parts, Queries, Reads, Table
-from jaxrl_llm.models.ops import MASKED_SCORE, contract
+from jaxrl_llm.models.kernels.triton import TO_BASE_2, product
+from jaxrl_llm.models.ops import MASKED_SCORE
 from jaxrl_llm.parallel.mesh import platform
 
 _TILING = 64, 4, 2  # a block's keys, the warps, and the blocks in flight
 _PROGRAMS, _MOST_PARTS = 1024, 8
 _LEAST = 16  # of each side of a product
-_TO_BASE_2 = math.log2(math.e)
 
 
 def stored_head(head: int) -> int:
@@ -67,17 +66,17 @@ def attend(q: Queries, cache: Cache, table: Table, levels: Sequence[Reads], scal
                 places = table[row, jax.lax.div(read, PAGE_TOKENS)] * PAGE_TOKENS + jax.lax.rem(read, PAGE_TOKENS)
                 k, v = (cache[places, 2 * kv_head + side, :] for side in (0, 1))
                 is_seen = (lowest[:, None] <= keys[None]) & (keys[None] <= highest[:, None])
-                scores = jnp.where(is_seen, _product(own, k.T) * (scale * _TO_BASE_2), -jnp.inf)
+                scores = jnp.where(is_seen, product(own, k.T) * (scale * TO_BASE_2), -jnp.inf)
                 new_peak = jnp.maximum(peak, scores.max(1))
                 weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
-                return out * decay[:, None] + _product(weights, v), new_peak, total * decay + weights.sum(1)
+                return out * decay[:, None] + product(weights, v), new_peak, total * decay + weights.sum(1)
 
             begin, stop = (jax.lax.div(x - part + parts - 1, parts) for x in (first, end))
             columns = (jnp.full(lines, x, jnp.float32) for x in (MASKED_SCORE, LEAST_TOTAL))
             out, peak, total = jax.lax.fori_loop(begin, stop, block, (jnp.zeros(own.shape, jnp.float32), *columns))
             cells = place + part, owners[:, None], jnp.arange(head)[None]
             gpu.store(outs.at[cells], out / total[:, None], mask=jnp.broadcast_to(is_owned[:, None], out.shape))
-            gpu.store(log_totals.at[place + part, owners], peak / _TO_BASE_2 + jnp.log(total), mask=is_owned)
+            gpu.store(log_totals.at[place + part, owners], peak / TO_BASE_2 + jnp.log(total), mask=is_owned)
 
     shape = len(levels) * parts, slots * heads
     out, log_total = pl.pallas_call(
@@ -89,7 +88,3 @@ def attend(q: Queries, cache: Cache, table: Table, levels: Sequence[Reads], scal
         name="paged_attention",
     )(of_segments, of_lines, table, q.reshape(-1, head), cache.reshape(-1, *cache.shape[2:]))
     return list(zip(out.reshape(-1, parts, *q.shape), log_total.reshape(-1, parts, slots, heads), strict=True))
-
-
-def _product(a: Array, b: Array) -> Array:
-    return contract("ik,kj->ij", a.astype(b.dtype), b, jnp.float32)

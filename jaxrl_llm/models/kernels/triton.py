@@ -25,7 +25,7 @@ from jaxrl_llm.parallel.mesh import platform
 # None spills a register, and all fit the 99 KiB of shared memory that an L4, an A10 or an RTX card has.
 _FORWARD = {64: (128, 64, 8, 3), 128: (128, 64, 8, 2), 256: (64, 32, 8, 3)}
 _BACKWARD = {64: (64, 32, 4, 3), 128: (64, 32, 4, 3), 256: (32, 32, 4, 2)}
-_TO_BASE_2 = math.log2(math.e)
+TO_BASE_2 = math.log2(math.e)
 
 
 def tile(tokens: int) -> int:
@@ -33,19 +33,19 @@ def tile(tokens: int) -> int:
 
 
 def forward(q: Heads, k: Heads, v: Heads, mask: Mask) -> tuple[Heads, Sums]:
-    factor = q.shape[-1] ** -0.5 * _TO_BASE_2
+    factor = q.shape[-1] ** -0.5 * TO_BASE_2
 
     def sweep(fold: Callable, q: Array) -> tuple[Array, Array]:
         def step(carry: tuple, masked: Callable[[Array], Array], k: Array, v: Array) -> tuple:
             out, peak, total = carry
-            scores = masked(_product(q, k.T)) * factor
+            scores = masked(product(q, k.T)) * factor
             new_peak = jnp.maximum(peak, scores.max(1))
             weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
-            return out * decay[:, None] + _product(weights, v), new_peak, total * decay + weights.sum(1)
+            return out * decay[:, None] + product(weights, v), new_peak, total * decay + weights.sum(1)
 
         start = (jnp.full(len(q), x, jnp.float32) for x in (MASKED_SCORE, LEAST_TOTAL))
         out, peak, total = fold(step, (jnp.zeros(q.shape, jnp.float32), *start))
-        return out / total[:, None], peak / _TO_BASE_2 + jnp.log(total)
+        return out / total[:, None], peak / TO_BASE_2 + jnp.log(total)
 
     sums = jax.ShapeDtypeStruct(q.shape[1::-1], jnp.float32)
     out, log_total = _sweep("attention_forward", sweep, [q], [k, v], [q, sums], mask, _FORWARD)
@@ -55,20 +55,20 @@ def forward(q: Heads, k: Heads, v: Heads, mask: Mask) -> tuple[Heads, Sums]:
 def backward(
     q: Heads, k: Heads, v: Heads, mask: Mask, d_out: Heads, log_total: Sums, baseline: Sums
 ) -> tuple[Heads, Heads, Heads]:
-    scale, of_queries = q.shape[-1] ** -0.5, [q, d_out, log_total * _TO_BASE_2, baseline]
+    scale, of_queries = q.shape[-1] ** -0.5, [q, d_out, log_total * TO_BASE_2, baseline]
 
     def query_sweep(fold: Callable, q: Array, d_out: Array, log_total: Array, baseline: Array) -> list[Array]:
         def step(dq: Array, masked: Callable[[Array], Array], k: Array, v: Array) -> Array:
-            weights = jnp.exp2(masked(_product(q, k.T)) * (scale * _TO_BASE_2) - log_total[:, None])
-            return dq + _product(weights * (_product(d_out, v.T) - baseline[:, None]), k)
+            weights = jnp.exp2(masked(product(q, k.T)) * (scale * TO_BASE_2) - log_total[:, None])
+            return dq + product(weights * (product(d_out, v.T) - baseline[:, None]), k)
 
         return [fold(step, jnp.zeros(q.shape, jnp.float32)) * scale]
 
     def key_sweep(fold: Callable, k: Array, v: Array) -> list[Array]:
         def step(sums: tuple, masked: Callable, q: Array, d_out: Array, log_total: Array, baseline: Array) -> tuple:
-            weights = jnp.exp2(masked(_product(k, q.T)) * (scale * _TO_BASE_2) - log_total[None])
-            d_scores = weights * (_product(v, d_out.T) - baseline[None])
-            return sums[0] + _product(d_scores, q), sums[1] + _product(weights, d_out)
+            weights = jnp.exp2(masked(product(k, q.T)) * (scale * TO_BASE_2) - log_total[None])
+            d_scores = weights * (product(v, d_out.T) - baseline[None])
+            return sums[0] + product(d_scores, q), sums[1] + product(weights, d_out)
 
         dk, dv = fold(step, (jnp.zeros(k.shape, jnp.float32),) * 2)
         return [dk * scale, dv]
@@ -142,5 +142,5 @@ def _masked(mask: Any, own: Any, other: Any, keeps_keys: bool, scores: Array) ->
     return jnp.where(visible, scores, -jnp.inf)
 
 
-def _product(a: Array, b: Array) -> Array:
+def product(a: Array, b: Array) -> Array:
     return contract("ik,kj->ij", a.astype(b.dtype), b, jnp.float32)

@@ -75,13 +75,13 @@ class PagePool:
 
     def needed(self, chain: Chain, tokens: int) -> int:
         """The free pages that room for some more tokens would take."""
-        needs_copy = self._is_diverging(chain) and self.holders[chain.pages[-1]] > 1
-        return pages_for(chain.computed + tokens) - len(chain.pages) + needs_copy
+        return pages_for(chain.computed + tokens) - len(chain.pages) + self._needs_copy(chain)
 
     def reserve(self, chain: Chain, tokens: int) -> None:
         """For the chain alone to write in this batch."""
         column, offset = divmod(chain.computed, PAGE_TOKENS)
-        if self._is_diverging(chain) and self.holders[source := chain.pages[-1]] > 1:
+        if self._needs_copy(chain):
+            source = chain.pages[-1]
             self._let_go(chain, column)
             chain.pages.append(self._take())
             self._copies.append((source, chain.pages[-1]))
@@ -115,10 +115,12 @@ class PagePool:
         self._let_go(chain, 0)
         chain.computed = 0
 
-    def _is_diverging(self, chain: Chain) -> bool:
-        """Whether its last page goes on with another chain's tokens."""
-        offset = chain.computed % PAGE_TOKENS
-        return offset > 0 and (len(self.tokens[chain.pages[-1]]) > offset or chain.pages[-1] in self._written)
+    def _needs_copy(self, chain: Chain) -> bool:
+        """Whether its last page goes on with other tokens, and another chain holds it."""
+        if not (offset := chain.computed % PAGE_TOKENS):
+            return False
+        page = chain.pages[-1]
+        return self.holders[page] > 1 and (len(self.tokens[page]) > offset or page in self._written)
 
     def _take(self) -> int:
         self._hold(page := next(iter(self._idle)))
