@@ -27,6 +27,12 @@ def _tile(segments: int, width: int) -> tuple[int, int]:
     return min(max(128 // width, 8), segments), 256
 
 
+def _scores(q: Array, k: Array, width: int) -> Float[Array, "segment kv_heads query key"]:
+    if platform() == "cpu" and width == 1:  # its matmul would share out so small a transposition between threads
+        return contract("shqd,shdk->shqk", q, jax.lax.optimization_barrier(k.swapaxes(2, 3)), jnp.float32)
+    return contract("shqd,shkd->shqk", q, k, jnp.float32)
+
+
 def _attend(q: Queries, cache: Cache, table: Table, reads: Reads, scale: float) -> Parts:
     (segments, width), kv_heads, head = reads.slots.shape, cache.shape[2] // 2, q.shape[2]
     (each, size), group = _tile(segments, width), q.shape[1] // kv_heads
@@ -51,7 +57,7 @@ def _attend(q: Queries, cache: Cache, table: Table, reads: Reads, scale: float) 
             pages = table[rows[:, None], jnp.minimum(keys[:, ::PAGE_TOKENS], last) // PAGE_TOKENS]
             k, v = gathered(pages)
             is_seen = (lowest <= keys[:, None, None]) & (keys[:, None, None] <= highest)
-            scores = jnp.where(is_seen, contract("shqd,shkd->shqk", own, k, jnp.float32) * scale, -jnp.inf)
+            scores = jnp.where(is_seen, _scores(own, k, width) * scale, -jnp.inf)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             mixed = contract("shqk,shkd->shqd", weights.astype(v.dtype), v, jnp.float32)
