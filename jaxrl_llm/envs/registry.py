@@ -1,5 +1,6 @@
 """The environments and tools that a run has, and which of them a row plays, with what arguments."""
 
+import asyncio
 import copy
 import dataclasses
 import functools
@@ -11,11 +12,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxrl_llm import sandbox, user_code
+from jaxrl_llm.background import event_loop, together
 from jaxrl_llm.envs import examples, main_thread, shell, tools
+from jaxrl_llm.envs.interface import EnvConfig
+from jaxrl_llm.envs.pool import Pool
 from jaxrl_llm.envs.tools import Definition, FunctionTool
 from jaxrl_llm.errors import UserError, did_you_mean
 
-EnvEntry = Any  # a name, file.py:Class, a class, an instance to copy, a function that makes one, or a typed function
+EnvEntry = Any  # a name, URL, file.py:Class, class, instance to copy, function that makes one, or typed function
 EnvEntries = Sequence[EnvEntry] | Mapping[str, EnvEntry]
 _EXAMPLES = {
     "guess_number": examples.GuessNumber,
@@ -24,6 +28,7 @@ _EXAMPLES = {
     "calculator": examples.calculator,
 }
 NAMES = (*_EXAMPLES, *shell.NAMES, "sandbox")
+_URLS = ("http://", "https://", "ws://", "wss://")
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,6 +41,7 @@ class EnvSpec:
     reset: inspect.Signature | None
     is_tool: bool  # a function or the sandbox, which sets no task
     needs_main_thread: bool
+    pool: Pool = dataclasses.field(default_factory=Pool)
 
     def takes(self, name: str) -> bool:
         return _takes(self.reset, name)
@@ -100,6 +106,14 @@ class EnvRegistry:
         offered = self._arguments | fields | {"prompt": prompt} | own
         return EpisodeSpec({x.env: _reset_arguments(where, x.env, offered) for x in offers}, routes, int(turns))
 
+    def close(self, seconds: float = EnvConfig.timeout_seconds) -> None:
+        """Closes the instances that wait for an episode, within `seconds`. Those in play close when theirs ends."""
+        envs = dict.fromkeys(offer.env for offer in self._named.values())
+        if work := [x.close(env.name, env.needs_main_thread, seconds) for env in envs for x in env.pool.drain()]:
+            closing = asyncio.run_coroutine_threadsafe(together(work), event_loop("episodes"))
+            main_thread.wait(closing, seconds + 1)
+            closing.cancel()
+
     def _chosen(self, where: str, name: Any) -> _Offer:
         """A row is data, so it can't name code to load."""
         if not isinstance(name, str) or name not in (*self._named, *NAMES):
@@ -113,7 +127,8 @@ class EnvRegistry:
 
     def _open(self, alias: str, entry: EnvEntry, key: str) -> _Offer:
         spelt = entry if isinstance(entry, str) else user_code.name_of(entry)
-        name = alias or spelt.rpartition(":")[2]
+        is_url = spelt.startswith(_URLS)
+        name = alias or ("openenv" if is_url else spelt.rpartition(":")[2])
         if isinstance(entry, str) and not alias and entry in self._named:
             return self._named[entry]
         if name in self._named:
@@ -185,6 +200,10 @@ def _named(entries: EnvEntries) -> list[tuple[str, EnvEntry]]:
 def _load(entry: EnvEntry, key: str, modules: dict[str, types.ModuleType]) -> Any:
     if not isinstance(entry, str):
         return entry
+    if entry.startswith(_URLS):
+        from jaxrl_llm.envs.openenv import open_server
+
+        return open_server(entry, key)
     if ":" in entry:
         return user_code.load_function(entry, key, modules=modules)
     if entry not in _EXAMPLES:

@@ -5,7 +5,6 @@ import collections
 import contextlib
 import copy
 import functools
-import logging
 import math
 import numbers
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from typing import Any
 from jaxrl_llm.envs import main_thread
 from jaxrl_llm.envs.interface import Call, EnvConfig, Observation, Step, ToolError, as_messages, read_opening, read_step
 from jaxrl_llm.envs.parsers import Calls
+from jaxrl_llm.envs.pool import Full, Lease
 from jaxrl_llm.envs.registry import EnvSpec, EpisodeSpec
 from jaxrl_llm.envs.results import ToolResult
 from jaxrl_llm.envs.tools import check_arguments
@@ -22,13 +22,14 @@ from jaxrl_llm.runners.threads import Threads
 from jaxrl_llm.safe_text import redact_message
 
 _RESET_GRACE_SECONDS = 10  # when a run stops: a close that came before its reset had finished would miss things
+_PAUSE_SECONDS = 0.25  # before a server that was full is asked again
 
 
 class Session:
     def __init__(self, spec: EpisodeSpec, config: EnvConfig) -> None:
         self.spec, self._config, self._thread = spec, config, Threads(loop="envs")
         self.seconds = 0.0  # spent in the environments
-        self._instances: dict[EnvSpec, Any] = {}
+        self._leases: dict[EnvSpec, Lease] = {}
         self._resetting: asyncio.Task[Any] | None = None
         self.results: dict[str, str] = {}  # by the call's id: what rewards get, packed
         self.counts = collections.Counter(tool_calls=0, errors=0, failures=0, timeouts=0)
@@ -46,8 +47,7 @@ class Session:
         try:
             for env, arguments in self.spec.arguments.items():
                 given = ({"seed": seed} if env.takes("seed") else {}) | copy.deepcopy(arguments)
-                self._resetting = asyncio.create_task(self._reset(env, given))
-                openings.append(read_opening(env.name, await asyncio.shield(self._resetting)))
+                openings.append(read_opening(env.name, await self._start(env, given)))
         except UserError:
             raise
         except Exception as error:
@@ -59,7 +59,7 @@ class Session:
 
     def state(self) -> dict[str, Any]:
         """What can be compared of it. Floats are often clocks, and other objects have an identity."""
-        found = ((env, vars(x)) for env, x in self._instances.items() if hasattr(x, "__dict__"))
+        found = ((env, getattr(x.instance, "__dict__", {})) for env, x in self._leases.items())
         return {f"{env.name}.{k}": repr(v) for env, fields in found for k, v in fields.items() if _is_plain(v)}
 
     async def answer(self, completion: str, calls: Calls) -> Step | None:
@@ -95,29 +95,50 @@ class Session:
             if self._resetting and not self._resetting.done():
                 with contextlib.suppress(Exception):
                     await asyncio.wait_for(self._resetting, _RESET_GRACE_SECONDS)
-            while self._instances:
-                env, instance = self._instances.popitem()
-                try:
-                    for method in filter(callable, (getattr(instance, name, None) for name in ("close", "shutdown"))):
-                        await self._call(env, method, "timeout_seconds", self._config.timeout_seconds)
-                except Exception as error:
-                    logging.getLogger(__name__).warning("The environment %s failed to close: %r", env.name, error)
+            for env in reversed([*self._leases]):
+                await self._give_back(env)
         finally:
             self._thread.close()
 
+    async def _give_back(self, env: EnvSpec) -> None:
+        if not env.pool.give_back(lease := self._leases[env], to_keep=True):
+            await lease.close(env.name, env.needs_main_thread, self._config.timeout_seconds)
+            env.pool.give_back(lease, to_keep=False)
+        del self._leases[env]
+
+    async def _start(self, env: EnvSpec, arguments: dict[str, Any]) -> Any:
+        """Only the wait for a place that others than this run hold counts towards the deadline."""
+        is_reusable, limit, waited = False, math.inf, 0.0
+        while True:
+            new = Lease(Threads(loop="envs") if is_reusable else self._thread, is_reusable)
+            self._leases[env] = await env.pool.take(new, limit)
+            self._resetting = asyncio.create_task(self._reset(env, arguments))
+            try:
+                return await asyncio.shield(self._resetting)
+            except Full as full:
+                env.pool.limit = full.limit
+                if waited >= (seconds := self._config.timeout_seconds):
+                    raise EpisodeError(f"{full}, even after env.timeout_seconds={seconds:g}") from full
+            await self._give_back(env)
+            await asyncio.sleep(_PAUSE_SECONDS)
+            waited += _PAUSE_SECONDS
+
     async def _reset(self, env: EnvSpec, arguments: dict[str, Any]) -> Any:
+        lease = self._leases[env]
+
         def make() -> Any:
-            instance = self._instances[env] = env.make()
+            instance = lease.instance = env.make()
             return instance.setup() if callable(getattr(instance, "setup", None)) else None  # open-instruct's
 
-        await self._timed(env, make)
-        return await self._timed(env, lambda: self._instances[env].reset(**arguments)) if env.reset else None
+        if lease.instance is None:
+            await self._timed(env, make)
+        return await self._timed(env, lambda: lease.instance.reset(**arguments)) if env.reset else None
 
     async def _step(self, action: str | Call | ToolError) -> Step:
         spent, env = self.seconds, None
         try:
             env = self._receiver(action)
-            instance = self._instances[env]
+            instance = self._leases[env].instance
             # open-instruct's text environments have a method of their own for text.
             method = getattr(instance, "text_step", instance.step) if isinstance(action, str) else instance.step
             result = await self._timed(env, functools.partial(method, copy.deepcopy(action)))
@@ -181,8 +202,11 @@ class Session:
 
     async def _call(self, env: EnvSpec, function: Callable[[], Any], key: str, seconds: float) -> Any:
         """`key` is the limit that `seconds` come from."""
-        runner = main_thread.runner if env.needs_main_thread else self._thread
+        lease = self._leases[env]
+        runner = main_thread.runner if env.needs_main_thread else lease.thread
+        was_sound, lease.is_sound = lease.is_sound, False
         value, error, taken, timed_out = await runner.run(function, {}, seconds)
+        lease.is_sound = was_sound and isinstance(error, ToolError | None)
         self.seconds += taken
         if timed_out:
             raise EpisodeError(f"{env.name} took over env.{key}={getattr(self._config, key):g}") from error
