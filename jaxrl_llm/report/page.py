@@ -38,8 +38,9 @@ def read_run(folder: Path, name: str) -> dict[str, Any]:
 def render(runs: Sequence[Mapping[str, Any]]) -> str:
     """The runs' text is only ever data: the script makes text nodes of it, and no other script may run."""
     assets = importlib.resources.files(__package__) / "assets"
-    template, style, chart, page = (
-        (assets / name).read_text("utf-8") for name in ("page.html", "page.css", "chart.js", "page.js")
+    template, style, *scripts = (
+        (assets / name).read_text("utf-8")
+        for name in ("page.html", "page.css", "chart.js", "conversation.js", "page.js")
     )
     written = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     data = json.dumps({"written": written, "runs": runs}, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
@@ -48,8 +49,8 @@ def render(runs: Sequence[Mapping[str, Any]]) -> str:
         data=data.replace("<", "\\u003c"),  # neither </script> nor <!-- can be spelled without it
         style=style,
         style_hash=_hash(style),
-        script=chart + page,
-        script_hash=_hash(chart + page),
+        script="".join(scripts),
+        script_hash=_hash("".join(scripts)),
     )
     return text.encode("utf-8", "replace").decode()  # a lone surrogate can't be written
 

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from jaxrl_llm import cli
-from tests.report.runs import episode, write_run
+from tests.report.runs import agent_lines, calling, episode, said, write_run
 
 HOSTILE = "</script><!--<script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'> &lt; $data \u2028 🙂"
 STEPS = [{"step": 0, "eval/reward": 0.125, "time/eval": 2}] + [
@@ -60,7 +60,7 @@ def test_what_users_and_models_wrote_stays_text(show, tmp_path):
     prompt = [{"role": "user", "content": HOSTILE}]
     episodes = [
         episode(prompt=prompt, completion=HOSTILE, rewards={HOSTILE: 1, "b": None}),
-        episode(completion="\ud83d"),
+        episode(prompt=prompt, completion="\ud83d"),
     ]
     runs = write_run(tmp_path / name, metrics, {1: episodes}, note=HOSTILE), write_run(tmp_path / "plain", STEPS)
     page = show(*runs)
@@ -168,3 +168,43 @@ def test_a_phone_in_the_dark_needs_no_sideways_scrolling(show, tmp_path):
     page.set_viewport_size({"width": 340, "height": 700})
     page.wait_for_function("() => document.documentElement.scrollWidth <= 340", timeout=5000)
     assert max(page.evaluate(background)) < 50
+
+
+def test_an_episode_is_a_conversation_with_its_calls_and_branches(show, tmp_path):
+    page = show(write_run(tmp_path / "run", STEPS, {1: agent_lines()}))
+    best, game, crashed = page.locator(".groups tbody tr").all()
+
+    def visible(row):
+        return row.locator(":is(.speaker > *, .reply):visible").all_inner_texts()
+
+    assert best.locator("summary:visible").all_inner_texts() == [
+        "4 turns · 2 calls · 2 branches",
+        "Branch with its own prompt\nYou check sums.",
+        "Branch after 5 messages\nIt is 1451.",
+    ]
+    start = ["assistant", "Two parts.", "I will do both.", 'call #1 multiply\nx: 17\ny: "23"']
+    start += ["call #2 python\ncode:\nn = 2 ** 10\nprint(n)", "tool #2 python", "1024", "tool #1 multiply", "391"]
+    assert visible(best) == [*start, "assistant", "It is 1415."]
+    best.get_by_text("Branch after").press("Enter")
+    assert visible(best) == [*start, "assistant", "It is 1451.", "assistant", "It is 1415."]
+
+    assert visible(game) == [] and game.locator("summary").inner_text() == "2 turns\n1410"
+    game.locator("summary").click()
+    assert visible(game) == [
+        *("assistant", "turn reward 0", "1400", "user", "Higher."),
+        *("assistant", "turn reward 0.25", "1410", "user", "unseen by the model", "Close."),
+    ]
+    assert visible(crashed) == ["KeyError: 'x'"]
+    assert page.get_by_text("ending:").all_inner_texts() == ["ending: answer", "ending: turns", "ending: crash"]
+    page.set_viewport_size({"width": 340, "height": 700})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 340", timeout=5000)
+
+
+def test_every_part_of_a_conversation_stays_text(show, tmp_path):
+    turns = [calling(f"<think>{HOSTILE}</think>{HOSTILE}", a=(HOSTILE, {HOSTILE: 1})), said(HOSTILE, HOSTILE)]
+    shared = {"episode": 0, "ending": HOSTILE, "error": HOSTILE, "messages": turns}
+    page = show(write_run(tmp_path / "run", STEPS, {1: [episode(**shared, prompt=HOSTILE), episode(**shared)]}))
+    assert page.locator(".thought, .bad").all_text_contents() == [HOSTILE] * 3
+    assert page.locator(".call").last.text_content().endswith(f"\n{HOSTILE}: 1")
+    assert page.locator(".speaker b").last.text_content() == HOSTILE
+    assert page.evaluate("[window.hacked, document.images.length, document.scripts.length]") == [None, 0, 2]

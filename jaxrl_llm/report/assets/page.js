@@ -137,20 +137,21 @@ function picker(name, labels, chosen, pick) {
 }
 
 function groupCard({ prompt, size, cut_short, replies }) {
-  const score = (value) => (value === null ? "none" : format(value, 3));
-  const rows = replies.map(({ text, reward, rewards, advantage, tokens, truncated }) => {
+  const rows = replies.map(({ text, conversation: turns, ending, error, reward, rewards, advantage, tokens, truncated }, n) => {
     const parts = Object.entries(rewards).map(([name, value]) => `${name} ${score(value)}`);
+    const remarks = [ending && (turns || ending !== "answer") && `ending: ${ending}`, ...(parts.length > 1 ? parts : [])].filter(Boolean);
     return [
       el("td", {}, score(reward)),
       el("td", { class: advantage > 0 ? "good" : advantage < 0 ? "bad" : "note" }, advantage > 0 && "+", score(advantage)),
-      el("td", {}, el("p", { class: "reply" }, text), parts.length > 1 && note(parts.join(" · "))),
+      el("td", {}, turns ? conversation(turns, n === 0) : el("p", { class: "reply" }, text),
+        remarks.length && note(remarks.join(" · ")), error && el("p", { class: "reply bad" }, error)),
       el("td", { class: "note" }, truncated && "cut at ", tokens !== null && whole(tokens)),
     ];
   });
-  return el("article", { class: "card" }, el("p", { class: "prompt" }, prompt),
+  return el("article", { class: "card" }, prompt && el("p", { class: "prompt" }, prompt),
     table(["Reward", "Advantage", "Completion", "Tokens"], rows),
     size > replies.length && note(`${replies.length} of ${size} completions, from the best to the worst. `),
-    cut_short && note("The file was not read beyond here, so this group may have more completions."));
+    cut_short && note("The file was not read beyond here, so this group, and its last episode in the file, may be incomplete."));
 }
 
 function showCompletions() {
