@@ -28,6 +28,7 @@ _NAMES = {
     "sampling.vllm.local": ["ServerConfig"],
     "rollouts.rollouts": ["Rollouts", "reward_metrics"],
     "rollouts.episodes": ["Episode"],
+    "rollouts.user_agent": ["Client"],
     "rollouts.examples": ["to_examples"],
     "run.run": ["Run"],
     "methods.method": ["Method", "Context"],

@@ -17,7 +17,7 @@ KEYS = {"Objective": "loss.", "grpo_loss": "loss.", "rloo_loss": "loss.", "EnvCo
 KEYS |= {"SandboxSettings": "sandbox.", "ServerConfig": "rollout.server_"}
 # A user never constructs these.
 ONLY_RECEIVED = {"Model", "TrainState", "Outputs", "Batch", "Counts", "Groups", "Episode", "Context", "Result"}
-ONLY_RECEIVED |= {"Forward"}
+ONLY_RECEIVED |= {"Forward", "Client"}
 # What only the package calls.
 INTERNAL = r"(Jax|Vllm)Sampler\..*|Run\.(begin|close_step|rescue)|Rollouts\.(start|is_stranded|[gs]et_state)"
 INTERNAL += r"|TrainState\.at_step|Model\.for_jit|ServerConfig\.reserved|Episode\.results"

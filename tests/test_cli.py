@@ -85,7 +85,7 @@ def test_every_bundled_config_takes_a_step_on_a_tiny_model(name, model_folder, t
     data = ["--config.data.eval=auto", "--config.eval.max_rows=4"]
     data += ["--config.data.train=largest"] * (bundled.data.train not in TASKS)
     data += [f"--config.teacher.name={model_folder}"] * bool(bundled.teacher.name)
-    if bundled.env.name or bundled.env.tools:  # their prompts are long in the tiny vocabulary
+    if bundled.env.name or bundled.env.tools or bundled.agent.function:  # their prompts are long in the tiny vocabulary
         small += ["--config.data.max_prompt_tokens=640", "--config.batch.micro_tokens=768"]
     run = [
         f"--config={name}",

@@ -16,12 +16,12 @@ _COMMANDS = {
     "merge": "jaxrl_llm.cli.merge:main",
     "plan": "jaxrl_llm.cli.plan:main",
     "report": "jaxrl_llm.cli.report:main",
-    "serve": "jaxrl_llm.vllm_plugin.serve:serve",
+    "serve": "jaxrl_llm.cli.serve:main",
 }
 _USAGE = """\
 usage: jaxrl-llm train --config=NAME_OR_FILE [--config.KEY=VALUE ...]
        jaxrl-llm check --config=NAME_OR_FILE [--config.KEY=VALUE ...]
-       jaxrl-llm eval MODEL --data FILE --reward FUNCTION [--samples N]
+       jaxrl-llm eval MODEL --data FILE --reward FUNCTION [--samples N] [--agent FUNCTION]
        jaxrl-llm eval RUN/STEP [--data FILE]
        jaxrl-llm generate MODEL --data FILE [--output FILE] [--reward FUNCTION --samples N --best]
        jaxrl-llm export RUN/STEP OUTPUT
@@ -29,6 +29,7 @@ usage: jaxrl-llm train --config=NAME_OR_FILE [--config.KEY=VALUE ...]
        jaxrl-llm plan --config=NAME_OR_FILE --topology=v5e:16x16
        jaxrl-llm report RUN ... [--output FILE]
        jaxrl-llm serve MODEL [--host ADDRESS] [--port PORT] [vLLM's flags ...]
+       jaxrl-llm serve MODEL --backend jax [--port PORT]
 `jaxrl-llm COMMAND --help` says more."""
 
 

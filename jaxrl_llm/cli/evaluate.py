@@ -18,7 +18,7 @@ from jaxrl_llm.safe_text import redact
 _ASK_FOR_SAMPLING = {
     *("eval.samples", "eval.temperature", "eval.max_new_tokens", "eval.pass_reward"),
     *("rollout.top_k", "rollout.top_p", "rollout.min_p", "rollout.stop", "rollout.logits_processor"),
-    *("rollout.urls", "env.name", "env.tools"),
+    *("rollout.urls", "env.name", "env.tools", "agent.function", "agent.command"),
 }
 
 

@@ -1,7 +1,7 @@
 """The flags of the commands that take a config."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ml_collections import FrozenConfigDict
 
@@ -14,8 +14,9 @@ from jaxrl_llm.errors import UserError
 _SHORT = {
     "--data": ("data.eval", "as data.train: files, a hub id or a built-in task"),
     "--reward": ("reward.functions", "comma-separated, as in training"),
+    "--agent": ("agent.function", "your own agent, as file.py:function"),
     "--samples": ("eval.samples", "replies for each prompt"),
-    "--temperature": ("eval.temperature", "by default greedy for one sample, and 1 for more"),
+    "--temperature": ("eval.temperature", "by default 1, but greedy for a single sample of each row"),
     "--top-k": ("rollout.top_k", "0 is off"),
     "--top-p": ("rollout.top_p", "1 is off"),
     "--min-p": ("rollout.min_p", "0 is off"),
@@ -28,12 +29,14 @@ _SHORT = {
 }
 
 
-def make_parser(command: str, description: str | None, samples: bool = False) -> argparse.ArgumentParser:
+def make_parser(
+    command: str, description: str | None, samples: bool = False, only: Collection[str] = _SHORT
+) -> argparse.ArgumentParser:
     more = "--config=NAME_OR_FILE and --config.KEY=VALUE work as in training."
     parser = argparse.ArgumentParser(f"jaxrl-llm {command}", description=description, epilog=more, allow_abbrev=False)
     if samples:
         parser.add_argument("model", nargs="?", default="", help="a hub id, a folder, a PEFT adapter or RUN/STEP")
-        for flag, (key, text) in _SHORT.items():
+        for flag, (key, text) in ((flag, _SHORT[flag]) for flag in only):
             parser.add_argument(flag, dest=key, metavar="VALUE", help=f"{text} ({key})")
     return parser
 

@@ -19,6 +19,7 @@ from jaxrl_llm.data.stream import HELD_OUT, SkipRow
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.rewards.scoring import Reward, close_rewards
 from jaxrl_llm.rollouts.environments import Environments
+from jaxrl_llm.rollouts.harness import MultiTurn
 from jaxrl_llm.rollouts.rollouts import Rollouts
 from jaxrl_llm.run.parts.build import Parts
 from jaxrl_llm.safe_text import redact_message
@@ -35,7 +36,8 @@ class Preview:
 
     def __init__(self, parts: Parts) -> None:
         self._parts, self._scorer, self._reader = parts, parts.policy.spec.arch.scorer, parts.reader
-        self._datasets, self._envs, self._limits = parts.datasets, parts.envs, parts.rows(parts.datasets.train).limits
+        self._datasets, self._limits = parts.datasets, parts.limits
+        self._harness = parts.harness
         self._replies = ReplyEncoder(parts.encoder, self._limits.of_prompts(), self._limits.of_rows())
 
     def summary(self, rows: int, gold_rows: int) -> Iterator[str]:
@@ -46,11 +48,11 @@ class Preview:
                     continue
                 yield f"{key}: {len(dataset.ids):,} rows of {dataset.name}"
                 usable = yield from self._survey(dataset, rows)
-                if self._envs:
-                    yield from _first_episode(self._envs, usable[0])
-                golden = [self._prepared(row) for row in usable if row.columns.get("answer") is not None]
+                if isinstance(self._harness, Environments):
+                    yield from _first_episode(self._harness, usable[0])
+                golden = [self._harness.prepare(row) for row in usable if row.columns.get("answer") is not None]
                 golden = golden[:: -(-len(golden) // gold_rows) or 1]
-                for reward in rewards[: -1 if self._envs else None]:  # the environments' own comes last
+                for reward in rewards[: -1 if isinstance(self._harness, MultiTurn) else None]:  # its own is last
                     yield "  " + on_gold(self._parts, reward, dataset, golden)
                 yield ""
         if held_out := self._datasets.held_out:
@@ -82,10 +84,10 @@ class Preview:
             with self._rewards():
                 assert isinstance(self._parts.data, Rollouts)
                 runner = self._parts.data.runner
-                prompt = Prompt(self._prepared(row), self._sequence(examples[0])[0], id)
+                prompt = Prompt(self._harness.prepare(row), self._sequence(examples[0])[0], id)
                 yield from on_typed(runner, self._parts.encoder, prompt, completions)
-        elif self._envs:
-            yield from _first_episode(self._envs, row)
+        elif isinstance(self._harness, Environments):
+            yield from _first_episode(self._harness, row)
 
     def write(self, write: Callable[[list[dict[str, Any]]], None]) -> Iterator[str]:
         """Passes on each sequence of each training row, once however often data.amounts repeats it."""
@@ -112,14 +114,11 @@ class Preview:
         finally:
             close_rewards(rewards)
 
-    def _prepared(self, row: Row) -> Row:
-        return self._envs.prepare(row) if self._envs else row
-
     def _encode(self, row: Row) -> list[Example]:
         if self._reader:
             return self._reader.encode(row, self._replies)
         limit = self._limits.of_prompts(self._parts.config.rollout.max_new_tokens)
-        ids = self._parts.encoder(self._prepared(row), limit)
+        ids = self._parts.encoder(self._harness.prepare(row), limit)
         return [Example(np.array([*ids, -1]), np.arange(len(ids) + 1) == len(ids))]
 
     def _sequence(self, example: Example) -> tuple[list[int], list[int]]:

@@ -1,6 +1,7 @@
 """What `check` shows of the rewards: their scores for the gold answers, and for a completion that the user types."""
 
 import asyncio
+import contextlib
 import copy
 import dataclasses
 import statistics
@@ -14,8 +15,10 @@ from jaxrl_llm.errors import UserError
 from jaxrl_llm.rewards.choices import gold_letter
 from jaxrl_llm.rewards.interface import RewardInput
 from jaxrl_llm.rewards.scoring import Reward, Scoring
+from jaxrl_llm.rollouts.environments import Environments
 from jaxrl_llm.rollouts.episodes import Episode
 from jaxrl_llm.rollouts.runner import EpisodeRunner
+from jaxrl_llm.rollouts.user_agent import UserAgent
 from jaxrl_llm.run.parts.build import Parts
 from jaxrl_llm.sampling.sampler import Completion, Request, wait_for
 
@@ -30,6 +33,7 @@ def on_typed(training: EpisodeRunner, encode: PromptEncoder, prompt: Prompt, rep
     runner.assign([episode], runner.score([episode], runner.scoring()))
     if transcript := episode.transcript:
         yield f"  The episode, whose ending is {transcript['ending']!r}:"
+        yield from [f"    error: {transcript.get('error')}"] * ("error" in transcript)
         yield from [f"    reset: {transcript['opening']!r}"] * bool(transcript["opening"])
         yield from (f"    {x['role']}: {x['content']!r}" for x in transcript["messages"] + transcript["unseen"])
     cut = ", cut off by its limit" * (episode.finish_reason == "length")
@@ -48,25 +52,31 @@ def on_typed(training: EpisodeRunner, encode: PromptEncoder, prompt: Prompt, rep
 
 def _as_sampled(runner: EpisodeRunner, encode: PromptEncoder, prompt: Prompt, replies: Sequence[str]) -> Episode:
     tokenizer, stops = runner.tokenizer, runner.sampling.stop_ids
+    typed = iter(replies)
     stop = [tokenizer.eos_token_id] if tokenizer.eos_token_id in stops else stops[:1]
 
     async def generate(request: Request) -> list[Completion]:
-        ids = [*encode.following(prompt.row, tokenizer.decode(request.prompt_ids), replies[request.key.turn]), *stop]
-        end = runner.sampling.stop_at(ids, 0)
+        ids = [*encode.following(prompt.row, tokenizer.decode(request.prompt_ids), next(typed, "")), *stop]
+        end = runner.harness.turn_sampling(runner.sampling).of(request).stop_at(ids, 0)
         if not (ids := ids[: min(end or len(ids), request.max_tokens or runner.sampling.max_new_tokens)]):
             raise UserError("--completion is empty, and this run has no stop token.")
         return [Completion(ids, [0.0] * len(ids), [0] * len(ids), "stop" if len(ids) == end else "length")]
 
-    if runner.envs:
-        envs = copy.copy(runner.envs)
+    if isinstance(runner.harness, Environments):
+        envs = copy.copy(runner.harness)
         spec, envs.config = envs.for_row(prompt.row), dataclasses.replace(envs.config, max_failures=1.0)
         turns = min(len(replies), spec.max_turns or envs.config.max_turns)
         envs.for_row = lambda row: spec._replace(max_turns=turns)  # type: ignore[method-assign]
-        runner = dataclasses.replace(runner, envs=envs)
+        runner = dataclasses.replace(runner, harness=envs)
+    elif isinstance(runner.harness, UserAgent):
+        config = dataclasses.replace(runner.harness.config, max_turns=len(replies), max_failures=1.0)
+        runner = dataclasses.replace(runner, harness=dataclasses.replace(runner.harness, config=config))
     elif len(replies) > 1:
-        raise UserError("Several --completion are the turns of an episode, but this run has no environment or tool.")
+        raise UserError("Several --completion are the turns of an episode, but this run has no environment or agent.")
     [agent] = runner.agents([prompt])
-    result = wait_for(asyncio.run_coroutine_threadsafe(agent(generate), event_loop("episodes")))
+    with contextlib.closing(runner.harness):
+        runner.harness.open()
+        result = wait_for(asyncio.run_coroutine_threadsafe(agent(generate), event_loop("episodes")))
     return runner.episodes([prompt], [result])[0]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
-_TASK = ("data.train", "reward.functions", "env.name", "env.tools")
+_TASK = ("data.train", "reward.functions", "env.name", "env.tools", "agent.function", "agent.command")
 
 
 def derived(default: Any, function: Callable[..., Any] = copy.copy, *sources: FieldReference) -> FieldReference:

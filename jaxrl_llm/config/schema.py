@@ -34,12 +34,16 @@ from jaxrl_llm.config.keys import (
     split_stops,
 )
 from jaxrl_llm.config.methods import LOSS_TYPES, OFFLINE_DEFAULTS, ONLINE_PAIRS
-from jaxrl_llm.envs.interface import EnvConfig
+from jaxrl_llm.envs.interface import AGENT_TURNS, EnvConfig
 from jaxrl_llm.sandbox.settings import BACKENDS, Settings
 
 _GRPO, _ENV, _SANDBOX = PRESETS["grpo"], EnvConfig(), Settings()
 
 USUAL_MICRO_TOKENS = 4096  # wherever none is set or chosen
+AGENT_LIMITS = [
+    f"env.{x}" for x in ("max_turns", "turn_tokens", "episode_seconds", "concurrency", "max_failures", "parser")
+]
+_PROGRAMS_AT_ONCE = 16
 
 SCHEMA = {
     "workdir": Key(
@@ -308,22 +312,36 @@ SCHEMA = {
         "sum", "Which turns' rewards are added to those of reward.functions: all, or the last.", one_of("sum", "last")
     ),
     "env.error_reward": Key(_ENV.error_reward, "The reward of a call that is malformed, fails or hits a limit."),
-    "env.max_turns": Key(_ENV.max_turns, "The most completions in an episode.", at_least(1)),
+    "env.max_turns": Key(
+        _ENV.max_turns, f"The most completions in an episode; {AGENT_TURNS} with an agent.", at_least(1)
+    ),
     "env.turn_tokens": Key(
         _ENV.turn_tokens, "The longest completion of an episode; 0 is all that is left.", at_least(0)
     ),
     "env.observation_tokens": Key(_ENV.observation_tokens, "A longer observation loses its middle.", at_least(1)),
     "env.timeout_seconds": Key(_ENV.timeout_seconds, "The deadline of one reset or step.", POSITIVE, may_change=True),
     "env.episode_seconds": Key(
-        _ENV.episode_seconds, "An episode ends once its environments have taken this long.", POSITIVE, may_change=True
+        _ENV.episode_seconds,
+        "An episode ends once its environments or its agent have taken this long.",
+        POSITIVE,
+        may_change=True,
     ),
-    "env.concurrency": Key(_ENV.concurrency, "A batch's episodes in play at once.", at_least(1), may_change=True),
+    "env.concurrency": Key(
+        _ENV.concurrency,
+        f"A batch's episodes in play at once; {_PROGRAMS_AT_ONCE} with agent.command.",
+        at_least(1),
+        may_change=True,
+    ),
     "env.max_failures": Key(
         _ENV.max_failures,
-        "The run stops when an environment raises or is late in more than this share of a batch's episodes.",
+        "The run stops when an environment or agent raises or is late in more than this share of a batch's episodes.",
         FRACTION,
         may_change=True,
     ),
+    "agent.function": Key("", "Your own agent, as file.py:function. It gets each row, and a client for the policy."),
+    "agent.command": Key("", "Or a program. It gets the row on its input, and OPENAI_BASE_URL and OPENAI_API_KEY."),
+    "agent.host": Key("127.0.0.1", "The address that the agents' endpoint listens on.", GIVEN, may_change=True),
+    "agent.port": Key(0, "Its port; 0 is any that is free.", at_least(0), may_change=True),
     "sandbox.backend": Key(
         _SANDBOX.backend,
         "What confines a model's code; auto is the first that is installed.",
@@ -573,6 +591,10 @@ def _remaining_devices(_: int, *other_axes: int) -> int:
     return 1 if -1 in other_axes else -1
 
 
+def _if_any(value: int, default: int, *sources: str) -> int:
+    return value if any(sources) else default
+
+
 def default_config() -> ConfigDict:
     values = {name: derived(key.default) for name, key in SCHEMA.items()}
     values |= {name: Text(name, values[name]) for name, key in SCHEMA.items() if isinstance(key.default, str)}
@@ -588,6 +610,8 @@ def default_config() -> ConfigDict:
     derive("loss.kl_estimator", _estimator_for, "loss.kl_in")
     derive("loss.correction", _correct_off_policy, "rollout.backend", "rollout.max_lag")
     derive("mesh.fsdp", _remaining_devices, "mesh.data", "mesh.tensor", "mesh.context", "mesh.expert")
+    derive("env.max_turns", functools.partial(_if_any, AGENT_TURNS), "agent.function", "agent.command")
+    derive("env.concurrency", functools.partial(_if_any, _PROGRAMS_AT_ONCE), "agent.command")
     values["batch.grow"] = until_set(values["batch.micro_tokens"])
 
     config = ConfigDict()

@@ -85,6 +85,10 @@ def warnings(config: ConfigDict) -> Iterator[str]:
         yield "rollout.backend=jax ignores the servers that are listed. Set rollout.backend=vllm to use them."
 
 
+def has_agent(config: ConfigDict) -> bool:
+    return bool(config.agent.function or config.agent.command)
+
+
 def has_critic(config: ConfigDict) -> bool:
     return config.method == "online" and config.loss.advantage == "gae" and config.loss.type not in ONLINE_PAIRS
 
@@ -108,6 +112,8 @@ def _check_together(config: ConfigDict) -> None:
         raise UserError(f"loss.type: your own loss gets logprobs, which method={method} doesn't compute.")
     if is_built_in and (method == "distill") != bool(config.teacher.name):
         raise UserError("method=distill and teacher.name go together. Set both, or neither.")
+    if config.agent.function and config.agent.command:
+        raise UserError("Set only one of agent.function and agent.command.")
     if config.lora.base_bits and not config.lora.rank:
         raise UserError("lora.base_bits freezes the weights that it quantises, so it needs a lora.rank above 0.")
     if config.eval.samples > 1 and config.eval.temperature == 0:
@@ -128,6 +134,8 @@ def _check_offline(config: ConfigDict) -> None:
         raise UserError(f"method={method} samples nothing, so a logits processor doesn't apply.")
     if config.env.name or config.env.tools:
         raise UserError(f"method={method} samples nothing, so env.name and env.tools don't apply.")
+    if has_agent(config):
+        raise UserError(f"method={method} samples nothing, so an agent doesn't apply.")
     if batch.minibatches * batch.epochs > 1:
         raise UserError(
             f"batch.minibatches and batch.epochs reuse sampled completions, and method={method} has none. "

@@ -1,6 +1,7 @@
 """Examples, the micro-batch that they are packed into, and what a loss does with one."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ Metrics = dict[str, Scalar]
 
 @dataclasses.dataclass
 class Example:
-    """One sequence to train on, or to score.
+    """A sequence to train on or to score, or all the sequences of one episode.
 
     Attributes:
         tokens: Its ids, with the prompt.
@@ -35,6 +36,8 @@ class Example:
         kept: After top-k, top-p or min-p: for each token of the loss mask, how many tokens it was drawn from. A model
             scores it among itself and that model's likeliest others, that many in all.
         logits_processor: That it was sampled with. Its `position` starts from 0 at each run of the loss mask.
+        starts: Where further sequences begin in `tokens`, each with a prompt of its own. They see nothing of each
+            other and may go to different micro-batches, but count as one in every reduction.
     """
 
     tokens: Int[np.ndarray, " length"]
@@ -46,17 +49,30 @@ class Example:
     keeps_group: bool = False
     kept: Int[np.ndarray, " scored"] | None = None
     logits_processor: Callable[..., Any] | None = None
+    starts: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         self.tokens, self.loss_mask = np.asarray(self.tokens), np.asarray(self.loss_mask, bool)
         if self.tokens.ndim != 1 or self.loss_mask.shape != self.tokens.shape:
             raise ValueError(f"loss_mask has shape {self.loss_mask.shape}, for tokens of shape {self.tokens.shape}.")
         self.targets_at = np.flatnonzero(self.loss_mask)
-        if not len(self.targets_at) or self.loss_mask[0]:
+        if not len(self.targets_at) or self.loss_mask[[0, *self.starts]].any():
             raise ValueError("An example needs a scored token, and a token before it.")
         if self.kept is not None and (np.shape(self.kept) != self.targets_at.shape or np.min(self.kept) < 1):
             raise ValueError(f"kept needs a count of at least 1 for each of the {len(self.targets_at)} scored tokens.")
         self.inputs = self.tokens[: self.targets_at[-1]]  # the last target is predicted, never read
+
+    def sequences(self) -> list["Example"]:
+        """An example of each."""
+        if not self.starts:
+            return [self]
+        found, bounds = [], [0, *self.starts, len(self.tokens)]
+        for start, end in itertools.pairwise(bounds):
+            own, scored = slice(start, end), slice(*np.searchsorted(self.targets_at, [start, end]))
+            fields: dict[str, Any] = {"tokens": self.tokens[own], "loss_mask": self.loss_mask[own], "starts": ()}
+            fields["values"] = {name: values[scored] for name, values in self.values.items()}
+            found.append(dataclasses.replace(self, kept=None if self.kept is None else self.kept[scored], **fields))
+        return found
 
 
 def with_values(examples: Sequence[Example], **values: Any) -> list[Example]:
@@ -118,8 +134,8 @@ class Batch:
     Attributes:
         targets: The tokens of the loss masks, from the start of the row. All that a loss uses is laid out like them.
         mask: False where `targets` is padding.
-        sequence_ids: Which of the row's examples each target is of.
-        group_ids: That example's group.
+        sequence_ids: Which of the row's sequences each target is of.
+        group_ids: That sequence's group.
         values: The examples' values, by name.
     """
 
@@ -134,6 +150,7 @@ class Batch:
     sequence_ids: Int[Any, "*shard size"]
     group_ids: Int[Any, "*shard size"]
     values: Mapping[str, Float[Any, "*shard size"]]
+    shares: Float[ArrayLike, "*shard size"]  # that each target's sequence has of its example's scored tokens
     temperature: float = dataclasses.field(default=1.0, metadata={"static": True})
     kept: Int[ArrayLike, "*shard size"] | None = None
     logits_processor: Callable[..., Any] | None = dataclasses.field(default=None, metadata={"static": True})
@@ -163,6 +180,7 @@ class Batch:
         `reduction` and `constant_length` are as for `losses.reduce_loss`.
         """
         totals = {"num_tokens": counts.tokens, "num_sequences": counts.sequences}
+        values = values * self.shares if reduction == "sequence" else values
         return losses.reduce_loss(
             values, self.mask, self.sequence_ids, reduction, constant_length=constant_length, **totals
         )

@@ -12,7 +12,7 @@ from jaxtyping import Int
 from jaxrl_llm.data.batch import Batch, Example
 
 Ids = Int[np.ndarray, " length"]
-Places = dict[int, tuple[int, slice]]  # where each example's scored tokens are in a Batch, by its index
+Places = dict[int, tuple[int, slice]]  # where each sequence's scored tokens are in a Batch, by its index among all
 _SMALLEST_BUCKET = 128
 _LOOK_AHEAD = 32  # sequences that may be passed over in search of one that fills a row
 
@@ -79,7 +79,7 @@ def grown(budget: int, tokens: int) -> int:
 
 
 def pack(examples: Sequence[Example], shards: int, budget: int) -> Iterator[MicroBatch]:
-    """Each example is whole in one row, and so is a group that has to be, its examples side by side.
+    """Each sequence is whole in one row, and so is a group that has to be, its sequences side by side.
 
     Rows hold `budget` tokens, but for the last micro-batch's smaller bucket. Every shard waits for the slowest, so
     full rows are matched by their attention's work, and what is left is spread evenly. What is over the budget is
@@ -90,6 +90,8 @@ def pack(examples: Sequence[Example], shards: int, budget: int) -> Iterator[Micr
             "The examples of one pass need the same temperature and logits_processor, and values of the same names. "
             "Either all have `kept`, or none."
         )
+    totals = [len(x.targets_at) for x in examples for _ in range(len(x.starts) + 1)]
+    examples = [sequence for example in examples for sequence in example.sequences()]
     members: dict[tuple[bool, int], list[int]] = collections.defaultdict(list)
     for index in sorted(range(len(examples)), key=lambda index: sort_key(examples[index].inputs)):
         is_whole = examples[index].keeps_group
@@ -98,7 +100,7 @@ def pack(examples: Sequence[Example], shards: int, budget: int) -> Iterator[Micr
     for unit in (_Unit.of(examples, indices) for indices in members.values()):
         by_budget[grown(budget, unit.size)].append(unit)
     for size, units in by_budget.items():
-        yield from _pack(examples, units, shards, size)
+        yield from (_assemble(examples, totals, *rows) for rows in _pack(examples, units, shards, size))
 
 
 def room_needed(examples: Sequence[Example]) -> int:
@@ -133,7 +135,10 @@ def _shared_length(a: Ids, b: Ids) -> int:
     return int(differs[0]) if len(differs) else overlap
 
 
-def _pack(examples: Sequence[Example], units: list[_Unit], shards: int, budget: int) -> Iterator[MicroBatch]:
+def _pack(
+    examples: Sequence[Example], units: list[_Unit], shards: int, budget: int
+) -> Iterator[tuple[list[_Row], int]]:
+    """Each micro-batch's rows, and their size."""
     queue, rows = collections.deque(units), []
     while queue:
         rows.append(_fill_row(examples, queue, budget))
@@ -141,9 +146,9 @@ def _pack(examples: Sequence[Example], units: list[_Unit], shards: int, budget: 
     if shards > 1:
         full.sort(key=lambda row: row.tree.pairs, reverse=True)
     for start in range(0, len(full), shards):
-        yield _assemble(examples, full[start : start + shards], budget)
+        yield full[start : start + shards], budget
     if left := {index for row in rows[len(full) :] for index in row.slots}:
-        yield _assemble(examples, *_spread(examples, [u for u in units if u.indices[0] in left], shards, budget))
+        yield _spread(examples, [u for u in units if u.indices[0] in left], shards, budget)
 
 
 def _spread(examples: Sequence[Example], units: list[_Unit], shards: int, budget: int) -> tuple[list[_Row], int]:
@@ -176,10 +181,11 @@ def _fill_row(examples: Sequence[Example], queue: collections.deque[_Unit], leve
     return row
 
 
-def _assemble(examples: Sequence[Example], rows: list[_Row], size: int) -> MicroBatch:
+def _assemble(examples: Sequence[Example], totals: Sequence[int], rows: list[_Row], size: int) -> MicroBatch:
+    """`totals` are the scored tokens of the example that each sequence is of."""
     shape = len(rows), size
     targets, sources, sequence_ids, group_ids = np.zeros((4, *shape), np.int32)
-    mask = np.zeros(shape, bool)
+    mask, shares = np.zeros(shape, bool), np.ones(shape, np.float32)
     values = {name: np.zeros(shape, np.float32) for name in examples[0].values}
     kept, places = None if examples[0].kept is None else np.ones(shape, np.int32), {}
     for shard, row in enumerate(rows):
@@ -189,12 +195,13 @@ def _assemble(examples: Sequence[Example], rows: list[_Row], size: int) -> Micro
             place = places[index] = shard, slice(start, start := start + len(example.targets_at))
             targets[place], sources[place] = example.tokens[example.targets_at], slots[example.targets_at - 1]
             mask[place], sequence_ids[place], group_ids[place] = True, number, example.group
+            shares[place] = len(example.targets_at) / totals[index]
             for name, array in values.items():
                 array[place] = example.values[name]
             if kept is not None and example.kept is not None:
                 kept[place] = example.kept
     tokens, positions, span_end = np.stack([row.tree.arrays(size) for row in rows], axis=1)
     uses = np.stack([row.tree.uses(size) for row in rows])
-    scored = targets, sources, mask, sequence_ids, group_ids, values
+    scored = targets, sources, mask, sequence_ids, group_ids, values, shares
     drawn = examples[0].temperature, kept, examples[0].logits_processor
     return MicroBatch(Batch(tokens, positions, span_end, uses, *scored, *drawn), places)

@@ -11,6 +11,7 @@ from jaxrl_llm.errors import UserError
 
 Messages = list[dict[str, Any]]
 Observation = str | Messages
+AGENT_TURNS = 128  # the default of `max_turns` for a user's agent, which has a limit of its own
 _ROLES, _MESSAGE_KEYS = ("user", "tool", "system"), ("role", "content", "name", "tool_call_id")
 
 

@@ -18,6 +18,11 @@ _STARTS_A_CALL = re.compile(r"""\{\s*["'](name|type["']\s*:\s*["']function)["']"
 class Parser(NamedTuple):
     parse: Callable[[str], Calls]
     form: str = ""  # of a call, with %s for its name and its arguments: for a chat template that knows no tools
+    start: str = ""  # a pattern for where a reply's calls begin
+
+    def words(self, reply: str) -> str:
+        """What comes before its calls."""
+        return re.split(self.start, reply, maxsplit=1)[0].rstrip()
 
     def __call__(self, reply: str) -> Calls:
         """A call inside a thought, which the template may have opened, is only thought of."""
@@ -53,8 +58,10 @@ def llama3(reply: str) -> Calls:
 
 
 PARSERS = {
-    "hermes": Parser(hermes, '<tool_call>{"name": %s, "arguments": %s}</tool_call>'),
-    "llama3": Parser(llama3, '{"name": %s, "parameters": %s}'),
+    "hermes": Parser(
+        hermes, '<tool_call>{"name": %s, "arguments": %s}</tool_call>', rf"{_OPEN}|{_STARTS_A_CALL.pattern}"
+    ),
+    "llama3": Parser(llama3, '{"name": %s, "parameters": %s}', rf"{re.escape(_PYTHON_TAG)}|{_STARTS_A_CALL.pattern}"),
 }
 
 

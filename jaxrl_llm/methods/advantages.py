@@ -16,6 +16,7 @@ from jaxrl_llm.data.packing import power_of_two
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.methods.method import Context
 from jaxrl_llm.parallel import hosts
+from jaxrl_llm.rollouts.episodes import Episode
 from jaxrl_llm.rollouts.examples import Group
 
 AdvantageFunction = Callable[..., Any]  # [groups, group_size] in and out
@@ -46,8 +47,11 @@ class Rewarded(NamedTuple):
 
     def by_token(self, shift: Callable[[np.ndarray], np.ndarray] = lambda x: x) -> Float[np.ndarray, "episodes length"]:
         """What belongs to no single token goes, shifted, to the last."""
-        episodes = [episode for group in self.groups for episode in group]
-        own = padded([np.array(x.token_rewards or [0.0] * len(x.loss_mask))[np.bool_(x.loss_mask)] for x in episodes])
+
+        def of(x: Episode) -> np.ndarray:
+            return np.array(x.token_rewards or [0.0] * len(x.loss_mask))[np.bool_(x.loss_mask)]
+
+        own = padded([np.concatenate([*map(of, episode.sequences)]) for group in self.groups for episode in group])
         rewards = own - self.penalties
         rewards[np.arange(len(own)), self.lengths - 1] += shift(self.rewards.ravel() - own.sum(-1))
         return rewards

@@ -52,7 +52,8 @@ def think_format(item: RewardInput, _: RewardConfig) -> Score:
 
 
 def length(item: RewardInput, _: RewardConfig) -> Score:
-    return Score(-(sum(item.transcript["loss_mask"]) if item.transcript else len(item.ids)) / item.max_tokens)
+    own = item.transcript or {"loss_mask": [1] * len(item.ids)}
+    return Score(-(sum(own["loss_mask"]) + own.get("branch_tokens", 0)) / item.max_tokens)
 
 
 def overlong(item: RewardInput, config: RewardConfig) -> Score:

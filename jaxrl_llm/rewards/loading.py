@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import logging
-import math
 import os
 import re
 import reprlib
@@ -14,9 +13,9 @@ from typing import Any
 
 from jaxrl_llm import user_code
 from jaxrl_llm.errors import UserError, brief
-from jaxrl_llm.rewards.adapters import OpenRlhfAdapter, RewardAdapter, adapter_for
+from jaxrl_llm.rewards.adapters import OpenRlhfAdapter, adapter_for
 from jaxrl_llm.rewards.built_in import NAMES, BuiltIn, gsm8k, last_number, open_built_in, worker_count
-from jaxrl_llm.rewards.interface import RewardConfig, RewardInput, Score
+from jaxrl_llm.rewards.interface import RewardConfig, RewardInput
 from jaxrl_llm.rewards.remote import RewardServer
 from jaxrl_llm.rewards.scoring import Reward
 from jaxrl_llm.runners.processes import Processes
@@ -68,37 +67,6 @@ def load_rewards(
         for source in sorted(set(data_sources).difference(*(reward.data_sources for reward in loaded))):
             raise UserError(f"reward.functions: nothing scores the rows from {source!r}. Add {source}=FUNCTION.")
     return loaded
-
-
-def environment_reward(combine: str, has_graders: bool = False) -> Reward:
-    """Each turn's reward belongs to its last token. With `last`, only that of the last answered turn counts.
-
-    What plain tools give is no verdict on an episode, so it doesn't make up for graders that give none. An
-    environment's `step` is its reward function, and the episode answers for it when it raises or is late.
-    """
-
-    def score(item: RewardInput) -> Score:
-        if not (transcript := item.transcript) or transcript["turn_rewards"] is None:
-            return Score()
-        if transcript["ending"] == "failure" or transcript["counts"].get("outages"):
-            return Score(failure="error")
-        by_token, turns = (
-            [0.0] * len(item.ids),
-            list(zip(transcript["turn_ends"], transcript["turn_rewards"], strict=False)),
-        )
-        for end, reward in turns[-1:] if combine == "last" else turns:
-            by_token[end] = reward
-        if transcript["counts"].get("crashes"):
-            return Score(
-                min(0.0, math.fsum(by_token)), failure="error" if transcript["counts"]["failures"] else "timeout"
-            )
-        is_aside = has_graders and transcript["has_only_tools"]
-        return Score(math.fsum(by_token), extras=transcript["metadata"] or None, by_token=by_token, is_aside=is_aside)
-
-    def function(items: Sequence[RewardInput]) -> list[Score]:
-        return list(map(score, items))
-
-    return Reward("environment", function, RewardAdapter("batch"))
 
 
 def check_golds(rewards: Sequence[Reward], rows: Sequence[RewardInput], dataset: str) -> None:

@@ -42,6 +42,7 @@ class Reward:
     is_remote: bool = False  # a server or a judge, whose lateness is an outage
     longest: float = math.inf  # a shorter deadline of its own
     has_gold: Callable[[RewardInput], bool] | None = None  # whether a grader can read a row's answer
+    is_fallback: bool = False  # it scores only the episodes whose agent returned no reward
     has_warned: bool = False
 
     @property
@@ -50,6 +51,8 @@ class Reward:
 
     def route(self, items: Inputs) -> Inputs:
         """Where a row lists several sources and as many answers, each reward gets its own."""
+        if self.is_fallback:
+            return {n: x for n, x in items.items() if "reward" not in (x.transcript or {})}
         if not self.data_sources:
             return items
         routed = {}

@@ -3,18 +3,18 @@
 import dataclasses
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
-from jaxrl_llm.data.formats.conversation import Messages
+from jaxrl_llm.data.formats.conversation import Message, Messages
 from jaxrl_llm.data.formats.rows import Row
 from jaxrl_llm.envs.results import unpack
 from jaxrl_llm.rewards.interface import Scores
 
-ENDINGS = ("answer", "done", "turns", "tokens", "time", "failure")
+ENDINGS = ("answer", "done", "turns", "tokens", "time", "failure", "crash")
 
 
 class Transcript(TypedDict):
-    """What happened in an episode with environments."""
+    """What happened in an episode of several turns. Its ids and messages are those of one sequence."""
 
     opening: str | Messages  # from reset, which ends the prompt
     prompt_ids: list[int]
@@ -28,7 +28,12 @@ class Transcript(TypedDict):
     ending: str  # one of ENDINGS
     counts: dict[str, int]
     metadata: dict[str, float]
-    seconds: float  # spent in its environments
+    seconds: float  # spent in its environments, or by its agent
+    # Of a user's agent:
+    request: NotRequired[str]  # as JSON, the `prompt` that the sequence began with, and its `tools`
+    reward: NotRequired[float]  # that it returned
+    error: NotRequired[str]  # that it ended with
+    branch_tokens: NotRequired[int]  # sampled in the other sequences
 
 
 class Trajectory(NamedTuple):
@@ -40,6 +45,7 @@ class Trajectory(NamedTuple):
     finish_reason: str
     transcript: Transcript | None = None
     kept: Sequence[int] = ()  # as a Completion's, and 0 at observations
+    branches: Sequence[Any] = ()  # the episode's other sequences: each a Trajectory, or a list of its fields
 
 
 class Turn(NamedTuple):
@@ -51,7 +57,7 @@ class Turn(NamedTuple):
 
 @dataclasses.dataclass(kw_only=True)
 class Episode:
-    """One completion of a prompt, or all the turns with an environment, and its reward.
+    """One completion of a prompt, or all the turns of an environment or an agent, and its reward.
 
     It carries its own row, so a reward can't meet another's labels. Its text is only for rewards and people.
 
@@ -62,6 +68,8 @@ class Episode:
         loss_mask: For each of those, 1 if the policy sampled it.
         finish_reason: `stop`, or `length` if it was cut off.
         text: Of its last completion.
+        branches: If an agent rewrote its history or called helpers, its other sequences, each an episode with no reward
+            of its own. The fields above are then of the sequence that has its last request.
         reward: The weighted sum of its `rewards`, or None if it has none.
     """
 
@@ -79,6 +87,7 @@ class Episode:
     kept: Sequence[int] = ()  # with top-k, top-p or min-p, for each of completion_ids
     logits_processor: Callable[..., Any] | None = None
     transcript: Transcript | None = None
+    branches: Sequence["Episode"] = ()
     scores: Scores = dataclasses.field(default_factory=dict)
     reward: float | None = None
     token_rewards: Sequence[float] = ()  # the part of `reward` that belongs to single tokens
@@ -89,9 +98,14 @@ class Episode:
         return {name: score.value for name, score in self.scores.items()}
 
     @property
+    def sequences(self) -> list["Episode"]:
+        """Its `branches`, and then itself. Each sampled token is in the loss mask of just one."""
+        return [*self.branches, self]
+
+    @property
     def turns(self) -> list[Turn]:
         """For each completion: the `prompt_ids` that it followed, its `completion_ids`, `logprobs` and `versions`."""
-        turns, start = [], 0
+        turns, start = [turn for branch in self.branches for turn in branch.turns], 0
         for last in self.transcript["turn_ends"] if self.transcript else [len(self.completion_ids) - 1]:
             own = slice(self.loss_mask.index(1, start), start := last + 1)
             context = self.prompt_ids + self.completion_ids[: own.start]
@@ -118,3 +132,9 @@ class Episode:
         """Of its tools, by the call's id. An episode from a checkpoint of format 1 has none."""
         packed = self.transcript.get("results", {}) if self.transcript else {}
         return {id: unpack(text) for id, text in packed.items() if text}
+
+
+def packed_message(message: Message) -> Message:
+    """As a transcript holds it."""
+    calls = [[x["id"], x["function"]["name"], x["function"]["arguments"]] for x in message.get("tool_calls", ())]
+    return message | {"tool_calls": json.dumps(calls)} if calls else message

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from jaxrl_llm.data.chat.prompts import Rows
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.rewards.scoring import Reward
-from jaxrl_llm.rollouts.environments import Environments
 from jaxrl_llm.rollouts.episodes import Episode
+from jaxrl_llm.rollouts.harness import Harness
 from jaxrl_llm.rollouts.jobs import Group, Jobs
 from jaxrl_llm.rollouts.metrics import eval_metrics, has_verdict
 from jaxrl_llm.rollouts.runner import EpisodeRunner
@@ -38,14 +38,14 @@ class Evaluator:
         sampling: SamplingParams,
         seed: int,
         rewards: Sequence[Reward],
-        envs: Environments | None,
+        harness: Harness,
         key: str,
         pass_reward: float | None = None,
     ) -> None:
         dataset, limit = rows.dataset, rows.limits.of_prompts(sampling.max_new_tokens, key)
-        envs = envs and dataclasses.replace(envs, max_prompt_tokens=limit.tokens)
+        harness = harness.limited(limit.tokens)
         sampling = dataclasses.replace(sampling, stop_ids=rows.encoder.stop_ids)
-        parts = (rows.prompts(limit, envs.prepare) if envs else rows.prompts(limit)).parts()
+        parts = rows.prompts(limit, harness.prepare).parts()
         self.prompts = [prompt for part in parts.values() for prompt in part]
         self.sizes = {name: len(part) for name, part in parts.items()}
         self.dropped_rows, self.longest = len(dataset.ids) - len(self.prompts), max(len(x.ids) for x in self.prompts)
@@ -54,7 +54,7 @@ class Evaluator:
         self._pass_reward = pass_reward
         self.prompts_at_once = max(1, _COMPLETIONS_AT_ONCE // sampling.samples)
         self.runner = EpisodeRunner(
-            sampling, seed, _EVALUATION_STREAM, rows.encoder.tokenizer, rewards, dataset.columns, envs=envs
+            sampling, seed, _EVALUATION_STREAM, rows.encoder.tokenizer, rewards, dataset.columns, harness=harness
         )
 
     def __call__(self, model: Model, *, version: int) -> dict[str, float]:

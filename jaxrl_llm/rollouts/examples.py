@@ -1,6 +1,7 @@
 """From episodes to examples."""
 
 import dataclasses
+import itertools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -47,14 +48,20 @@ def to_examples(groups: Sequence[Group], *, advantages: Any = None, keeps_group:
 
 
 def as_example(episode: Episode) -> Example:
-    sampled = _array(episode.loss_mask, "?")
+    def joined(name: str, code: str) -> np.ndarray:
+        return np.concatenate([_array(getattr(x, name), code) for x in sequences])
+
+    sequences = episode.sequences
+    sampled, lengths = joined("loss_mask", "?"), [len(x.prompt_ids) + len(x.completion_ids) for x in sequences]
+    masks = ((np.zeros(len(x.prompt_ids), bool), _array(x.loss_mask, "?")) for x in sequences)
     return Example(
-        tokens=np.concatenate([_array(episode.prompt_ids, "i"), _array(episode.completion_ids, "i")]),
-        loss_mask=np.concatenate([np.zeros(len(episode.prompt_ids), bool), sampled]),
+        tokens=np.concatenate([_array(ids, "i") for x in sequences for ids in (x.prompt_ids, x.completion_ids)]),
+        loss_mask=np.concatenate([part for mask in masks for part in mask]),
+        starts=tuple(itertools.accumulate(lengths[:-1])),
         group=episode.group,
-        values={"sampler_logprobs": _array(episode.sampler_logprobs, "f")[sampled]},
+        values={"sampler_logprobs": joined("sampler_logprobs", "f")[sampled]},
         temperature=episode.temperature or 1.0,
-        kept=_array(episode.kept, "i")[sampled] if episode.kept else None,
+        kept=joined("kept", "i")[sampled] if episode.kept else None,
         logits_processor=episode.logits_processor,
     )
 

@@ -60,8 +60,8 @@ class Job:
             return result
 
         agents = [functools.partial(run_and_score, number, agent) for number, agent in enumerate(agents)]
-        concurrency = runner.envs.config.concurrency if runner.envs else 0
-        return cls(runner, prompts, sampler.run(agents, runner.turn_sampling, concurrency), scoring, ended)
+        sampling, concurrency = runner.harness.turn_sampling(runner.sampling), runner.harness.concurrency(len(agents))
+        return cls(runner, prompts, sampler.run(agents, sampling, concurrency), scoring, ended)
 
     def collect(self) -> None:
         if not self.is_collected:

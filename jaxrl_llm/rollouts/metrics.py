@@ -3,7 +3,7 @@
 import collections
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxrl_llm.data.chat.dialogue import as_written
@@ -14,7 +14,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     """Means are over the episodes that have the score. A mean of nothing is left out."""
     groups = _rewards_by_group(episodes)
     rewards = [reward for group in groups for reward in group]
-    lengths = [sum(episode.loss_mask) for episode in episodes]
+    lengths = [sum(sum(x.loss_mask) for x in episode.sequences) for episode in episodes]
     metrics = {
         "reward/missing": 1 - len(rewards) / len(episodes),
         "reward/errors": _failures(episodes, "error"),
@@ -64,9 +64,11 @@ def _of_environments(episodes: Sequence[Episode]) -> dict[str, float]:
     """Means for an episode, but that failures and timeouts are counts."""
     if not (found := [episode.transcript for episode in episodes if episode.transcript]):
         return {}
+    sequences = [x.transcript for episode in episodes for x in episode.sequences if x.transcript]
     return {
-        "env/turns": statistics.fmean(len(x["turn_ends"]) for x in found),
-        "env/observation_tokens": statistics.fmean(x["loss_mask"].count(0) for x in found),
+        "env/turns": sum(len(x["turn_ends"]) for x in sequences) / len(found),
+        "env/observation_tokens": sum(x["loss_mask"].count(0) for x in sequences) / len(found),
+        **({"env/sequences": len(sequences) / len(found)} if "request" in found[0] else {}),
         **{f"env/{name}": statistics.fmean(x["counts"][name] for x in found) for name in ("tool_calls", "errors")},
         **{f"env/{name}": sum(x["counts"][name] for x in found) for name in ("failures", "timeouts")},
         **{f"env/ended/{ending}": statistics.fmean(x["ending"] == ending for x in found) for ending in ENDINGS},
@@ -74,25 +76,25 @@ def _of_environments(episodes: Sequence[Episode]) -> dict[str, float]:
     }
 
 
-def episode_record(episode: Episode) -> dict[str, Any]:
-    return {
-        "group": episode.group,
-        "row_id": episode.row.id,
-        "reward": episode.reward,
-        "rewards": episode.rewards,
-        **_grading(episode),
-        "advantage": episode.advantage,
-        "finish_reason": episode.finish_reason,
-        "policy_version": min(episode.policy_versions),
-        "prompt": episode.row.prompt,
-        "completion": episode.text,
-        **_turns(episode),
-        "prompt_ids": episode.prompt_ids,
-        "completion_ids": episode.completion_ids,
-        "loss_mask": episode.loss_mask,
-        "sampler_logprobs": episode.sampler_logprobs,
-        **({"kept": episode.kept} if episode.kept else {}),
-    }
+def episode_records(episodes: Iterable[Episode]) -> Iterator[dict[str, Any]]:
+    """One for each sequence, with its episode's number and rewards."""
+    for number, episode in enumerate(episodes):
+        head: dict[str, Any] = {"group": episode.group, "episode": number, "row_id": episode.row.id}
+        head |= {"reward": episode.reward, "rewards": episode.rewards, **_grading(episode)}
+        for own in episode.sequences:
+            yield head | {
+                "advantage": episode.advantage,
+                "finish_reason": own.finish_reason,
+                "policy_version": min(own.policy_versions),
+                "prompt": own.row.prompt,
+                "completion": own.text,
+                **_turns(own),
+                "prompt_ids": own.prompt_ids,
+                "completion_ids": own.completion_ids,
+                "loss_mask": own.loss_mask,
+                "sampler_logprobs": own.sampler_logprobs,
+                **({"kept": own.kept} if own.kept else {}),
+            }
 
 
 def completion_record(episode: Episode, sample: int) -> dict[str, Any]:
@@ -170,7 +172,7 @@ def _turns(episode: Episode) -> dict[str, Any]:
         "turn_rewards": transcript["turn_rewards"],
         "ending": transcript["ending"],
     }
-    return {"messages": episode.messages, **fields}
+    return {"messages": episode.messages, **fields} | ({"error": transcript["error"]} if "error" in transcript else {})
 
 
 def _grading(episode: Episode) -> dict[str, Any]:

@@ -1,52 +1,57 @@
 """Watches the episodes that run together: that a group's start alike, and that not too many fail."""
 
+import logging
 import traceback
 from typing import Any
 
-from jaxrl_llm.data.chat.prompts import Prompt
 from jaxrl_llm.envs.interface import Observation
 from jaxrl_llm.envs.session import Session
 from jaxrl_llm.errors import EpisodeError, UserError
-from jaxrl_llm.rollouts.environments import Environments
 
 
-class EnvMonitor:
-    """Failures are counted as a share of `episodes`."""
+class Monitor:
+    """`max_failures` is a share of `episodes`. `warned` has the topics that the run has warned of."""
 
-    def __init__(self, envs: Environments, episodes: int) -> None:
-        self._envs, self._episodes = envs, episodes
+    def __init__(self, episodes: int, max_failures: float, warned: set[str]) -> None:
+        self._episodes, self._max_failures, self._warned = episodes, max_failures, warned
         self._starts: dict[int, tuple[Observation, dict[str, Any]]] = {}  # of each group's first episode
-        self._failed: set[Session] = set()
+        self._failed: set[object] = set()
 
-    def check_start(self, group: int, prompt: Prompt, opening: Observation, state: dict[str, Any]) -> None:
+    def check_start(self, group: int, where: str, opening: Observation, state: dict[str, Any]) -> None:
         """Episodes are compared within their group, which means nothing if some had an easier start."""
         first_opening, first_state = self._starts.setdefault(group, (opening, state))
-        where, fix = f"Two episodes of {prompt.row.where} began", "In reset, draw only from its `seed` argument."
+        began, fix = f"Two episodes of {where} began", "In reset, draw only from its `seed` argument."
         if opening != first_opening:
-            raise UserError(f"{where} differently, with {first_opening[:200]!r} and {opening[:200]!r}. {fix}")
+            raise UserError(f"{began} differently, with {first_opening[:200]!r} and {opening[:200]!r}. {fix}")
         for name in (name for name, value in state.items() if first_state.get(name, value) != value):
-            self._envs.warn_once(name, f"{where} with different values of {name}. Is it part of the task? {fix}")
+            self._warn_once(name, f"{began} with different values of {name}. Is it part of the task? {fix}")
 
-    def check_failures(self, prompt: Prompt, session: Session) -> None:
-        where, limit = prompt.row.where, self._envs.config.max_failures
+    def check_session(self, where: str, session: Session) -> None:
         if raised := session.raised:
             message = f"A tool raised an error in an episode of {where}. The model is shown it, as it will be others"
-            self._envs.warn_once("raised", f"{message}, which env/errors counts:\n{_describe(raised)}")
-        if not (error := session.failure) or session in self._failed:
-            return
-        self._failed.add(session)
-        if len(self._failed) <= limit * self._episodes:
-            message = f"An environment failed in an episode of {where}. Later failures are only counted"
-            self._envs.warn_once("failed", f"{message}, in env/failures and env/timeouts: {_describe(error)}")
+            self._warn_once("raised", f"{message}, which env/errors counts:\n{_describe(raised)}")
+        if session.failure and session not in self._failed:
+            self.count_failure("An environment", where, session, session.failure)
+
+    def count_failure(self, who: str, where: str, episode: object, error: Exception) -> None:
+        self._failed.add(episode)
+        if len(self._failed) <= self._max_failures * self._episodes:
+            message = f"{who} failed in an episode of {where}. Later failures are only counted"
+            self._warn_once("failed", f"{message}, in env/failures and env/timeouts: {_describe(error)}")
             return
         summary = (
-            f"An environment failed in {len(self._failed)} of a batch's {self._episodes} episodes, more than "
-            f"env.max_failures={limit:g} allows. The last was of {where}"
+            f"{who} failed in {len(self._failed)} of a batch's {self._episodes} episodes, more than "
+            f"env.max_failures={self._max_failures:g} allows. The last was of {where}"
         )
         if isinstance(error, EpisodeError):
             raise EpisodeError(f"{summary}: {error}.") from None
         error.add_note(f"{summary}.")
         raise error
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            logging.getLogger(__name__).warning("%s", message)
 
 
 def _describe(error: BaseException) -> str:

@@ -4,6 +4,7 @@ The loop's thread alone decides what is asked for and what is taken, so timing c
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -15,17 +16,16 @@ from jaxrl_llm.data.chat.prompts import Rows
 from jaxrl_llm.data.limits import Longest
 from jaxrl_llm.envs.interface import EnvConfig
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.models.distribution import checked_processor
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.rewards.loading import Entries
 from jaxrl_llm.rewards.scoring import Reward, close_rewards
-from jaxrl_llm.rollouts.environments import Environments, open_environments, open_rewards
 from jaxrl_llm.rollouts.episodes import Episode
 from jaxrl_llm.rollouts.evaluation import Evaluator
+from jaxrl_llm.rollouts.harness import Harness, opened
 from jaxrl_llm.rollouts.jobs import Group, Jobs, Pending
+from jaxrl_llm.rollouts.loading import make_sampling, open_harness, open_rewards
 from jaxrl_llm.rollouts.metrics import episode_metrics
 from jaxrl_llm.rollouts.runner import EpisodeRunner
-from jaxrl_llm.rollouts.stops import StopStrings
 from jaxrl_llm.rollouts.verify import verify
 from jaxrl_llm.rollouts.watch import LengthWatch, RewardWatch
 from jaxrl_llm.sampling.sampler import Sampler, SamplingParams
@@ -42,7 +42,8 @@ class RolloutBatch(list[Group]):
         super().__init__(groups)
         self.discarded, self._own = discarded, own  # tied groups that were replaced, numbered on from the batch's
         self.episodes = [episode for group in groups for episode in group]
-        self.tokens = sum(len(episode.prompt_ids) + len(episode.completion_ids) for episode in self.episodes)
+        self.sequences = [sequence for episode in self.episodes for sequence in episode.sequences]
+        self.tokens = sum(len(x.prompt_ids) + len(x.completion_ids) for x in self.sequences)
 
     @functools.cached_property
     def metrics(self) -> dict[str, float]:
@@ -76,10 +77,10 @@ class Rollouts:
         sampler: A `JaxSampler` or a `VllmSampler`.
         prompts: From `load_prompts`.
         rewards: Functions in any of the usual forms, built-in names, `file.py:function` or servers' URLs; or a dict of
-            them by data source. With an environment there need be none.
+            them by data source. With an environment or an agent there need be none.
         batch_size: Prompts in each batch.
         group_size: Episodes for each prompt.
-        max_new_tokens: The longest completion, or all of an episode's completions and observations.
+        max_new_tokens: The longest completion, or with environments all of an episode's completions and observations.
         temperature: Of sampling. The examples carry it, so training uses the same.
         top_k: Sample from only the k likeliest tokens; 0 is off.
         top_p: Sample from only the likeliest tokens that hold this much probability; 1 is off.
@@ -94,6 +95,7 @@ class Rollouts:
         reward_weights: One for each reward; 1 by default.
         env: An environment's class or name, or a list or dict of them.
         tools: Functions that the model may call.
+        agent: A function of `(row, client)` that plays each episode through an OpenAI-compatible endpoint.
         env_config: The limits of episodes, from `jaxrl_llm.envs`.
 
     Raises:
@@ -122,35 +124,36 @@ class Rollouts:
         reward_weights: Sequence[float] = (),
         env: Any = None,
         tools: Any = None,
+        agent: Any = None,
         env_config: EnvConfig | None = None,
     ) -> None:
         if batch_size < 1 or min(seed, max_lag, max_refills) < 0 or temperature <= 0:
             raise UserError("Rollouts needs batch_size and temperature above 0, and no negative seed, lag or refills.")
-        sampling = SamplingParams(
+        sampling = make_sampling(
+            prompts.encoder,
             samples=group_size,
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
             min_p=min_p,
-            logits_processor=checked_processor(logits_processor, prompts.encoder.vocab_size),
-            stop=StopStrings.of(stop, prompts.encoder.tokenizer),
-            stop_ids=() if ignore_eos else prompts.encoder.stop_ids,
+            logits_processor=logits_processor,
+            stop=stop,
+            ignore_eos=ignore_eos,
         )
         dataset, encoder, limit = prompts.dataset, prompts.encoder, prompts.limits.of_prompts(max_new_tokens)
-        if not isinstance(envs := env, Environments):
-            envs = open_environments(encoder, [dataset], env, tools, config=env_config)
-        if envs:
-            envs = dataclasses.replace(envs, max_prompt_tokens=limit.tokens, batch_episodes=batch_size * group_size)
+        if not isinstance(harness := env, Harness):
+            harness = open_harness(encoder, [dataset], env, tools, agent, config=env_config)
+        harness = harness.limited(limit.tokens, batch_size * group_size)
         is_opened = isinstance(rewards, list) and rewards and all(isinstance(x, Reward) for x in rewards)
-        opened: Any = rewards if is_opened else open_rewards(rewards, [dataset], envs, reward_weights)
+        scorers: Any = rewards if is_opened else open_rewards(rewards, [dataset], harness, reward_weights)
         self.sampler, self.fingerprint, self._prompts = sampler, dataset.fingerprint, prompts
         self.runner = EpisodeRunner(
-            sampling, seed, _TRAINING_STREAM, encoder.tokenizer, opened, dataset.columns, is_training=True, envs=envs
+            sampling, seed, _TRAINING_STREAM, encoder.tokenizer, scorers, dataset.columns, True, harness
         )
         self._size, self._max_lag, self._max_refills = batch_size, max_lag, max_refills
-        self._stream = prompts.prompts(limit, envs.prepare) if envs else prompts.prompts(limit)
-        self._jobs = Jobs(sampler, in_background=bool(max_lag) and not any(x.uses_devices for x in opened))
+        self._stream = prompts.prompts(limit, harness.prepare)
+        self._jobs = Jobs(sampler, in_background=bool(max_lag) and not any(x.uses_devices for x in scorers))
         self._cursor, self._dropped_rows, self._pending = 0, 0, tuple[Pending, ...]()
         self._is_started = self._has_warned = False
         self._length_watch = LengthWatch.of("rollout.max_new_tokens", max_new_tokens, dataset, is_meant=ignore_eos)
@@ -162,16 +165,16 @@ class Rollouts:
         self.sampled_tokens = max(prompts.limits.max_prompt_tokens, self.longest.tokens) + max_new_tokens
 
     def __enter__(self) -> Self:
-        self.sampler.open(self.sampled_tokens)
-        self._jobs.open()
+        with contextlib.ExitStack() as stack:
+            stack.callback(close_rewards, self.runner.rewards)
+            stack.enter_context(opened(self.sampler, self.runner.harness, self.sampled_tokens))
+            self._jobs.open()
+            stack.callback(self._jobs.close)
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._jobs.close()
-        try:
-            self.sampler.close()
-        finally:
-            close_rewards(self.runner.rewards)
+        self._stack.close()
 
     def next(self, model: Model, *, version: int) -> RolloutBatch:
         """The next batch. The queue is first filled to `max_lag + 1` batches, from these weights.
@@ -190,12 +193,13 @@ class Rollouts:
         seconds = collections.defaultdict(float, {"time/data": 0.0, "time/rollout": time.perf_counter() - start})
         groups = [[dataclasses.replace(x, group=n) for x in group] for n, group in enumerate(self._take(seconds))]
         self._dropped_rows += self._cursor - before - len(groups)
-        oldest = min(min(episode.policy_versions) for group in groups[: self._size] for episode in group)
+        oldest = min(min(x.policy_versions) for group in groups[: self._size] for one in group for x in one.sequences)
         own = {"rollout/lag": version - oldest, "rollout/replaced_groups": len(groups) - self._size}
         own |= {"data/dropped_rows": self._dropped_rows}
         sampler = self.sampler  # and not self, which holds the batch
         batch = RolloutBatch(groups[: self._size], groups[self._size :], lambda: seconds | own | sampler.take_metrics())
-        lengths = (Longest(len(episode.prompt_ids), episode.row.where) for episode in batch.episodes)
+        new = self.runner.sampling.max_new_tokens  # which an agent's sequence may be longer than
+        lengths = (Longest(len(x.prompt_ids) + max(len(x.loss_mask) - new, 0), x.row.where) for x in batch.sequences)
         self.latest, self.longest = batch, max([self.longest, *lengths], key=lambda size: size.tokens)
         self._length_watch.see(batch.episodes)
         self.reward_watch.see([episode for group in groups for episode in group], version)
@@ -236,7 +240,7 @@ class Rollouts:
         sampling = SamplingParams(samples=samples, max_new_tokens=longest, temperature=temperature)
         sampling = dataclasses.replace(sampling, logits_processor=own.logits_processor, stop=own.stop)
         evaluator = Evaluator(
-            self._jobs, prompts, sampling, training.seed, training.rewards, training.envs, key, pass_reward
+            self._jobs, prompts, sampling, training.seed, training.rewards, training.harness, key, pass_reward
         )
         self.sampled_tokens = max(self.sampled_tokens, evaluator.sampled_tokens)
         return evaluator

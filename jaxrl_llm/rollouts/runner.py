@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,12 +13,10 @@ from jaxrl_llm.rewards.interface import RewardInput, Score, Scores
 from jaxrl_llm.rewards.notation import opens_thought
 from jaxrl_llm.rewards.scoring import Reward, Scoring
 from jaxrl_llm.rewards.totals import total_by_token, totals
-from jaxrl_llm.rollouts.agents import EnvAgent, single_turn
-from jaxrl_llm.rollouts.environments import Environments
 from jaxrl_llm.rollouts.episodes import Episode, Trajectory
-from jaxrl_llm.rollouts.monitor import EnvMonitor
+from jaxrl_llm.rollouts.harness import Agents, Harness
 from jaxrl_llm.rollouts.text import TextDecoder
-from jaxrl_llm.sampling.sampler import Agent, DrawKey, SamplingParams
+from jaxrl_llm.sampling.sampler import DrawKey, SamplingParams
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,38 +30,21 @@ class EpisodeRunner:
     rewards: Sequence[Reward]
     columns: Sequence[str]
     is_training: bool = False
-    envs: Environments | None = None  # without them, an episode is one completion
+    harness: Harness = dataclasses.field(default_factory=Harness)
 
-    @property
-    def turn_sampling(self) -> SamplingParams:
-        """Of one request by its agents."""
-        if not self.envs:
-            return self.sampling
-        longest = min(self.sampling.max_new_tokens, self.envs.config.turn_tokens or self.sampling.max_new_tokens)
-        return dataclasses.replace(self.sampling, samples=1, max_new_tokens=longest, is_turn=True)
-
-    def agents(self, prompts: Sequence[Prompt]) -> list[Agent[list[Trajectory]]]:
-        """In the order of `prompts`: one for each group, or with environments one for each episode."""
+    def agents(self, prompts: Sequence[Prompt]) -> Agents:
         keys = [DrawKey(self.seed, self.stream, prompt.cursor) for prompt in prompts]
-        if not self.envs:
-            return [functools.partial(single_turn, prompt, key) for prompt, key in zip(prompts, keys, strict=True)]
-        size, decode = self.sampling.samples, self._decoder.text
-        monitor = EnvMonitor(self.envs, max(self.envs.batch_episodes * self.is_training, len(prompts) * size))
-        return [
-            EnvAgent(self.envs, monitor, self.sampling, decode, group, prompt, key._replace(sample=sample))
-            for group, (prompt, key) in enumerate(zip(prompts, keys, strict=True))
-            for sample in range(size)
-        ]
+        return self.harness.agents(prompts, keys, self.sampling)
 
     def episodes(
         self, prompts: Sequence[Prompt], results: Iterable[Sequence[Sequence[Any]]], first: int = 0
     ) -> list[Episode]:
         """`results` are the agents', perhaps as lists from another host. `first` is the number of the first group."""
         trajectories, size = [Trajectory(*fields) for result in results for fields in result], self.sampling.samples
-        texts = {n: x.transcript["messages"][-1]["content"] for n, x in enumerate(trajectories) if x.transcript}
-        rest = {n: (prompts[n // size], x.ids) for n, x in enumerate(trajectories) if n not in texts}
-        texts.update(zip(rest, self._decoder.texts([*rest.values()]), strict=True))
-        return [self._episode(prompts[n // size], first + n // size, x, texts[n]) for n, x in enumerate(trajectories)]
+        own = [prompts[n // size] for n in range(len(trajectories))]
+        bare = {n: (x.ids, own[n].continued) for n, x in enumerate(trajectories) if not x.transcript}
+        texts = dict(zip(bare, self._decoder.texts([*bare.values()]), strict=True))
+        return [self._episode(own[n], first + n // size, x, texts.get(n, "")) for n, x in enumerate(trajectories)]
 
     def scoring(self) -> Scoring:
         """Of the rewards that the leader runs."""
@@ -86,7 +68,7 @@ class EpisodeRunner:
                 is_finished=episode.finish_reason != "length",
                 is_training=self.is_training,
                 is_thinking=is_thinking(*episode.prompt_ids[-16:]),
-                max_tokens=self.sampling.max_new_tokens,
+                max_tokens=self.harness.room(self.sampling, len(episode.prompt_ids)),
                 decode=functools.partial(self._as_seen, episode),
             )
             for index, episode in enumerate(episodes, start=first)
@@ -111,10 +93,14 @@ class EpisodeRunner:
             for episode, reward in zip(group, totals([episode.scores for episode in group], weights), strict=True):
                 episode.reward = reward
 
-    def _episode(self, prompt: Prompt, group: int, trajectory: Trajectory, text: str) -> Episode:
+    def _episode(self, prompt: Prompt, group: int, trajectory: Trajectory, text: str = "") -> Episode:
         row, transcript = prompt.row, trajectory.transcript
         if transcript and transcript["opening"]:
             row = dataclasses.replace(row, prompt=with_opening(row, transcript["opening"]))
+        elif transcript and "request" in transcript:
+            asked = json.loads(transcript["request"])
+            columns = ({"tools": asked["tools"]} if asked["tools"] else {}) | row.columns
+            row = dataclasses.replace(row, prompt=asked["prompt"], columns=columns)
         return Episode(
             row=row,
             group=group,
@@ -124,11 +110,12 @@ class EpisodeRunner:
             sampler_logprobs=trajectory.logprobs,
             policy_versions=trajectory.policy_versions,
             finish_reason=trajectory.finish_reason,
-            text=text,
+            text=transcript["messages"][-1]["content"] if transcript else text,
             temperature=self.sampling.temperature,
             kept=trajectory.kept,
             logits_processor=self.sampling.logits_processor,
             transcript=transcript,
+            branches=[self._episode(prompt, group, Trajectory(*fields)) for fields in trajectory.branches],
         )
 
     @functools.cached_property

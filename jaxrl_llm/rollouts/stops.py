@@ -21,28 +21,34 @@ class StopStrings:
 
     strings: tuple[str, ...]
     tokenizer: Any
+    spelling: Callable[[int], bytes] = dataclasses.field(compare=False)  # of a token
+
+    @classmethod
+    def none(cls, tokenizer: Any) -> "StopStrings":
+        return cls((), tokenizer, functools.cache(functools.partial(_bytes_of, tokenizer)))
 
     @classmethod
     def of(cls, stop: str | Sequence[str], tokenizer: Any) -> "StopStrings | None":
         strings = (stop,) if isinstance(stop, str) or not isinstance(stop, Sequence) else tuple(stop)
         if not all(isinstance(x, str) and x and not re.search("[\ud800-\udfff]", x) for x in strings):
             raise UserError(f"stop should be a string or a list of strings, with none empty, not {stop!r}.")
-        return cls(strings, tokenizer) if strings else None
+        return cls.none(tokenizer).plus(strings) if strings else None
+
+    def plus(self, strings: Sequence[str]) -> "StopStrings":
+        return dataclasses.replace(self, strings=(*self.strings, *strings))
 
     def __call__(self, ids: list[int], checked: int) -> int:
+        if not self.strings:
+            return 0
         wanted, start, seen = [x.encode() for x in self.strings], checked, 0
         while start and seen < max(map(len, wanted)) - 1:  # back to where a string could have begun
             start -= 1
-            seen += len(self._bytes(ids[start]))
-        pieces = list(map(self._bytes, ids[start:]))
+            seen += len(self.spelling(ids[start]))
+        pieces = list(map(self.spelling, ids[start:]))
         text = b"".join(pieces)
         if not (ends := [at + len(x) for x in wanted if (at := text.find(x, max(0, seen - len(x) + 1))) >= 0]):
             return 0
         return start + 1 + bisect.bisect_left([*itertools.accumulate(map(len, pieces))], min(ends))
-
-    @functools.cached_property
-    def _bytes(self) -> Callable[[int], bytes]:
-        return functools.cache(functools.partial(_bytes_of, self.tokenizer))
 
 
 def _bytes_of(tokenizer: Any, token: int) -> bytes:

@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl_llm.data.chat.prompts import Prompt
-
 _THOUGHT = {"<think>", "</think>"}
 _HEAD_TOKENS = 8  # that show how a completion joins its prompt
 
@@ -21,19 +19,20 @@ class TextDecoder:
         is_bpe = hasattr(tokenizer, "backend_tokenizer") and type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
         self._decode_batch = tokenizer.backend_tokenizer.decode_batch if is_bpe else tokenizer.batch_decode
 
-    def text(self, prompt: Prompt, ids: list[int]) -> str:
-        return self.texts([(prompt, ids)])[0]
+    def text(self, ids: list[int], continued: Sequence[int] = ()) -> str:
+        return self.texts([(ids, continued)])[0]
 
-    def texts(self, completions: Sequence[tuple[Prompt, list[int]]]) -> list[str]:
-        found = self._decode([ids for _, ids in completions]) if completions else []
+    def texts(self, completions: Sequence[tuple[list[int], Sequence[int]]]) -> list[str]:
+        """Each is a completion's ids, and its prompt's if that is a string, which it continues."""
+        found = self._decode([ids for ids, _ in completions]) if completions else []
         return [" " * self._loses_space(*completion) + x for completion, x in zip(completions, found, strict=True)]
 
-    def _loses_space(self, prompt: Prompt, ids: list[int]) -> bool:
+    def _loses_space(self, ids: list[int], continued: Sequence[int]) -> bool:
         """SentencePiece drops a text's leading space, which the continuation of a string has to keep."""
-        if not isinstance(prompt.row.prompt, str):
+        if not (last := list(continued[-1:])):
             return False
         head = [*itertools.islice(itertools.filterfalse(self._hidden.__contains__, ids), _HEAD_TOKENS)]
-        start, alone, joint = self._decode([prompt.ids[-1:], head, prompt.ids[-1:] + head])
+        start, alone, joint = self._decode([last, head, last + head])
         return joint == f"{start} {alone}"
 
     def _decode(self, sequences: list[list[int]]) -> list[str]:

@@ -12,6 +12,7 @@ from jaxrl_llm.data.chat.prompts import Prompt
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.rollouts.examples import as_example
+from jaxrl_llm.rollouts.harness import Harness
 from jaxrl_llm.rollouts.runner import EpisodeRunner
 from jaxrl_llm.sampling.sampler import Sampler
 from jaxrl_llm.sampling.vllm import checks
@@ -31,7 +32,7 @@ def verify(sampler: Sampler, runner: EpisodeRunner, batch: Sequence[Prompt], pol
     sampler.update_weights(policy, version)
     tokens = min(wanted.max_new_tokens, _PROBE_TOKENS)
     sampling = dataclasses.replace(wanted, samples=2, max_new_tokens=tokens, stop_ids=(), stop=None)
-    probe = dataclasses.replace(runner, sampling=sampling, stream=_PROBE_STREAM, envs=None)
+    probe = dataclasses.replace(runner, sampling=sampling, stream=_PROBE_STREAM, harness=Harness())
 
     def ask_each_server() -> list[Any]:
         return [(url, vars(info), results) for url, info, results in sampler.run_on_each(probe.agents(asked), sampling)]

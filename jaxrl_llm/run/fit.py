@@ -1,6 +1,7 @@
 """Trains what a config describes."""
 
 import contextlib
+import copy
 import dataclasses
 import logging
 import traceback
@@ -13,7 +14,7 @@ from ml_collections import ConfigDict
 
 from jaxrl_llm.config.defaults import without_task_limits
 from jaxrl_llm.config.keys import split_list
-from jaxrl_llm.config.loading import complete, flatten
+from jaxrl_llm.config.loading import complete, flatten, override
 from jaxrl_llm.config.validation import profiled_steps, resolve
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.export import export
@@ -22,7 +23,7 @@ from jaxrl_llm.parallel.arrays import delete
 from jaxrl_llm.parallel.cluster import joined
 from jaxrl_llm.parallel.compilation import enable_compilation_cache
 from jaxrl_llm.report.loggers import Logger, find_logger
-from jaxrl_llm.rollouts.environments import listed
+from jaxrl_llm.rollouts.loading import listed
 from jaxrl_llm.rollouts.rollouts import Rollouts
 from jaxrl_llm.run.checkpoints.migration import defaults_to_keep
 from jaxrl_llm.run.identify import of_parts
@@ -64,6 +65,7 @@ def fit(
     loggers: Sequence[Logger | str] = (),
     env: Any = None,
     tools: Any = None,
+    agent: Any = None,
     logits_processor: Any = None,
 ) -> Result:
     """Trains to `config.steps`, resuming from the newest checkpoint in `config.workdir` if there is one.
@@ -85,6 +87,7 @@ def fit(
         loggers: Used beside those of `log.loggers`, and closed at the end.
         env: For `env.name`: a class or a name, a list of them, or a dict by name.
         tools: For `env.tools`, likewise.
+        agent: For `agent.function`: a function of `(row, client)`, which may be `async`.
         logits_processor: For `rollout.logits_processor`: a pure JAX function of `(logits, previous_token, position)`.
 
     Returns:
@@ -95,8 +98,11 @@ def fit(
     """
     if not isinstance(config, ConfigDict | Mapping):
         raise UserError(f"fit takes a config, not {config!r}. Get one from jaxrl_llm.get_config.")
-    has_own_task = any(part is not None for part in (rewards, train_data, env, tools))
-    values = _values(complete(config), "data.train" if has_own_task else "" if eval_data is None else "data.eval")
+    has_own_task = any(part is not None for part in (rewards, train_data, env, tools, agent))
+    config = complete(config)
+    if agent is not None:  # here, since other keys' defaults follow it
+        config = override(copy.deepcopy(config), {"agent.function": "fit:argument", "agent.command": ""})
+    values = _values(config, "data.train" if has_own_task else "" if eval_data is None else "data.eval")
     functions = {"method": method, "optimizer.name": optimizer, "rollout.logits_processor": logits_processor}
     values |= {key: "fit:argument" for key, x in functions.items() if x is not None}
     frozen = resolve(values, custom_advantage=advantage is not None)
@@ -108,7 +114,7 @@ def fit(
         enable_compilation_cache()
         try:
             given = Given(
-                rewards, train_data, eval_data, loss, advantage, env, tools, method, optimizer, logits_processor
+                rewards, train_data, eval_data, loss, advantage, env, tools, method, optimizer, logits_processor, agent
             )
             return _fit(Parts(frozen, given), loggers)
         except BaseException as error:

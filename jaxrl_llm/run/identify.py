@@ -48,9 +48,9 @@ def of_parts(parts: Parts) -> RunFingerprint:
     code: dict[str, Any] = {}
     for key in CODE_KEYS:
         code |= _numbered(key, [entry.rpartition("=")[2].strip() for entry in split_list(config[key])])
-    for argument in ("rewards", "loss", "advantage", "env", "tools", "logits_processor"):
+    for argument in ("rewards", "loss", "advantage", "env", "tools", "logits_processor", "agent"):
         if given := getattr(parts.given, argument):
-            name, entries = GIVEN + argument, [given] if callable(given) else given
+            name, entries = GIVEN + argument, [given] if callable(given) or isinstance(given, str) else given
             fingerprints[name] = "given"
             settings[name] = [f"{route}{_kind(entry)}" for route, entry in _routed(entries)]
             code |= _numbered(name, [entry for _, entry in _routed(entries)])

@@ -14,6 +14,7 @@ from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parallel.compilation import enable_compilation_cache
 from jaxrl_llm.rewards.scoring import close_rewards
 from jaxrl_llm.rollouts.evaluation import Evaluator
+from jaxrl_llm.rollouts.harness import opened
 from jaxrl_llm.rollouts.jobs import Group
 from jaxrl_llm.run import loop
 from jaxrl_llm.run.checkpoints.fingerprint import START_WEIGHTS
@@ -34,8 +35,7 @@ def sample_groups(parts: Parts) -> Iterator[Group]:
     """Each held-out prompt's scored completions, in the data's order."""
     evaluator, total = evaluator_of(parts), len(evaluator_of(parts).prompts)
     _begin(parts)
-    parts.sampler.open(evaluator.sampled_tokens)
-    with contextlib.closing(parts.sampler), contextlib.ExitStack() as stack:
+    with opened(parts.sampler, parts.harness, evaluator.sampled_tokens), contextlib.ExitStack() as stack:
         stack.callback(close_rewards, parts.rewards)
         for done, group in enumerate(evaluator.groups(parts.policy.load()), start=1):
             yield group

@@ -22,7 +22,7 @@ from jaxrl_llm.report.profiler import Profiler
 from jaxrl_llm.report.progress import ProgressDisplay
 from jaxrl_llm.rollouts.episodes import Episode
 from jaxrl_llm.rollouts.evaluation import Evaluation
-from jaxrl_llm.rollouts.metrics import episode_record
+from jaxrl_llm.rollouts.metrics import episode_records
 from jaxrl_llm.run.checkpoints.checkpointer import Checkpointer, SavePolicy
 from jaxrl_llm.run.checkpoints.fingerprint import RunFingerprint
 from jaxrl_llm.run.checkpoints.names import eval_score
@@ -215,7 +215,7 @@ class Run:
             self._display.remember([episode for group in groups for episode in group])
             if groups := groups if self._rollout_groups < 0 else groups[: self._rollout_groups]:
                 copies = [dataclasses.replace(x, group=n) for n, group in enumerate(groups) for x in group]
-                self.folder.write_rollouts(step, map(episode_record, _drained(copies)))
+                self.folder.write_rollouts(step, episode_records(_drained(copies)))
         positions = list(map(_position, data))
         self._progress = dataclasses.replace(self._progress, step=step, metrics=self._line, states=positions)
         self._states, self._data, self._may_save = _by_role(state), data, True

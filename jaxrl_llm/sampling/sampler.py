@@ -1,6 +1,7 @@
 """What the loop asks of a sampler: token ids in, token ids out."""
 
 import dataclasses
+import hashlib
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -25,6 +26,8 @@ class StopRule(Protocol):
 
     def __call__(self, ids: list[int], checked: int) -> int:
         """As `SamplingParams.stop_at`."""
+
+    def plus(self, strings: Sequence[str]) -> "StopRule": ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,6 +58,11 @@ class SamplingParams:
         """Whether a token is drawn from only the likeliest. Greedy decoding ignores those settings."""
         return self.temperature > 0 and bool(self.top_k or self.top_p < 1 or self.min_p)
 
+    def of(self, request: "Request") -> "SamplingParams":
+        """With the request's own limit and stop strings."""
+        stop = self.stop.plus(request.stop) if self.stop and request.stop else self.stop
+        return dataclasses.replace(self, max_new_tokens=request.max_tokens or self.max_new_tokens, stop=stop)
+
     def stop_at(self, ids: list[int], checked: int) -> int:
         """The length at which a stop id or string ends a completion, or 0. None did in its first `checked` ids."""
         new = ids[checked:]
@@ -73,11 +81,17 @@ class DrawKey(NamedTuple):
     turn: int = 0
     sample: int = 0  # the place in its group of the request's first completion
 
+    @property
+    def group_seed(self) -> int:
+        """For what a group's episodes draw alike, such as their task."""
+        return int.from_bytes(hashlib.sha256(str([*map(int, self[:4])]).encode()).digest()[:4]) >> 1
+
 
 class Request(NamedTuple):
     prompt_ids: Sequence[int]
     key: DrawKey
     max_tokens: int = 0  # of a turn, which may have less room than `max_new_tokens`
+    stop: Sequence[str] = ()  # for the sampling's stop rule to add to its own
 
 
 class Completion(NamedTuple):
@@ -88,8 +102,8 @@ class Completion(NamedTuple):
     kept: Sequence[int] = ()  # if the sampling truncates: how many of the likeliest tokens each was drawn from
 
 
-Generate = Callable[[Request], Awaitable[list[Completion]]]  # `samples` of them
-Agent = Callable[[Generate], Coroutine[Any, Any, T]]  # it makes one request at a time, and doesn't block its event loop
+Generate = Callable[[Request], Awaitable[list[Completion]]]  # `samples` of them. A turn may be cancelled
+Agent = Callable[[Generate], Coroutine[Any, Any, T]]  # it doesn't block its event loop
 
 
 class Sampler(Protocol):

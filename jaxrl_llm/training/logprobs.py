@@ -34,7 +34,8 @@ def logprobs(model: Model, examples: Sequence[Example], *, micro_tokens: int = 4
     score = functools.partial(program(model.spec.mesh), model.for_jit())
     results = microbatches.run(score, bare, model.spec.mesh, micro_tokens, [model.spec.arch])
     found = {index: rows[place] for places, rows in results for index, place in places.items()}
-    return [found[index] for index in range(len(examples))]
+    sequences = (found[index] for index in range(len(found)))
+    return [np.concatenate([next(sequences) for _ in range(len(x.starts) + 1)]) for x in examples]
 
 
 @functools.lru_cache(maxsize=4)

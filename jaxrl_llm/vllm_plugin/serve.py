@@ -37,7 +37,10 @@ _FIXED["VLLM_MAX_STOP_STRINGS"] = str(wire.STOP_STRINGS)
 def serve(flags: Sequence[str]) -> NoReturn:
     arguments = vllm_arguments(flags)
     if not importlib.util.find_spec("vllm"):
-        raise UserError("vLLM is not installed here. In a clone of jaxrl_llm, run: pip install '.[vllm]'")
+        raise UserError(
+            "vLLM is not installed here. In a clone of jaxrl_llm, run: pip install '.[vllm]'. "
+            "Only to talk to a model, add --backend jax."
+        )
     os.environ.update(vllm_environment())  # before the hub's client is imported
     arguments += _text_only(arguments[1])
     os.execv(sys.executable, [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments])
@@ -47,6 +50,7 @@ def vllm_arguments(flags: Sequence[str]) -> list[str]:
     parser = argparse.ArgumentParser(
         "jaxrl-llm serve",
         description="Starts a vLLM server that a trainer can stream weights to. Other flags go to `vllm serve`.",
+        epilog="With --backend jax, the JAX sampler serves the model to OpenAI clients. That has a --help of its own.",
         allow_abbrev=False,
     )
     parser.add_argument("model", help="a Hugging Face hub id or folder; it comes first")
@@ -110,14 +114,14 @@ def api_keys(flag: Sequence[str] | None) -> list[str]:
 
 
 def check_exposure(host: str | None, keys: Sequence[str] | None) -> None:
-    if not _is_loopback(host or "") and not api_keys(keys):
+    if not is_loopback(host or "") and not api_keys(keys):
         raise UserError(
             f"--host {host or '0.0.0.0'} would let anyone who can reach this machine replace the weights. "
             "Set VLLM_API_KEY to a secret, here and for the trainer, or use --host 127.0.0.1."
         )
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

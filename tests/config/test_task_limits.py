@@ -22,7 +22,7 @@ def limits(config):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_other_data_gets_the_usual_limits(name):
-    rules = {"env.max_turns": 6} if name == "wordle" else {}
+    rules = {"env.max_turns": 6} if name == "wordle" else {"env.max_turns": 128} if name == "agent" else {}
     assert limits(override(get_config(name), {"data.train": "mine.jsonl"})) == limits(get_config()) | rules
     assert limits(get_config(name)) != limits(get_config())
 

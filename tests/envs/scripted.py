@@ -48,7 +48,7 @@ class Scripted:
         stops = (self.tokenizer.eos_token_id,)
         self._encode = PromptEncoder(self.tokenizer, len(self.tokenizer), stops, parser)
         registry = EnvRegistry(env if isinstance(env, list | tuple | dict) else [env], tools, arguments)
-        self.envs = Environments(registry, Dialogue(self._encode), EnvConfig(**limits), 500)
+        self.envs = Environments(Dialogue(self._encode), EnvConfig(**limits), 500, registry=registry)
         self._sampling = functools.partial(SamplingParams, max_new_tokens=max_new_tokens, stop_ids=stops)
         self.requests = []
 
@@ -73,12 +73,13 @@ class Scripted:
             given = completions[request.key.turn]
             ids = [*self.ids(given), self.tokenizer.eos_token_id] if isinstance(given, str) else given
             ids = ids[: request.max_tokens]
-            return [Completion(ids, [-1.0] * len(ids), [request.key.turn] * len(ids), "stop")]
+            reason = "stop" if runner.sampling.stop_at(ids, len(ids) - 1) else "length"
+            return [Completion(ids, [-1.0] * len(ids), [request.key.turn] * len(ids), reason)]
 
         async def through_inbox():
             inbox = Inbox(agents, concurrency, asyncio.get_running_loop(), in_rounds=False)
             while requests := await inbox.take(wait=True):
-                for number, request in requests:
+                for number, request in (x for x in requests if x[1]):
                     inbox.answer(number, await generate(request))
             return inbox.results()
 

@@ -57,7 +57,7 @@ def test_what_a_round_holds_does_not_depend_on_timing():
     async def agent(number, turns, generate):
         for turn in range(turns):
             await asyncio.sleep(random.random() / 50)
-            assert await generate((number, turn)) == [number]
+            assert await generate((number, turn)) == [(number, turn)]
         return number
 
     async def all_rounds():
@@ -65,8 +65,8 @@ def test_what_a_round_holds_does_not_depend_on_timing():
         inbox, seen = Inbox(agents, 3, asyncio.get_running_loop(), in_rounds=True), []
         while asked := await inbox.take(wait=True):
             seen.append([request for _, request in asked])
-            for number, _ in asked:
-                inbox.answer(number, [number])
+            for number, request in asked:
+                inbox.answer(number, [request])
         return seen, inbox.results()
 
     expected = [[(0, 0), (1, 0), (3, 0)], [(0, 1), (3, 1), (4, 0)], [(0, 2), (5, 0)], [(5, 1)]]

@@ -8,7 +8,7 @@ from jaxrl_llm.envs import Step, ToolError
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.rewards import graders
 from jaxrl_llm.rewards.interface import RewardConfig, RewardInput, Score
-from jaxrl_llm.rewards.loading import environment_reward
+from jaxrl_llm.rewards.of_episodes import environment_reward
 from jaxrl_llm.rewards.totals import totals
 from tests.envs.scripted import CHATML, END, START, Scripted, call, observations, tokenizer
 

@@ -69,6 +69,11 @@ def test_the_calculator_is_learned(tmp_path):
     assert first < 0.7 and last >= 0.9
 
 
+def test_the_bundled_agent_learns_on_two_seeds_of_three(tmp_path):
+    curves = [curve("agent", tmp_path / str(seed), f"seed={seed}") for seed in range(3)]
+    assert sum(first < 0.6 and last > 0.9 for first, *_, last in curves) >= 2
+
+
 @pytest.mark.parametrize("config", ["guess_number", "wordle", "counter", "coding"])
 def test_an_example_gives_the_stock_model_something_to_learn_from(config, tmp_path):
     assert len(curve(config, tmp_path, "steps=2", "eval.max_rows=8")) == 2

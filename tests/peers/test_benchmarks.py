@@ -73,6 +73,11 @@ def test_episodes(table, model_folder):
     assert {name: figures[0] for name, figures in rows} == {"function": "256", "coroutine": "256", "sandbox": "256"}
 
 
+def test_endpoint(table, model_folder):
+    [(requests, figures)] = table("endpoint.py", f"--model={model_folder}", "--episodes=8", "--seconds=0.01")
+    assert requests == figures[0] == figures[1] == "64"
+
+
 def test_sampler(table):
     rows = dict(table("sampler.py", "--size=tiny", "--sequences=16", "--longest=100", "--tool-seconds=1"))
     assert list(rows) == ["lengths", "turns", "tools"] and float(rows["tools"][0]) > float(rows["tools"][-1]) >= 1

@@ -31,7 +31,7 @@ def trace_sampler(spec, part, requests=32, samples=8, longest=2048, cache_tokens
     cache = jax.ShapeDtypeStruct(pages, spec.dtype, sharding=sharding(spec.mesh, *CACHE_AXES))
     state = weights.Weights(ends, [layer] * arch.num_layers), [cache] * arch.num_layers
     shape = sizes.prefill if part == "prefill" else sizes.decode[0]
-    idle = Scheduler(1, sampling.stop_at).batch(shape, sizes.columns)
+    idle = Scheduler(1).batch(shape, sizes.columns)
     packed = Packed.of(jax.tree.map(lambda x: np.stack([x] * programs.shards), idle))
     batch = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(spec.mesh, "batch")), packed

@@ -25,13 +25,13 @@ def next_token(ids, key):
 
 class Machine:
     def __init__(self, pages):
-        stop_at = SamplingParams(samples=1, max_new_tokens=1, stop_ids=(STOP, UNSEEN_STOP)).stop_at
-        self.scheduler, self.cells = Scheduler(pages, stop_at), [[None] * PAGE_TOKENS for _ in range(pages)]
+        self.stop_at = SamplingParams(samples=1, max_new_tokens=1, stop_ids=(STOP, UNSEEN_STOP)).stop_at
+        self.scheduler, self.cells = Scheduler(pages), [[None] * PAGE_TOKENS for _ in range(pages)]
         self.computed, self.batches, self.count = 0, [], 0
 
     def add(self, prompt, max_tokens, samples=1):
         self.count += 1
-        own = {"request": self.count, "prompt_tokens": len(prompt), "max_tokens": max_tokens}
+        own = {"request": self.count, "prompt_tokens": len(prompt), "max_tokens": max_tokens, "stop_at": self.stop_at}
         added = [Sample(list(prompt), key=DrawKey(0, 0, self.count, 0, n), **own) for n in range(samples)]
         self.scheduler.queue += added
         return added

@@ -12,6 +12,7 @@ from jaxrl_llm.data.chat.prompts import PromptEncoder
 from jaxrl_llm.data.chat.template import MARK
 from jaxrl_llm.data.formats.conversation import Messages
 from jaxrl_llm.data.formats.rows import Row
+from jaxrl_llm.data.limits import Limit
 from jaxrl_llm.data.stream import SkipRow
 from jaxrl_llm.errors import UserError
 
@@ -31,14 +32,18 @@ class Dialogue:
         ids = self.encode.with_bos(self.encode.plain(row, text))
         return ids if len(ids) <= limit else None
 
-    def between(self, row: Row, observations: Messages, has_stopped: bool) -> list[int]:
+    def between(self, row: Row, observations: Messages, has_stopped: bool, limit: Limit | None = None) -> list[int]:
         """From the end of a reply to the start of the next. A reply that was cut short gets the template's end."""
         dialect, result = self._template.dialect, observations[0] if observations else {}
         needs_a_call = result.get("role") == "tool" and dialect.results and not dialect.lone_results
         reply = calling({"text": MARK}, result.get("name", "error")) if needs_a_call else {"content": MARK}
         before = [{"role": "user", "content": "?"}, {"role": "assistant"} | reply]
-        text = self._rendered(row, lambda change: [*before, *(_with_texts(change, x) for x in observations)])
-        ids = self.encode.following(row, "\n", text.rpartition(MARK)[2])
+
+        def chat(change: Callable[[str], str]) -> Messages:
+            """A reply that an agent wrote itself keeps the marks of its calls and thoughts."""
+            return [*before, *(x if x["role"] == "assistant" else _with_texts(change, x) for x in observations)]
+
+        ids = self.encode.following(row, "\n", self._rendered(row, chat).rpartition(MARK)[2], limit)
         end = next((n for n, token in enumerate(ids) if token in self.encode.stop_ids), None)
         if end is None or (self.encode.tokenizer.decode(ids[:end]).strip() and not needs_a_call):
             return ids

@@ -24,6 +24,11 @@ class Prompt:
     ids: list[int]
     cursor: int  # its place in the stream, which keys its random draws
 
+    @property
+    def continued(self) -> list[int]:
+        """Its ids if it is a string, which a completion continues, and none if it is a chat."""
+        return self.ids if isinstance(self.row.prompt, str) else []
+
 
 class PromptEncoder:
     """The only place where text becomes ids: the sampler and the trainer both get these."""

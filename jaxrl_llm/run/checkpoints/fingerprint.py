@@ -21,6 +21,7 @@ CODE_KEYS = (
     "env.name",
     "env.tools",
     "env.parser",
+    "agent.function",
     "rollout.logits_processor",
     "method",
     "optimizer.name",

@@ -28,7 +28,6 @@ from jaxrl_llm.envs.interface import EnvConfig
 from jaxrl_llm.envs.parsers import PARSERS, users_parser
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.methods.method import Method
-from jaxrl_llm.models.distribution import checked_processor
 from jaxrl_llm.models.hf.pretrained import Pretrained, open_pretrained
 from jaxrl_llm.models.model import Model, ModelSpec, make_spec
 from jaxrl_llm.parallel import hosts
@@ -38,11 +37,13 @@ from jaxrl_llm.parallel.mesh import make_mesh
 from jaxrl_llm.rewards.interface import RewardConfig
 from jaxrl_llm.rewards.loading import split_route
 from jaxrl_llm.rewards.scoring import Reward
-from jaxrl_llm.rollouts.environments import Environments, open_environments, open_rewards
+from jaxrl_llm.rollouts.command import Command
 from jaxrl_llm.rollouts.evaluation import Evaluator
+from jaxrl_llm.rollouts.harness import Harness, MultiTurn
 from jaxrl_llm.rollouts.jobs import Jobs
+from jaxrl_llm.rollouts.loading import make_sampling, open_harness, open_rewards
 from jaxrl_llm.rollouts.rollouts import Rollouts
-from jaxrl_llm.rollouts.stops import StopStrings
+from jaxrl_llm.rollouts.user_agent import UserAgent
 from jaxrl_llm.run import model_source
 from jaxrl_llm.run.checkpoints.checkpointer import find_checkpoint
 from jaxrl_llm.run.checkpoints.fingerprint import CRITIC_WEIGHTS, MODEL_KEYS
@@ -74,6 +75,7 @@ class Given:
     method: Any = None
     optimizer: Any = None
     logits_processor: Any = None
+    agent: Any = None
 
 
 class Critic(NamedTuple):
@@ -234,38 +236,49 @@ class Parts:
         self.policy.use_chat_template(self.config.data.chat_template)
         return self._encoder_of(self.source)
 
-    def rows(self, dataset: Dataset, is_shuffled: bool = False) -> Rows:
+    @property
+    def limits(self) -> Limits:
         data = self.config.data
-        limits = Limits(self.source.arch.max_positions, data.max_prompt_tokens, data.max_tokens, data.max_dropped)
-        return Rows(dataset, self.encoder, limits, self.config.seed if is_shuffled else None)
+        return Limits(self.source.arch.max_positions, data.max_prompt_tokens, data.max_tokens, data.max_dropped)
+
+    def rows(self, dataset: Dataset, is_shuffled: bool = False) -> Rows:
+        return Rows(dataset, self.encoder, self.limits, self.config.seed if is_shuffled else None)
 
     @cached_property
-    def envs(self) -> Environments | None:
-        keys, given = self.config.env, self.given
+    def harness(self) -> Harness:
+        keys, given, agent = self.config.env, self.given, self.config.agent
         if not self.is_online:
-            return None
-        return open_environments(
+            return Harness()
+        named = Command(agent.command) if agent.command else agent.function or None
+        return open_harness(
             self.encoder,
             self._all_datasets,
             split_list(keys.name) if given.env is None else given.env,
             split_list(keys.tools) if given.tools is None else given.tools,
+            named if given.agent is None else given.agent,
             config=EnvConfig(**{x.name: keys[x.name] for x in dataclasses.fields(EnvConfig)}),
             arguments=json.loads(keys.arguments or "{}"),
             settings=sandbox.Settings(**self.config.sandbox.to_dict()),
+            address=(agent.host, agent.port),
         )
 
     @cached_property
     def rewards(self) -> list[Reward]:
-        config, entries, envs, found = self.config, self._reward_entries, self.envs, self._all_datasets
-        if not self.is_online or (self._use == "sample" and not (entries or envs)):
+        config, entries, harness, found = self.config, self._reward_entries, self.harness, self._all_datasets
+        if not self.is_online or (self._use == "sample" and not (entries or isinstance(harness, MultiTurn))):
             return []
         is_default = self.given.rewards is None and config.reward.functions == SCHEMA["reward.functions"].default
-        if is_default and envs and envs.has_environments and "answer" not in found[0].columns:
+        if is_default and harness.sets_tasks and "answer" not in found[0].columns:
             entries = []
         keys = config.reward.to_dict() | {f"judge_{name}": value for name, value in config.judge.items()}
         keys["sandbox"] = sandbox.Settings(**config.sandbox.to_dict())
         options = RewardConfig(**{field.name: keys[field.name] for field in dataclasses.fields(RewardConfig)})
-        return open_rewards(entries, found, envs, reward_weights(config), options, config.env.combine, self._scorer)
+        opened = open_rewards(
+            entries, found, harness, reward_weights(config), options, config.env.combine, self._scorer
+        )
+        if entries and is_default and isinstance(harness, UserAgent):
+            opened[0].is_fallback = True
+        return opened
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -274,6 +287,11 @@ class Parts:
             return JaxSampler(shape, cache_tokens=keys.cache_tokens, gather_weights=keys.gather_weights)
         names = "urls", "urls_file", "in_flight", "stall_seconds", "wait_seconds", "logprob_tolerance", "snapshot_gb"
         return VllmSampler(shape, server=self._server, folder=self._folder, **{name: keys[name] for name in names})
+
+    def sampling(self, max_new_tokens: int) -> SamplingParams:
+        """Outside a run: with the `eval` keys, and the config's top-k, top-p and min-p."""
+        options = {name: self.config.eval[name] for name in ("samples", "temperature")} | self._drawing
+        return make_sampling(self.encoder, max_new_tokens=max_new_tokens, **options)
 
     @cached_property
     def data(self) -> Rollouts | Batches:
@@ -285,7 +303,7 @@ class Parts:
         else:
             names = "group_size", "max_new_tokens", "temperature", "ignore_eos", "max_lag", "max_refills"
             options = {name: config.rollout[name] for name in names} | {"batch_size": config.batch.size} | self._drawing
-            data = Rollouts(self.sampler, rows, rewards=self.rewards, env=self.envs, seed=config.seed, **options)
+            data = Rollouts(self.sampler, rows, rewards=self.rewards, env=self.harness, seed=config.seed, **options)
             data.reward_watch.last_version = config.steps - 1
         self.check_fits(data)
         return data
@@ -385,16 +403,11 @@ class Parts:
         return reward
 
     def _evaluator(self, rows: Rows) -> Evaluator:
-        """Without a run's `Rollouts`, and with the config's top-k, top-p and min-p."""
+        """Without a run's `Rollouts`."""
         config = self.config
         key = "eval.max_new_tokens" if config.eval.max_new_tokens else "rollout.max_new_tokens"
-        options = {name: config.eval[name] for name in ("samples", "temperature")} | self._drawing
-        options["stop"] = StopStrings.of(options["stop"], rows.encoder.tokenizer)
-        checked_processor(options["logits_processor"], rows.encoder.vocab_size)
-        sampling = SamplingParams(max_new_tokens=config[key], **options)
-        return Evaluator(
-            Jobs(self.sampler), rows, sampling, config.seed, self.rewards, self.envs, key, self._pass_reward
-        )
+        jobs, sampling = Jobs(self.sampler), self.sampling(config[key])
+        return Evaluator(jobs, rows, sampling, config.seed, self.rewards, self.harness, key, self._pass_reward)
 
     def _as_it_is(self, name: str) -> ModelSource:
         keys = self.config.model

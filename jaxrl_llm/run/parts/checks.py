@@ -4,10 +4,11 @@ import logging
 from collections.abc import Iterator, Mapping
 
 from jaxrl_llm.config.keys import split_list
-from jaxrl_llm.config.schema import SCHEMA
-from jaxrl_llm.config.validation import warnings
+from jaxrl_llm.config.schema import AGENT_LIMITS, SCHEMA
+from jaxrl_llm.config.validation import has_agent, warnings
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.hf.pretrained import Pretrained
+from jaxrl_llm.rollouts.harness import MultiTurn
 from jaxrl_llm.rollouts.rollouts import Rollouts
 from jaxrl_llm.run.model_source import ModelSource
 from jaxrl_llm.run.parts.build import Parts
@@ -49,8 +50,10 @@ def _of_sampling(parts: Parts) -> Iterator[str]:
     if not isinstance(data := parts.data, Rollouts):
         return
     changed = [f"env.{name}" for name, value in config.env.items() if value != SCHEMA[f"env.{name}"].default]
-    if changed and not parts.envs:
+    if changed and not isinstance(parts.harness, MultiTurn):
         yield f"With no environment or tool, this run ignores {', '.join(changed)}."
+    elif has_agent(config) and (unused := [name for name in changed if name not in AGENT_LIMITS]):
+        yield f"An agent runs its own tools, so this run ignores {', '.join(unused)}."
     if data.sampled_tokens > (context := parts.source.arch.max_positions):
         yield f"With its completion a prompt may have {data.sampled_tokens} tokens, over the context of {context}."
     if not (parts.source.stop_ids or config.rollout.stop):

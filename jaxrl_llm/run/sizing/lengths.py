@@ -6,7 +6,7 @@ import os
 from ml_collections import FrozenConfigDict
 
 from jaxrl_llm.config.loading import flatten
-from jaxrl_llm.config.validation import resolve, sampled_unit
+from jaxrl_llm.config.validation import has_agent, resolve, sampled_unit
 from jaxrl_llm.data.sources.locations import split_sources
 from jaxrl_llm.data.tasks import TASKS
 from jaxrl_llm.errors import UserError
@@ -31,15 +31,14 @@ def find_longest(config: FrozenConfigDict, target: Target) -> tuple[tuple[int, i
         measured = Parts(resolve(flatten(config) | _ANY_REWARD), mesh=host_mesh()).longest
     except UserError as error:
         return assumed, str(error).rstrip(".")
-    if config.env.name and measured[0] < assumed[0]:
-        return assumed, "an environment's reset may add to a prompt"
+    if (config.env.name or has_agent(config)) and measured[0] < assumed[0]:
+        return assumed, "an environment's reset or an agent may add to a prompt"
     return measured, ""
 
 
 def longest_row(parts: Parts) -> int:
-    """Of a real run. What an environment's reset adds to a prompt can't be measured before it starts."""
-    may_add = parts.envs and parts.envs.has_environments
-    return max(parts.longest[1], _assumed_online(parts.config)[1] if may_add else 0)
+    """Of a real run. What an environment or an agent adds to a prompt can't be measured before it starts."""
+    return max(parts.longest[1], _assumed_online(parts.config)[1] if parts.harness.sets_tasks else 0)
 
 
 def _assumed_online(config: FrozenConfigDict) -> tuple[int, int]:

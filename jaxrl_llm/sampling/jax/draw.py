@@ -46,13 +46,12 @@ def draw(
     return Drawn(token, scores[token] - jnp.log(totals.sum()), kept)
 
 
-def as_completion(drawn: Drawn, version: int, sampling: SamplingParams) -> Completion:
-    """`drawn` is on the host, and ends where the completion does: at `sampling.stop_at`, or at its limit."""
+def as_completion(drawn: Drawn, version: int, sampling: SamplingParams, has_stopped: bool) -> Completion:
+    """`drawn` is on the host, and ends where the completion does: at a stop, or at its limit."""
     ids, kept = drawn.tokens.tolist(), [] if drawn.kept is None else drawn.kept.tolist()
     if sampling.logits_processor and not math.isfinite(drawn.logprobs.sum()):
         raise UserError("No token could be drawn: the logits processor returned only -inf, or a logit is NaN or +inf.")
-    reason = "stop" if sampling.stop_at(ids, len(ids) - 1) else "length"
-    return Completion(ids, drawn.logprobs.tolist(), [version] * len(ids), reason, kept)
+    return Completion(ids, drawn.logprobs.tolist(), [version] * len(ids), "stop" if has_stopped else "length", kept)
 
 
 def _truncated(scores: Scores, sampling: SamplingParams) -> Scores:

@@ -35,7 +35,7 @@ class Engine:
         """`sizes` gets the length of the longest prompt."""
         self._programs, self._weights, self._version, self._sampling = programs, weights, version, sampling
         self._sizes_for, self._sizes, self._prompt = sizes, sizes(0), 0
-        self._schedulers = [Scheduler(self._sizes.pages, sampling.stop_at) for _ in range(programs.shards)]
+        self._schedulers = [Scheduler(self._sizes.pages) for _ in range(programs.shards)]
         self._caches: list[jax.Array] = []
         self._homes: dict[tuple[int, ...], Scheduler] = {}  # of each episode, whose earlier turns are there
         self._ended: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
@@ -48,7 +48,7 @@ class Engine:
 
     def add(self, number: int, request: Request) -> None:
         prompt, key = list(map(int, request.prompt_ids)), request.key
-        max_tokens = request.max_tokens or self._sampling.max_new_tokens
+        max_tokens = (sampling := self._sampling.of(request)).max_new_tokens
         if not prompt:
             raise UserError("Can't sample from a prompt with no tokens.")
         self._prompt = max(self._prompt, len(prompt) + max(0, max_tokens - self._sampling.max_new_tokens))
@@ -57,7 +57,13 @@ class Engine:
         home = self._homes.setdefault(key._replace(turn=0), min(self._schedulers, key=lambda x: len(x.queue)))
         own: dict[str, Any] = {"request": number, "prompt_tokens": len(prompt), "max_tokens": max_tokens}
         keys = (key._replace(sample=key.sample + n) for n in range(self._sampling.samples))
-        home.queue += (Sample(list(prompt), key=key, **own) for key in keys)
+        home.queue += (Sample(list(prompt), key=key, stop_at=sampling.stop_at, **own) for key in keys)
+
+    def drop(self, number: int) -> None:
+        """A request that is no longer wanted, if it is still here."""
+        self._ended.pop(number, None)
+        for scheduler in self._schedulers:
+            scheduler.drop(number)
 
     def step(self) -> Iterator[tuple[int, list[Completion]]]:
         """Runs a batch, and yields the requests that it has made whole."""
@@ -113,7 +119,7 @@ class Engine:
     def _finish(self, sample: Sample) -> Iterator[tuple[int, list[Completion]]]:
         fields: list[Any] = [x[0] if x[0] is None else np.concatenate(x) for x in zip(*sample.records, strict=True)]
         group = self._ended[sample.request]
-        group[sample.key.sample] = as_completion(Drawn(*fields), self._version, self._sampling)
+        group[sample.key.sample] = as_completion(Drawn(*fields), self._version, self._sampling, sample.has_stopped)
         if len(group) == self._sampling.samples:
             yield sample.request, [completion for _, completion in sorted(self._ended.pop(sample.request).items())]
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 from jaxrl_llm.sampling.sampler import Agent, Completion, Request, run_agents
 
 T = TypeVar("T")
+Asked = list[tuple[int, Request | None]]  # each with its number. None takes one back
 
 
 class Inbox(Generic[T]):
@@ -21,13 +23,14 @@ class Inbox(Generic[T]):
     ) -> None:
         self._agents, self._loop, self._in_rounds = agents, loop, in_rounds
         self._concurrency, self._unfinished = concurrency or len(agents), len(agents)
-        self._asked: dict[int, Request] = {}  # by the agent's number
+        self._asked: dict[int, Request | None] = {}
+        self._counts = [itertools.count(number << 32) for number in range(len(agents))]  # of their requests
         self._answers: dict[int, asyncio.Future[list[Completion]]] = {}
         self._changed = asyncio.Event()
         self._task: asyncio.Task[list[T]] | None = None
 
-    async def take(self, wait: bool) -> list[tuple[int, Request]] | None:
-        """The new requests, each with its agent's number, or None once all have ended. It raises an agent's error."""
+    async def take(self, wait: bool) -> Asked | None:
+        """The new requests, or None once all the agents have ended. It raises an agent's error."""
         if not self._task:
             counted = [functools.partial(self._run, number) for number in range(len(self._agents))]
             self._task = asyncio.create_task(run_agents(counted, self._concurrency))
@@ -44,7 +47,7 @@ class Inbox(Generic[T]):
         """From any thread."""
 
         def deliver() -> None:
-            if not (answer := self._answers.pop(number)).cancelled():
+            if (answer := self._answers.get(number)) and not answer.done():
                 answer.set_result(completions)
 
         self._loop.call_soon_threadsafe(deliver)
@@ -64,7 +67,15 @@ class Inbox(Generic[T]):
         self._changed.set()
         return result
 
-    async def _generate(self, number: int, request: Request) -> list[Completion]:
+    async def _generate(self, agent: int, request: Request) -> list[Completion]:
+        number = next(self._counts[agent])
         self._asked[number], self._answers[number] = request, self._loop.create_future()
         self._changed.set()
-        return await self._answers[number]
+        try:
+            return await self._answers[number]
+        except asyncio.CancelledError:
+            self._asked[number] = None
+            self._changed.set()
+            raise
+        finally:
+            del self._answers[number]

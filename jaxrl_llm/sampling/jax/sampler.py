@@ -17,7 +17,7 @@ from jaxrl_llm.models.model import Model, Params
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parallel.mesh import without_context
 from jaxrl_llm.sampling.jax.engine import Engine
-from jaxrl_llm.sampling.jax.inbox import Inbox
+from jaxrl_llm.sampling.jax.inbox import Asked, Inbox
 from jaxrl_llm.sampling.jax.programs import Programs
 from jaxrl_llm.sampling.jax.sizes import choose_sizes
 from jaxrl_llm.sampling.sampler import Agent, Completion, DrawKey, Request, SamplingParams, finished, wait_for
@@ -58,16 +58,19 @@ class JaxSampler:
         loop, is_leader = event_loop("episodes"), hosts.is_leader()
         inbox = Inbox(agents, concurrency, loop, in_rounds=not sampling.is_turn)
 
-        def take(wait: bool) -> list[tuple[int, Request]] | None:
+        def take(wait: bool) -> Asked | None:
             return wait_for(asyncio.run_coroutine_threadsafe(inbox.take(wait), loop) if is_leader else Future())
 
         try:
-            with self._engine(sampling, min(len(agents), concurrency or len(agents))) as engine:
+            with self._engine(sampling, concurrency or len(agents)) as engine:
                 while (asked := take(not engine.is_busy) if sampling.is_turn or not engine.is_busy else []) is not None:
-                    for number, (ids, key, max_tokens) in asked:
-                        engine.add(number, Request(ids, DrawKey(*key), max_tokens))
+                    for number, request in asked:
+                        if request:  # from another host it is a list
+                            engine.add(number, Request(request[0], DrawKey(*request[1]), *request[2:]))
+                        else:
+                            engine.drop(number)
                     interrupts.check()
-                    for number, completions in engine.step():
+                    for number, completions in engine.step() if engine.is_busy else ():
                         if is_leader:
                             inbox.answer(number, completions)
         finally:

@@ -46,6 +46,8 @@ class Sample(Chain):
     key: DrawKey
     prompt_tokens: int
     max_tokens: int
+    stop_at: Callable[[list[int], int], int]  # as in SamplingParams
+    has_stopped: bool = False
     completion: list[int] = dataclasses.field(default_factory=list)
     records: list[Any] = dataclasses.field(default_factory=list)  # of its draws, for the caller
 
@@ -60,8 +62,8 @@ class _Entry(NamedTuple):
 class Scheduler:
     """It goes by tokens alone and never by time, so every host makes the same choices."""
 
-    def __init__(self, pages: int, stop_at: Callable[[list[int], int], int]) -> None:
-        self.pool, self._stop_at = PagePool(pages), stop_at
+    def __init__(self, pages: int) -> None:
+        self.pool = PagePool(pages)
         self.queue: list[Sample] = []
         self.preemptions = 0
         self._entries: list[_Entry] = []
@@ -120,16 +122,21 @@ class Scheduler:
                 continue
             before, slot = len(sample.completion), slots[-1]
             sample.completion += drawn[slot][: counts[slot]]
-            stop = self._stop_at(sample.completion, before)
+            sample.has_stopped = bool(stop := sample.stop_at(sample.completion, before))
             del sample.completion[stop or sample.max_tokens :]
             sample.ids += (new := sample.completion[before:])
             self.pool.advance(sample, len(new) - 1)
             self.pool.trim(sample)
-            if has_ended := bool(stop) or len(sample.completion) == sample.max_tokens:
+            if has_ended := sample.has_stopped or len(sample.completion) == sample.max_tokens:
                 self.pool.release(sample)
                 ended.add(sample)
             yield sample, slot, len(new), has_ended
         self.queue = [sample for sample in self.queue if sample not in ended]
+
+    def drop(self, request: int) -> None:
+        for sample in [sample for sample in self.queue if sample.request == request]:
+            self.pool.release(sample)
+            self.queue.remove(sample)
 
     def restart(self, pages: int) -> None:
         """With another cache, which is empty."""

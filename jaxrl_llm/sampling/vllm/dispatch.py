@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -43,7 +42,7 @@ class Dispatcher:
             return homes[group]
 
         async def generate(request: Request) -> list[Completion]:
-            own = dataclasses.replace(sampling, max_new_tokens=request.max_tokens or sampling.max_new_tokens)
+            own = sampling.of(request)
             keys = (request.key._replace(sample=request.key.sample + number) for number in range(sampling.samples))
             group = [PartialCompletion(request._replace(key=key), own) for key in keys]
             await self._finish(group, version, choose)
@@ -69,14 +68,18 @@ class Dispatcher:
                 replica.completions.update(completions)
                 tasks = [replica.spawn(self._request(replica, some, version)) for some in as_requests(completions)]
             lengths = [len(completion.ids) for completion in completions]
-            await asyncio.wait(tasks)
+            try:
+                await asyncio.wait(tasks)
+            finally:  # if it is cancelled, the server stops sampling and has room again
+                for task in tasks:
+                    task.cancel()
+                replica.completions.difference_update(completions)
+                pool.notify()
             for completion, length in zip(completions, lengths, strict=True):
                 if not completion.finish_reason and isinstance(replica.error, WrongWeights):
                     completion.cut_to(length)
                 elif end := completion.sampling.stop_at(completion.ids, length):
                     completion.cut_to(end)  # a server misses a stop string that began before its request
-            replica.completions.difference_update(completions)
-            pool.notify()
             if any(x.sampling.truncates and len(x.kept) != len(x.ids) for x in completions):
                 cause = "it doesn't report what top-k, top-p and min-p kept. Serve without speculative decoding"
                 raise UserError(f"Can't use the vLLM server at {replica.server.url}: {cause}.")
@@ -92,11 +95,15 @@ class Dispatcher:
             replica.heard = time.monotonic()
         replica.requests += 1
         stream = extend(replica.server, completions, pool.run, replica.version or 0, pool.options.in_flight)
-        async with contextlib.aclosing(stream):  # type: ignore[type-var]
-            async for completion in stream:
-                pool.heard_from(replica)
-                if completion.finish_reason:
-                    replica.completions.discard(completion)
-                    replica.has_finished_one = True
-                    pool.notify()
+        try:
+            async with contextlib.aclosing(stream):  # type: ignore[type-var]
+                async for completion in stream:
+                    pool.heard_from(replica)
+                    if completion.finish_reason:
+                        replica.completions.discard(completion)
+                        replica.has_finished_one = True
+                        pool.notify()
+        except asyncio.CancelledError:
+            replica.requests -= not replica.ended.is_set()
+            raise
         replica.requests -= 1  # one that fails still counts: the replica failed at work

@@ -1,0 +1,99 @@
+"""From a request to the ids that it is sampled from. Where it continues an earlier one, so do they."""
+
+import collections
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from jaxrl_llm.data.chat.dialogue import Dialogue
+from jaxrl_llm.data.formats.conversation import Message, Messages
+from jaxrl_llm.data.formats.rows import Row
+from jaxrl_llm.data.limits import Limit
+from jaxrl_llm.errors import UserError
+from jaxrl_llm.rollouts.endpoint.requests import WHERE, Query
+from jaxrl_llm.rollouts.recorder import Context, Exchange
+
+
+class History:
+    """Of one episode. It raises SkipRow for a text that is far over `limit`, and UserError for one that is refused."""
+
+    def __init__(self, dialogue: Dialogue, limit: Limit, template_arguments: Mapping[str, Any]) -> None:
+        self._dialogue, self._encode, self._limit = dialogue, dialogue.encode, limit
+        self._template_arguments = template_arguments
+        # By a digest of the chat up to it: each reply, and what the client was shown of it.
+        self._replies: dict[bytes, list[tuple[Exchange, Message]]] = collections.defaultdict(list)
+        self._texts: list[tuple[str, str, Exchange]] = []  # each prompt, and what the client was shown after it
+        self._ids: list[Exchange] = []
+
+    def of_chat(self, query: Query) -> Context:
+        messages, arguments = query.messages, {**self._template_arguments, **query.template_arguments}
+        row = Row(0, WHERE, messages, {"tools": query.tools}, template_arguments=arguments)
+        for place, digest in reversed(list(enumerate(_digests(query)))):
+            if parent := _closest(self._replies.get(digest, []), messages[place]):
+                rest = _with_names(messages[place + 1 :], messages[place])
+                has_stopped = parent.completion.ids[-1] in self._encode.stop_ids
+                return Context(parent, self._dialogue.between(row, rest, has_stopped, self._limit), rest, query.tools)
+        text = self._encode.template.render(row.conversation(messages), for_reply=True)
+        return Context(None, self._encode.with_bos(self._encode.plain(row, text, self._limit)), messages, query.tools)
+
+    def of_text(self, prompt: str) -> Context:
+        row, decode = Row(0, WHERE, prompt, {}), self._encode.tokenizer.decode
+        earlier = [x for x in self._texts if prompt.startswith(x[0]) and prompt.startswith(x[1], len(x[0]))]
+        if not earlier:
+            return Context(None, self._encode.with_bos(self._encode.plain(row, prompt, self._limit)), prompt)
+        before, _, parent = max(earlier, key=lambda x: len(x[0]) + len(x[1]))
+        # The client wasn't shown the last tokens, if they are a stop token or string, and may have put others there.
+        ids, tail, count = parent.completion.ids, parent.context.whole()[-1:], len(parent.completion.ids)
+        while not prompt.startswith(kept := decode(tail + ids[:count])[len(decode(tail)) :], len(before)):
+            count -= 1
+        end = len(before) + len(kept)
+        rest = self._encode.following(row, prompt[max(0, end - 16) : end], prompt[end:], self._limit)
+        if count == len(ids):
+            return Context(parent, rest, [{"role": "user", "content": prompt[end:]}])
+        return Context(None, parent.context.whole() + ids[:count] + rest, prompt)
+
+    def of_ids(self, ids: list[int]) -> Context:
+        self._limit.check(len(ids))
+        if not (min(ids) >= 0 and max(ids) < self._encode.vocab_size):
+            raise UserError(f"{WHERE}: its token ids should be from 0 to {self._encode.vocab_size - 1}.")
+        decode = self._encode.tokenizer.decode
+        for parent in reversed(self._ids):
+            if ids[: len(start := parent.whole())] == start:
+                return Context(parent, ids[len(start) :], [{"role": "user", "content": decode(ids[len(start) :])}])
+        return Context(None, ids, decode(ids))
+
+    def add(self, query: Query, prompt: str | list[int] | None, exchange: Exchange, shown: Message) -> None:
+        if prompt is None:
+            self._replies[_digests(query, shown)[-1]].append((exchange, shown))
+            return
+        self._ids.append(exchange)
+        if isinstance(prompt, str):
+            self._texts.append((prompt, shown["content"], exchange))
+
+
+def _digests(query: Query, *more: Message) -> list[bytes]:
+    """Of the chat up to each message. A reply counts by what every client keeps of it: its words and its calls."""
+    running = hashlib.blake2b(json.dumps([query.tools, query.template_arguments]).encode(), digest_size=16)
+    found = []
+    for message in (*query.messages, *more):
+        if message["role"] == "assistant":
+            calls = [call["function"] for call in message.get("tool_calls", ())]
+            message = {"reply": message["content"].strip(), "calls": calls}
+        running.update(json.dumps(message, sort_keys=True).encode())
+        found.append(running.digest())
+    return found
+
+
+def _closest(replies: list[tuple[Exchange, Message]], given: Message) -> Exchange | None:
+    """Of replies that read alike. A client may leave out the reasoning, but one that edits it has rewritten it."""
+    reasoning = given.get("reasoning_content", "")
+    fitting = [x for x in replies if reasoning in ("", x[1].get("reasoning_content", "").strip())]
+    fitting.sort(key=lambda x: x[1].get("tool_calls") != given.get("tool_calls"))  # their ids differ
+    return fitting[0][0] if fitting else None
+
+
+def _with_names(messages: Messages, reply: Message) -> Messages:
+    """Some templates name the tool beside its result, and OpenAI's messages have only the call's id."""
+    names = {call["id"]: call["function"]["name"] for call in reply.get("tool_calls", ())}
+    return [{"name": name} | x if (name := names.get(x.get("tool_call_id"))) else x for x in messages]

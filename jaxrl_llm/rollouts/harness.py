@@ -1,0 +1,130 @@
+"""What makes a run's agents. An agent gets `generate`, calls it as often as it likes, and returns what was sampled."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+from jaxrl_llm.data.chat.dialogue import Dialogue
+from jaxrl_llm.data.chat.prompts import Prompt
+from jaxrl_llm.data.formats.conversation import THINK
+from jaxrl_llm.data.formats.rows import Row
+from jaxrl_llm.data.limits import LONGEST
+from jaxrl_llm.envs.interface import EnvConfig
+from jaxrl_llm.rewards.notation import opens_thought
+from jaxrl_llm.rollouts.episodes import Trajectory
+from jaxrl_llm.rollouts.monitor import Monitor
+from jaxrl_llm.rollouts.stops import StopStrings
+from jaxrl_llm.rollouts.text import TextDecoder
+from jaxrl_llm.sampling.sampler import Agent, DrawKey, Generate, Request, Sampler, SamplingParams
+
+Agents = list[Agent[list[Trajectory]]]
+
+
+class Harness:
+    """This one's episodes are single turns."""
+
+    sets_tasks = False  # it may add to a row's prompt, and give the reward
+
+    def limited(self, max_prompt_tokens: int, batch_episodes: int = 0) -> Self:
+        """For training, which has batches of that size, or for an evaluation."""
+        return self
+
+    def prepare(self, row: Row) -> Row:
+        """As the model is shown it."""
+        return row
+
+    def turn_sampling(self, sampling: SamplingParams) -> SamplingParams:
+        """Of one request by its agents."""
+        return sampling
+
+    def concurrency(self, agents: int) -> int:
+        return agents
+
+    def agents(self, prompts: Sequence[Prompt], keys: Sequence[DrawKey], sampling: SamplingParams) -> Agents:
+        """Their episodes are in the order of `prompts`. A group is one request here, which a server batches best."""
+        return [functools.partial(_single_turn, prompt, key) for prompt, key in zip(prompts, keys, strict=True)]
+
+    def room(self, sampling: SamplingParams, prompt_tokens: int) -> int:
+        """For all that follows a prompt."""
+        return sampling.max_new_tokens
+
+    def open(self) -> None:
+        """Before its first agent. Copies from `limited` share what is opened."""
+
+    def close(self) -> None:
+        """Before the sampler is closed."""
+
+
+@contextlib.contextmanager
+def opened(sampler: Sampler, harness: Harness, longest: int) -> Iterator[None]:
+    sampler.open(longest)
+    with contextlib.closing(sampler), contextlib.closing(harness):
+        harness.open()
+        yield
+
+
+async def _single_turn(prompt: Prompt, key: DrawKey, generate: Generate) -> list[Trajectory]:
+    return [Trajectory(*x[:4], kept=x.kept) for x in await generate(Request(prompt.ids, key))]
+
+
+class Start(NamedTuple):
+    """Of one episode."""
+
+    group: int
+    prompt: Prompt
+    key: DrawKey
+    sampling: SamplingParams
+    monitor: Monitor  # of those that run together
+
+
+@dataclasses.dataclass
+class MultiTurn(Harness):
+    """Each episode is an agent of its own, which `play` is."""
+
+    dialogue: Dialogue
+    config: EnvConfig
+    max_prompt_tokens: int = LONGEST.tokens
+    batch_episodes: int = 0
+    warned: set[str] = dataclasses.field(default_factory=set)
+
+    async def play(self, start: Start, generate: Generate) -> Trajectory:
+        raise NotImplementedError
+
+    def limited(self, max_prompt_tokens: int, batch_episodes: int = 0) -> Self:
+        return dataclasses.replace(self, max_prompt_tokens=max_prompt_tokens, batch_episodes=batch_episodes)
+
+    def turn_tokens(self, sampling: SamplingParams) -> int:
+        return min(sampling.max_new_tokens, self.config.turn_tokens or sampling.max_new_tokens)
+
+    def turn_sampling(self, sampling: SamplingParams) -> SamplingParams:
+        tokens, stop = self.turn_tokens(sampling), sampling.stop or self.stops  # which a request may add to
+        return dataclasses.replace(sampling, samples=1, max_new_tokens=tokens, stop=stop, is_turn=True)
+
+    def concurrency(self, agents: int) -> int:
+        return min(agents, self.config.concurrency)
+
+    def agents(self, prompts: Sequence[Prompt], keys: Sequence[DrawKey], sampling: SamplingParams) -> Agents:
+        async def agent(start: Start, generate: Generate) -> list[Trajectory]:
+            return [await self.play(start, generate)]
+
+        episodes = max(self.batch_episodes, len(prompts) * sampling.samples)
+        monitor = Monitor(episodes, self.config.max_failures, self.warned)
+        return [
+            functools.partial(agent, Start(group, prompt, key._replace(sample=sample), sampling, monitor))
+            for group, (prompt, key) in enumerate(zip(prompts, keys, strict=True))
+            for sample in range(sampling.samples)
+        ]
+
+    def opened_thought(self, context: list[int]) -> str:
+        """The mark, if the template wrote it. Without it, a thought that never closes would pass for an answer."""
+        return THINK * opens_thought(self.dialogue.encode.tokenizer.decode(context[-16:]))
+
+    @functools.cached_property
+    def decoder(self) -> TextDecoder:
+        return TextDecoder(self.dialogue.encode.tokenizer)
+
+    @functools.cached_property
+    def stops(self) -> StopStrings:
+        return StopStrings.none(self.dialogue.encode.tokenizer)
