@@ -1,6 +1,7 @@
 """Event loops that run beside the trainer's own thread, and how that one waits."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import sys
@@ -20,8 +21,13 @@ def event_loop(name: str) -> asyncio.AbstractEventLoop:
 
 @functools.cache
 def _started(name: str) -> asyncio.AbstractEventLoop:
+    def run() -> None:
+        while True:  # a user's task that exits stops the loop. Whoever awaits that task still gets its error
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                return loop.run_forever()
+
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=f"jaxrl_llm-{name}", daemon=True).start()
+    threading.Thread(target=run, name=f"jaxrl_llm-{name}", daemon=True).start()
     return loop
 
 

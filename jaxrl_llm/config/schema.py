@@ -34,7 +34,7 @@ from jaxrl_llm.config.keys import (
     split_stops,
 )
 from jaxrl_llm.config.methods import LOSS_TYPES, OFFLINE_DEFAULTS, ONLINE_PAIRS
-from jaxrl_llm.envs.interface import AGENT_TURNS, EnvConfig
+from jaxrl_llm.envs.interface import AGENT_TURNS, ENV_TURNS, EnvConfig
 from jaxrl_llm.sandbox.settings import BACKENDS, Settings
 
 _GRPO, _ENV, _SANDBOX = PRESETS["grpo"], EnvConfig(), Settings()
@@ -312,9 +312,7 @@ SCHEMA = {
         "sum", "Which turns' rewards are added to those of reward.functions: all, or the last.", one_of("sum", "last")
     ),
     "env.error_reward": Key(_ENV.error_reward, "The reward of a call that is malformed, fails or hits a limit."),
-    "env.max_turns": Key(
-        _ENV.max_turns, f"The most completions in an episode; {AGENT_TURNS} with an agent.", at_least(1)
-    ),
+    "env.max_turns": Key(ENV_TURNS, f"The most completions in an episode; {AGENT_TURNS} with an agent.", at_least(1)),
     "env.turn_tokens": Key(
         _ENV.turn_tokens, "The longest completion of an episode; 0 is all that is left.", at_least(0)
     ),

@@ -11,7 +11,7 @@ from jaxrl_llm.errors import UserError
 
 Messages = list[dict[str, Any]]
 Observation = str | Messages
-AGENT_TURNS = 128  # the default of `max_turns` for a user's agent, which has a limit of its own
+ENV_TURNS, AGENT_TURNS = 8, 128  # the defaults of `max_turns`. A user's agent has a limit of its own
 _ROLES, _MESSAGE_KEYS = ("user", "tool", "system"), ("role", "content", "name", "tool_call_id")
 
 
@@ -19,7 +19,7 @@ _ROLES, _MESSAGE_KEYS = ("user", "tool", "system"), ("role", "content", "name", 
 class EnvConfig:
     """The config's `env` keys that bound an episode."""
 
-    max_turns: int = 8
+    max_turns: int = 0  # the default for what plays the episode
     turn_tokens: int = 0
     observation_tokens: int = 1024
     timeout_seconds: float = 60.0

@@ -18,7 +18,7 @@ _STARTS_A_CALL = re.compile(r"""\{\s*["'](name|type["']\s*:\s*["']function)["']"
 class Parser(NamedTuple):
     parse: Callable[[str], Calls]
     form: str = ""  # of a call, with %s for its name and its arguments: for a chat template that knows no tools
-    start: str = ""  # a pattern for where a reply's calls begin
+    start: str = "(?!)"  # a pattern for where a reply's calls begin, if that is known
 
     def words(self, reply: str) -> str:
         """What comes before its calls."""

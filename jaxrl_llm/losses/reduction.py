@@ -44,6 +44,7 @@ def reduce_loss(
 
     The counts default to those of `mask` and `sequence_ids`, where a sequence with nothing scored doesn't count. For a
     micro-batch, pass the whole update's `num_tokens` and `num_sequences`: the results then add up to the unsplit loss.
+    `Batch.reduce` does that, and also counts the sequences of an agent's episode as one.
     """
     check_same_shape(values=values, mask=mask, sequence_ids=sequence_ids)
     if num_tokens is None:

@@ -3,7 +3,7 @@
 from jaxrl_llm.data.chat.dialect import call_id
 from jaxrl_llm.data.chat.dialogue import cleaned, each_text
 from jaxrl_llm.data.formats.conversation import END_THINK, Messages
-from jaxrl_llm.envs.interface import Call, Observation, Step, as_messages
+from jaxrl_llm.envs.interface import ENV_TURNS, Call, Observation, Step, as_messages
 from jaxrl_llm.envs.parsers import Calls
 from jaxrl_llm.envs.session import Session
 from jaxrl_llm.errors import EpisodeError, UserError
@@ -73,7 +73,7 @@ class EnvAgent:
             ]
             if step.done or self._session.is_out_of_time:
                 return "done" if step.done else "time", observation
-            if len(recorder.exchanges) >= (self._session.spec.max_turns or harness.config.max_turns):
+            if len(recorder.exchanges) >= (self._session.spec.max_turns or harness.config.max_turns or ENV_TURNS):
                 return "turns", observation
             context = Context(exchange, harness.dialogue.between(row, observation, has_stopped), observation)
             if (left := left - len(completion.ids) - len(context.ids)) <= 0:

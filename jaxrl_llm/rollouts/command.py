@@ -65,6 +65,6 @@ def _read_reward(path: Path) -> Any:
     with contextlib.suppress(TypeError, ValueError, RecursionError):
         if isinstance(value := json.loads(content), int | float | None) or "reward" in dict.keys(value):
             return value
-    raise UserError(
-        f"agent.command wrote {content[:100]!r} to $JAXRL_LLM_REWARD. Write a number, or a JSON object with a reward."
+    raise EpisodeError(
+        f"agent.command wrote {content[:100]!r} to $JAXRL_LLM_REWARD. Write a number, or a JSON object with a reward"
     )

@@ -9,7 +9,7 @@ from jaxrl_llm import sandbox, user_code
 from jaxrl_llm.data.chat.dialogue import Dialogue
 from jaxrl_llm.data.chat.prompts import PromptEncoder
 from jaxrl_llm.data.sources.dataset import Dataset
-from jaxrl_llm.envs.interface import AGENT_TURNS, EnvConfig
+from jaxrl_llm.envs.interface import EnvConfig
 from jaxrl_llm.envs.registry import EnvRegistry, named_by
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.distribution import checked_processor
@@ -56,17 +56,16 @@ def open_harness(
     address: tuple[str, int] = ("127.0.0.1", 0),
 ) -> Harness:
     """`address` is where the endpoint for an `agent` listens."""
+    own = config or EnvConfig()
     if agent is not None:
         if env or tools:
             raise UserError("An agent brings its own tools and environment, so env.name and env.tools don't apply.")
-        own = config or EnvConfig(max_turns=AGENT_TURNS)
         return UserAgent(Dialogue(encoder), own, function=_checked(agent), endpoint=Endpoint("policy", *address))
     rows = (row for dataset in datasets if "env_config" in dataset.columns for row in dataset.rows)
     chosen = dict.fromkeys(name for row in rows if (name := named_by(row.columns)))
     if not (env or tools or chosen):
         return Harness()
     registry = EnvRegistry(listed(env), listed(tools), arguments or {}, settings or sandbox.Settings(), chosen)
-    own = config or EnvConfig()
     return Environments(Dialogue(encoder), own, registry=registry, sets_tasks=bool(env or chosen))
 
 

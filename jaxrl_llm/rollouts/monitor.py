@@ -24,12 +24,12 @@ class Monitor:
         if opening != first_opening:
             raise UserError(f"{began} differently, with {first_opening[:200]!r} and {opening[:200]!r}. {fix}")
         for name in (name for name, value in state.items() if first_state.get(name, value) != value):
-            self._warn_once(name, f"{began} with different values of {name}. Is it part of the task? {fix}")
+            self.warn_once(name, f"{began} with different values of {name}. Is it part of the task? {fix}")
 
     def check_session(self, where: str, session: Session) -> None:
         if raised := session.raised:
             message = f"A tool raised an error in an episode of {where}. The model is shown it, as it will be others"
-            self._warn_once("raised", f"{message}, which env/errors counts:\n{_describe(raised)}")
+            self.warn_once("raised", f"{message}, which env/errors counts:\n{_describe(raised)}")
         if session.failure and session not in self._failed:
             self.count_failure("An environment", where, session, session.failure)
 
@@ -37,7 +37,7 @@ class Monitor:
         self._failed.add(episode)
         if len(self._failed) <= self._max_failures * self._episodes:
             message = f"{who} failed in an episode of {where}. Later failures are only counted"
-            self._warn_once("failed", f"{message}, in env/failures and env/timeouts: {_describe(error)}")
+            self.warn_once("failed", f"{message}, in env/failures and env/timeouts: {_describe(error)}")
             return
         summary = (
             f"{who} failed in {len(self._failed)} of a batch's {self._episodes} episodes, more than "
@@ -48,7 +48,7 @@ class Monitor:
         error.add_note(f"{summary}.")
         raise error
 
-    def _warn_once(self, topic: str, message: str) -> None:
+    def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
             logging.getLogger(__name__).warning("%s", message)

@@ -57,20 +57,20 @@ class Recorder:
     def trajectory(self, ending: str, names_prompts: bool = False, **fields: Any) -> Trajectory:
         """`fields` are of its transcript. With `names_prompts`, its sequences don't begin with the row's prompt.
 
-        The main sequence has all the completions on its way, and each branch those that no other has yet. The order
-        of the branches doesn't depend on when they were sampled.
+        The main sequence has all the completions on its way, and each branch those that no other has yet. Branches
+        are in the order of their ends, but which of them has a completion doesn't depend on when they were sampled.
         """
         assert self.last
         parents, taken = {x.context.parent for x in self.exchanges}, set[Exchange]()
         leaves = sorted((x for x in self.exchanges if x not in parents and x is not self.last), key=lambda x: x.turn)
         fields = {"opening": "", "unseen": [], "results": {}, "turn_rewards": None, "has_only_tools": False} | fields
-        found = []
+        found = {}
         for path in (leaf.path() for leaf in (self.last, *leaves)):
             shared = len(taken.intersection(path))
             own = {"request": _request(path[: shared + 1])} if names_prompts else {}
-            found.append(_sequence(path[shared:], fields | {"ending": ending} | own))
+            found[path[-1]] = _sequence(path[shared:], fields | {"ending": ending} | own)
             taken.update(path)
-        main, *branches = found
+        main, branches = found.pop(self.last), [found[x] for x in self.exchanges if x in found]
         if main.transcript and branches:
             main.transcript["branch_tokens"] = sum(len(x.completion.ids) for x in {*taken} - {*self.last.path()})
         is_cut = ending == "tokens"

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import dataclasses
+import decimal
 import functools
 import math
 import numbers
@@ -22,6 +23,7 @@ from jaxrl_llm.runners.threads import Outcome, Threads
 from jaxrl_llm.safe_text import redact_message
 from jaxrl_llm.sampling.sampler import Generate, Request, SamplingParams
 
+_LIMITS = {"turns": "env.max_turns", "tokens": "the longest prompt, data.max_prompt_tokens,"}
 _LOOK_SECONDS, _ERROR_CHARACTERS = 0.05, 500
 
 
@@ -64,7 +66,10 @@ class UserAgent(MultiTurn):
             client = Client(self.endpoint.url, key, self.endpoint.model, start.key.group_seed)
             outcome = await self._call(start, session, client)
         ending, error = self._ending(outcome, session)
-        if error and ending not in ("tokens", "turns"):  # those are the model's doing
+        if ending in _LIMITS:  # the model's doing
+            where = f"The agent failed at {_LIMITS[ending]} in an episode of {start.prompt.row.where}"
+            start.monitor.warn_once(ending, f"{where}, which gets its group's lowest reward. See env/ended/{ending}.")
+        elif error:
             start.monitor.count_failure("The agent", start.prompt.row.where, start.key, error)
         if not session.recorder.last:  # an episode needs a token, though this one gets no reward
             [completion] = await generate(Request(start.prompt.ids, start.key, 1))
@@ -74,7 +79,8 @@ class UserAgent(MultiTurn):
             )
         counts = {"tool_calls": session.tool_calls, "errors": session.errors, "timeouts": int(outcome.timed_out)}
         counts["failures"] = int(ending in ("crash", "failure") and not outcome.timed_out)
-        counts["outages"] = int(ending == "crash" and is_outage(error, of_completion=True))
+        # A client that gave up on a completion reports an outage, and the policy could escape its reward so.
+        counts["outages"] = int(ending == "crash" and not session.unanswered and is_outage(error, of_completion=True))
         own = {"error": _told(error, key), "metadata": {}} if error else _returned(outcome.value)
         return session.recorder.trajectory(ending, names_prompts=True, counts=counts, seconds=outcome.seconds, **own)
 
@@ -107,16 +113,21 @@ class UserAgent(MultiTurn):
             error = RuntimeError(repr(error))
         if session.recorder.last:
             return ending, error
+        if session.unanswered:
+            return "failure", EpisodeError("its client hung up before any completion. Raise the client's timeout")
         return "failure", error or EpisodeError("it got no completion. Does it use client.base_url and client.api_key?")
 
 
 def _returned(value: Any) -> dict[str, Any]:
-    """A number is the reward. So is the `reward` of a dict, whose other numbers are logged. Nothing else is one."""
-    fields = value if isinstance(value, Mapping) and "reward" in value else {"reward": value}
-    plain = {cleaned(str(name)): x.item() if getattr(x, "shape", None) == () else x for name, x in fields.items()}
-    found = {name: float(x) for name, x in plain.items() if isinstance(x, numbers.Real)}
-    if fields is value and "reward" not in found and value["reward"] is not None:
-        raise UserError(f"The agent returned the reward {value['reward']!r:.100}, which is not a number.")
+    """A number is the reward. So is a dict's `reward` or `score`, whose other numbers are logged. Nothing else is."""
+    key = next((x for x in ("reward", "score") if isinstance(value, Mapping) and x in value), None)
+    fields = (
+        {"reward" if name == key else cleaned(str(name)): x for name, x in value.items()} if key else {"reward": value}
+    )
+    plain = {name: x.item() if getattr(x, "shape", None) in ((), (1,)) else x for name, x in fields.items()}
+    found = {name: float(x) for name, x in plain.items() if isinstance(x, numbers.Real | decimal.Decimal)}
+    if key and "reward" not in found and value[key] is not None:
+        raise UserError(f"The agent returned the reward {value[key]!r:.100}, which is not a number.")
     if math.isinf(reward := found.pop("reward", math.nan)):
         raise UserError(f"The agent returned the reward {reward}. Return a finite number, or None for no reward.")
     metadata = {name: x for name, x in found.items() if math.isfinite(x)}

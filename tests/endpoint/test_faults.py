@@ -1,6 +1,8 @@
 """Bad requests, and agents that go wrong."""
 
 import asyncio
+import contextlib
+import decimal
 import json
 import shlex
 import socket
@@ -11,9 +13,11 @@ import urllib.parse
 
 import aiohttp
 import numpy as np
+import openai
 import psutil
 import pytest
 
+from jaxrl_llm.envs import EnvConfig
 from jaxrl_llm.errors import EpisodeError, ServerError, UserError
 from jaxrl_llm.rollouts.command import Command
 from jaxrl_llm.rollouts.endpoint.server import MOST_BYTES
@@ -48,6 +52,7 @@ REFUSED = [
     (HELLO | {"response_format": {"type": "json_object"}}, 400, "unsupported_parameter"),
     (HELLO | {"logit_bias": {"5": 1}}, 400, "unsupported_parameter"),
     (HELLO | {"logprobs": True, "top_logprobs": 2}, 400, "unsupported_parameter"),
+    (HELLO | {"add_generation_prompt": False}, 400, "unsupported_parameter"),
     (HELLO | {"guided_regex": "a"}, 400, "unsupported_parameter"),
 ]
 
@@ -163,6 +168,13 @@ def fills_the_context(client):
         messages += [chat(client, *messages), said("a" * 500)]
 
 
+async def exits_in_a_task(client):
+    async def tool():
+        sys.exit(4)
+
+    await asyncio.gather(tool())
+
+
 def never_ends(client):
     while True:
         chat(client, said("a"))
@@ -175,6 +187,7 @@ def never_ends(client):
         (lambda client: sys.exit(3), "crash", "SystemExit(3)", "error"),
         (lambda client: time.sleep(3), "time", "env.episode_seconds=1", "timeout"),
         (lambda client: asyncio.sleep(60), "time", "env.episode_seconds=1", "timeout"),
+        (exits_in_a_task, "crash", "SystemExit(4)", "error"),
         (fills_the_context, "tokens", "context_length_exceeded", "error"),
         (never_ends, "turns", "env.max_turns=32", "error"),
     ],
@@ -241,7 +254,16 @@ def test_a_samplers_failure_ends_the_run_though_the_agent_catches_it():
 
 @pytest.mark.parametrize(
     ("returned", "reward"),
-    [(True, 1), (np.float32(0.5), 0.5), (np.array(2), 2), ({"reward": 1, "x": 3}, 1), ("5", None), (np.nan, None)],
+    [
+        (True, 1),
+        (np.float32(0.5), 0.5),
+        (np.array([2]), 2),
+        (decimal.Decimal(2), 2),
+        ({"score": 1, "x": 3}, 1),
+        ({"reward": 1, "x": 3}, 1),
+        ("5", None),
+        (np.nan, None),
+    ],
 )
 def test_only_a_number_is_a_reward(returned, reward):
     episode = Scripted().run(lambda row, client: (chat(client, said("a")), returned)[1])
@@ -302,8 +324,8 @@ def test_a_program_is_an_agent(tmp_path):
     pid, deadline = int((tmp_path / "pid").read_text()), time.monotonic() + 10
     while any(tiny.is_alive(x) for x in psutil.process_iter() if x.pid == pid):
         assert time.monotonic() < deadline
-    with pytest.raises(UserError, match=r"wrote b'good' to \$JAXRL_LLM_REWARD"):
-        Scripted().run_all(command, [{"word": "a", "reward": "good"}])
+    [unread] = Scripted().run_all(command, [{"word": "a", "reward": ""}])
+    assert "wrote b'' to $JAXRL_LLM_REWARD" in unread.transcript["error"]
     with pytest.raises(UserError, match="there is no program 'no-such-program'"):
         Command("no-such-program x")
 
@@ -323,3 +345,25 @@ def test_a_stream_has_what_the_whole_answer_has():
         assert [x["token"] for x in first["choices"][0]["logprobs"]["content"]] == ["s", "u"]
 
     Scripted().run(agent)
+
+
+@pytest.mark.parametrize(("tries", "ending"), [(1, "crash"), (10**6, "turns")])
+def test_a_completion_that_outlasts_its_client_is_no_outage_and_no_endless_episode(tries, ending):
+    async def policy(text):
+        await asyncio.sleep(60 * ("long" in text))
+        return "sun"
+
+    def agent(row, client):
+        with openai.OpenAI(base_url=client.base_url, api_key=client.api_key, max_retries=0) as api:
+            api.chat.completions.create(model="", messages=[said("a")])
+            for left in reversed(range(tries)):
+                with contextlib.suppress(*[openai.APITimeoutError] * bool(left)):
+                    api.chat.completions.create(model="", messages=[said("long")], timeout=0.3)
+
+    [episode] = Scripted(policy, max_turns=3).run_all(agent)
+    assert (episode.reward, episode.transcript["ending"]) == (0, ending)
+
+
+def test_an_agent_keeps_its_own_default_of_turns_beside_other_limits():
+    episode = Scripted(max_turns=EnvConfig().max_turns).run(lambda row, client: ask(client, **HELLO, n=128))
+    assert len(episode.turns) == 128

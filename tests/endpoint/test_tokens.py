@@ -145,7 +145,7 @@ def test_the_order_in_which_requests_arrive_changes_no_draw_and_no_sequence():
             chat(client, said("end"))
 
         lines = list(episode_records([(script := Scripted()).run(agent)]))
-        return [x.key for x in script.requests], json.dumps(lines)
+        return [x.key for x in script.requests], sorted(map(json.dumps, lines))
 
     (keys, lines), (other_keys, other_lines) = run([0, 0.1, 0.2]), run([0.2, 0.1, 0])
     assert keys != other_keys and {*keys} == {*other_keys} and len({*keys}) == 4 and lines == other_lines
@@ -186,3 +186,35 @@ def test_prompts_may_be_token_ids():
         ([8], [1] * 4),
         ([5, 6], [1] * 4 + [0] + [1] * 4),
     ]
+
+
+def test_a_completion_that_is_continued_with_nothing_between_is_a_sequence_of_its_own():
+    """A logits processor counts positions from the start of each run of the loss mask."""
+
+    def agent(row, client):
+        complete(client, "Q:" + complete(client, "Q:", max_tokens=2)["text"], max_tokens=2)
+
+    episode = (script := Scripted()).run(agent)
+    assert [(x.prompt_ids, x.loss_mask) for x in episode.sequences] == [
+        (script.spelt(x), [1, 1]) for x in ("Q:", "Q:su")
+    ]
+
+
+def test_rewrites_are_in_their_order_and_a_retry_continues_the_latest_reply():
+    def agent(row, client):
+        for word in "01234":
+            chat(client, said(word))
+        chat(client, said("4"))
+        chat(client, said("4"), said("ok", "assistant"), said("on"))
+
+    numbers = iter(range(9))
+    episode = Scripted(lambda _: f"<think>{next(numbers)}</think>ok").run(agent)
+    assert [x.messages[0]["content"][7] for x in episode.sequences] == list("012345")
+
+
+def test_a_seed_tells_equal_requests_apart_in_any_order():
+    def turns(seeds):
+        (script := Scripted()).run(lambda row, client: [chat(client, said("a"), seed=x) for x in seeds])
+        return [request.key.turn for request in script.requests]
+
+    assert turns([1, 2]) == turns([2, 1])[::-1]

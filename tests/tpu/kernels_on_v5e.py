@@ -43,7 +43,7 @@ def scoring(devices, offloaded):
     model = make_spec(read_architecture(tiny.CONFIG | sizes), mesh, jnp.dtype("bfloat16"), offloaded=offloaded)
     weights = {name: leaf.update(dtype=jnp.bfloat16) for name, leaf in model.abstract.items()}
     row = jax.ShapeDtypeStruct((2, 256), jnp.int32, sharding=sharding(mesh, "batch"))
-    return memory(mesh, lambda *x: outputs.Forward(*x).logprobs(), Model(model, weights), Batch(*[row] * 9, {}))
+    return memory(mesh, lambda *x: outputs.Forward(*x).logprobs(), Model(model, weights), Batch(*[row] * 9, {}, row))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """From a request to the ids that it is sampled from. Where it continues an earlier one, so do they."""
 
+import bisect
 import collections
 import hashlib
 import json
@@ -33,7 +34,8 @@ class History:
             if parent := _closest(self._replies.get(digest, []), messages[place]):
                 rest = _with_names(messages[place + 1 :], messages[place])
                 has_stopped = parent.completion.ids[-1] in self._encode.stop_ids
-                return Context(parent, self._dialogue.between(row, rest, has_stopped, self._limit), rest, query.tools)
+                ids = self._dialogue.between(row, rest, has_stopped, self._limit)
+                return _after(parent, ids, rest, messages)._replace(tools=query.tools)
         text = self._encode.template.render(row.conversation(messages), for_reply=True)
         return Context(None, self._encode.with_bos(self._encode.plain(row, text, self._limit)), messages, query.tools)
 
@@ -42,15 +44,21 @@ class History:
         earlier = [x for x in self._texts if prompt.startswith(x[0]) and prompt.startswith(x[1], len(x[0]))]
         if not earlier:
             return Context(None, self._encode.with_bos(self._encode.plain(row, prompt, self._limit)), prompt)
-        before, _, parent = max(earlier, key=lambda x: len(x[0]) + len(x[1]))
+        before, _, parent = max(reversed(earlier), key=lambda x: len(x[0]) + len(x[1]))
         # The client wasn't shown the last tokens, if they are a stop token or string, and may have put others there.
-        ids, tail, count = parent.completion.ids, parent.context.whole()[-1:], len(parent.completion.ids)
-        while not prompt.startswith(kept := decode(tail + ids[:count])[len(decode(tail)) :], len(before)):
-            count -= 1
-        end = len(before) + len(kept)
+        ids, tail = parent.completion.ids, parent.context.whole()[-1:]
+
+        def text(count: int) -> str:
+            return decode(tail + ids[:count])[len(decode(tail)) :]
+
+        def differs(count: int) -> bool:
+            return not prompt.startswith(text(count), len(before))
+
+        count = bisect.bisect_left(range(1, len(ids)), True, key=differs) if differs(len(ids)) else len(ids)
+        end = len(before) + len(text(count))
         rest = self._encode.following(row, prompt[max(0, end - 16) : end], prompt[end:], self._limit)
         if count == len(ids):
-            return Context(parent, rest, [{"role": "user", "content": prompt[end:]}])
+            return _after(parent, rest, [{"role": "user", "content": prompt[end:]}], prompt)
         return Context(None, parent.context.whole() + ids[:count] + rest, prompt)
 
     def of_ids(self, ids: list[int]) -> Context:
@@ -60,16 +68,26 @@ class History:
         decode = self._encode.tokenizer.decode
         for parent in reversed(self._ids):
             if ids[: len(start := parent.whole())] == start:
-                return Context(parent, ids[len(start) :], [{"role": "user", "content": decode(ids[len(start) :])}])
+                rest = ids[len(start) :]
+                return _after(parent, rest, [{"role": "user", "content": decode(rest)}], "" if rest else decode(ids))
         return Context(None, ids, decode(ids))
 
-    def add(self, query: Query, prompt: str | list[int] | None, exchange: Exchange, shown: Message) -> None:
+    def add(
+        self, query: Query, prompt: str | list[int] | None, exchange: Exchange, shown: Message, is_first: bool
+    ) -> None:
+        """Of replies that read alike, the latest request's first choice is the likeliest to be continued."""
         if prompt is None:
-            self._replies[_digests(query, shown)[-1]].append((exchange, shown))
+            alike = self._replies[_digests(query, shown)[-1]]
+            alike.insert(0 if is_first else len(alike), (exchange, shown))
             return
         self._ids.append(exchange)
         if isinstance(prompt, str):
             self._texts.append((prompt, shown["content"], exchange))
+
+
+def _after(parent: Exchange, ids: list[int], text: Messages, whole: str | Messages) -> Context:
+    """With nothing between them, training would take two completions for one, and a logits processor would differ."""
+    return Context(parent, ids, text) if ids else Context(None, parent.whole(), whole)
 
 
 def _digests(query: Query, *more: Message) -> list[bytes]:

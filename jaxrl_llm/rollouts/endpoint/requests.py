@@ -15,11 +15,12 @@ _MOST_CHOICES, _MOST_STOPS, _LONGEST_STOP = 128, 16, 256
 _MESSAGE_KEYS = ("role", "content", "name", "tool_call_id", "reasoning_content")
 # The run decides how tokens are drawn. The others say nothing about the reply.
 _IGNORED = {
-    *("temperature", "top_p", "top_k", "min_p", "seed", "frequency_penalty", "presence_penalty", "repetition_penalty"),
+    *("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"),
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "verbosity"),
     *("prompt_cache_key", "prompt_cache_retention"),
 }
 _NEUTRAL = {"response_format": {"type": "text"}, "modalities": ["text"], "best_of": 1}
+_NEUTRAL |= dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), True)
 
 
 class ApiError(Exception):
@@ -38,6 +39,7 @@ class Query:
     n: int
     max_tokens: int  # 0 is the run's
     stop: tuple[str, ...]
+    seed: int | None  # it only tells equal requests apart
     stream: bool
     streams_usage: bool
     token_ids: bool
@@ -71,6 +73,7 @@ def read_query(body: bytes, is_chat: bool) -> Query:
         n=fields.count("n") or 1,
         max_tokens=limits[0] or limits[1],
         stop=tuple(stop),
+        seed=fields.take("seed", int, None),
         stream=fields.take("stream", bool, False),
         streams_usage=bool(fields.take("stream_options", dict, {}).get("include_usage")),
         token_ids=fields.take("return_token_ids", bool, False),
@@ -79,7 +82,7 @@ def read_query(body: bytes, is_chat: bool) -> Query:
     if query.n * max(len(query.prompts), 1) > _MOST_CHOICES:
         raise ApiError(f"A request may have up to {_MOST_CHOICES} choices.", param="n")
     for name, value in fields.left.items():
-        if value and name not in _IGNORED and value != _NEUTRAL.get(name):
+        if name not in _IGNORED and (value not in (None, _NEUTRAL[name]) if name in _NEUTRAL else value):
             raise _unsupported(name, value)
     return query
 

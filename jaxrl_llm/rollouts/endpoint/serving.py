@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jaxrl_llm.data.chat.dialogue import Dialogue
 from jaxrl_llm.data.chat.prompts import PromptEncoder
-from jaxrl_llm.envs.interface import AGENT_TURNS, EnvConfig
+from jaxrl_llm.envs.interface import EnvConfig
 from jaxrl_llm.rollouts.endpoint.requests import Query
 from jaxrl_llm.rollouts.endpoint.responses import Choice
 from jaxrl_llm.rollouts.endpoint.server import ANY_KEY, Endpoint
@@ -30,7 +30,7 @@ def serve_model(
 ) -> None:
     """Until it is interrupted. With no `keys`, any is accepted."""
     harness, requests = (
-        MultiTurn(Dialogue(encoder), EnvConfig(max_turns=AGENT_TURNS), max_prompt_tokens),
+        MultiTurn(Dialogue(encoder), EnvConfig(), max_prompt_tokens),
         itertools.count(),
     )
 

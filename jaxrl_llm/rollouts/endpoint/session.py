@@ -13,7 +13,7 @@ from jaxrl_llm.background import together
 from jaxrl_llm.data.formats.conversation import END_THINK, THINK, Message, Thought
 from jaxrl_llm.data.limits import Limit
 from jaxrl_llm.data.stream import SkipRow
-from jaxrl_llm.envs.interface import Call
+from jaxrl_llm.envs.interface import AGENT_TURNS, Call
 from jaxrl_llm.envs.parsers import Parser
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.rollouts.endpoint.history import History
@@ -38,8 +38,9 @@ class Session:
         self._history = History(harness.dialogue, limit, template_arguments or {})
         self.recorder, self.tool_calls, self.errors = Recorder(), 0, 0
         self.limit = ""  # the ending for the limit that its last request was refused by
-        self.broken: asyncio.Future[Exception] = asyncio.Future()  # by the sampler, which is no fault of the agent's
+        self.broken: asyncio.Future[Exception] = asyncio.Future()  # as by the sampler: no fault of the agent's
         self._turns: set[int] = set()  # of the draws that are recorded or under way
+        self._asked = 0  # completions, with those that were hung up on
         self._waiting, self._idle_since, self._idle = 0, time.monotonic(), 0.0
 
     @property
@@ -47,15 +48,31 @@ class Session:
         """The agent's own: while it waited for no completion."""
         return self._idle + (0.0 if self._waiting else time.monotonic() - self._idle_since)
 
+    @property
+    def unanswered(self) -> int:
+        """The completions that its client has hung up on, or still waits for."""
+        return self._asked - len(self.recorder.exchanges)
+
     async def answer(self, query: Query) -> list[Choice]:
         """What a client has hung up on is not recorded, and its next try draws the same."""
-        asked = [(x, context) for x, context in self._contexts(query) for _ in range(query.n)]
-        if len(self._turns) + len(asked) > (most := self._harness.config.max_turns):
+        try:
+            return await self._answer(query)
+        except ApiError:
+            raise
+        except Exception as error:
+            if not self.broken.done():
+                self.broken.set_result(error)
+            raise ApiError(f"The trainer failed, with a {type(error).__name__}.", "server_error", status=500) from error
+
+    async def _answer(self, query: Query) -> list[Choice]:
+        contexts = self._contexts(query)
+        asked = [x for x in contexts for _ in range(query.n)]
+        if self._asked + len(asked) > (most := self._harness.config.max_turns or AGENT_TURNS):
             self.limit = "turns"
             raise ApiError(f"This episode has used its env.max_turns={most} completions.", "max_turns_exceeded")
         longest = self._harness.turn_tokens(self._params)
         tokens, self.limit = min(query.max_tokens or longest, longest), ""
-        requests = [self._request(context.whole(), tokens, query.stop) for _, context in asked]
+        requests = [x for _, context in contexts for x in self._requests(query, context.whole(), tokens)]
         completions: dict[int, Completion] = {}
 
         async def sample(number: int) -> None:
@@ -67,7 +84,7 @@ class Session:
         for number, ((prompt, context), request) in enumerate(zip(asked, requests, strict=True)):
             reply, shown = self._read(query, request, completion := completions[number])
             self.recorder.add(exchange := Exchange(context, completion, reply, request.key.turn), not number)
-            self._history.add(query, prompt, exchange, shown)
+            self._history.add(query, prompt, exchange, shown, is_first=not number)
             pieces = list(map(self._harness.stops.spelling, completion.ids)) if query.logprobs else []
             choices.append(Choice(request.prompt_ids, completion, shown, pieces))
         return choices
@@ -82,7 +99,7 @@ class Session:
                 self._parser  # noqa: B018 (it may refuse the template)
         except SkipRow:
             found = []
-        except UserError as error:
+        except (UserError, RecursionError) as error:
             raise ApiError(str(error), param="messages" if query.messages else "prompt") from None
         if not found or max(lengths := [len(context.whole()) for _, context in found]) > most:
             self.limit = "tokens"
@@ -93,24 +110,22 @@ class Session:
             raise ApiError("The prompt has no tokens.", param="prompt")
         return found
 
-    def _request(self, ids: list[int], tokens: int, stop: tuple[str, ...]) -> Request:
-        """Its draws are keyed by its ids, so the order in which requests arrive changes none."""
-        turns = (zlib.crc32(array.array("i", [repeat, *ids]).tobytes()) for repeat in itertools.count())
-        self._turns.add(turn := next(x for x in turns if x not in self._turns))
-        return Request(ids, self._key._replace(turn=turn), tokens, stop)
+    def _requests(self, query: Query, ids: list[int], tokens: int) -> Iterator[Request]:
+        """Their draws are keyed by what is asked, so the order in which different requests arrive changes none."""
+        asked = zlib.crc32(array.array("i", ids).tobytes() + ascii((query.seed, tokens, query.stop)).encode())
+        turns = (zlib.crc32(repeat.to_bytes(4), asked) for repeat in itertools.count())
+        for turn in itertools.islice((x for x in turns if x not in self._turns), query.n):
+            self._turns.add(turn)
+            yield Request(ids, self._key._replace(turn=turn), tokens, query.stop)
 
     @contextlib.contextmanager
     def _sampling(self, requests: list[Request]) -> Iterator[None]:
-        self._idle, self._waiting = self.seconds, self._waiting + 1
+        self._idle, self._waiting, self._asked = self.seconds, self._waiting + 1, self._asked + len(requests)
         try:
             yield
-        except BaseException as error:
+        except asyncio.CancelledError:
             self._turns -= {request.key.turn for request in requests}
-            if not isinstance(error, Exception):
-                raise
-            if not self.broken.done():
-                self.broken.set_result(error)
-            raise ApiError("The sampler failed.", "sampler_failed", status=500) from error
+            raise
         finally:
             self._idle_since, self._waiting = time.monotonic(), self._waiting - 1
 

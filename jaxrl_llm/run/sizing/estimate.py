@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ml_collections import FrozenConfigDict
 
 from jaxrl_llm.config.schema import USUAL_MICRO_TOKENS
+from jaxrl_llm.config.validation import has_agent
 from jaxrl_llm.models.gather import cut
 from jaxrl_llm.models.kernels.choice import best_paged
 from jaxrl_llm.models.model import Model, ModelSpec
@@ -149,7 +150,7 @@ def _sampler(config: FrozenConfigDict, model: Model) -> dict[str, float]:
 
 def _sampler_calls(config: FrozenConfigDict) -> Iterator[tuple[SamplingParams, int, int, int]]:
     """Of training and of evaluation: the last arguments of `choose_sizes`, for the longest prompt or history."""
-    rollout, env, is_turn = config.rollout, config.env, bool(config.env.name or config.env.tools)
+    rollout, env, is_turn = config.rollout, config.env, bool(config.env.name or config.env.tools) or has_agent(config)
     calls = [(config.batch.size, rollout.group_size, rollout.max_new_tokens)]
     if rows := most_held_out_rows(config):
         calls.append((rows, config.eval.samples, config.eval.max_new_tokens or rollout.max_new_tokens))

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.models.kernels.paged import PAGE_TOKENS
 from jaxrl_llm.parallel.arrays import delete
 from jaxrl_llm.sampling.jax.draw import Drawn, as_completion
 from jaxrl_llm.sampling.jax.pages import pages_for
@@ -39,7 +40,7 @@ class Engine:
         self._caches: list[jax.Array] = []
         self._homes: dict[tuple[int, ...], Scheduler] = {}  # of each episode, whose earlier turns are there
         self._ended: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
-        self._smallest = self._sizes.decode[0].slots
+        self._smallest, self.longest = self._sizes.decode[0].slots, 0  # the tokens that it has had to grow for
         self.counts: collections.Counter[str] = collections.Counter()
 
     @property
@@ -54,6 +55,7 @@ class Engine:
         self._prompt = max(self._prompt, len(prompt) + max(0, max_tokens - self._sampling.max_new_tokens))
         if pages_for(len(prompt) + max_tokens) > min(self._sizes.columns, self._sizes.pages):
             self._resize(self._sizes_for(self._prompt))
+            self.longest = self._sizes.columns * PAGE_TOKENS
         home = self._homes.setdefault(key._replace(turn=0), min(self._schedulers, key=lambda x: len(x.queue)))
         own: dict[str, Any] = {"request": number, "prompt_tokens": len(prompt), "max_tokens": max_tokens}
         keys = (key._replace(sample=key.sample + n) for n in range(self._sampling.samples))

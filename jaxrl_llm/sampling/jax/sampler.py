@@ -105,3 +105,5 @@ class JaxSampler:
         with contextlib.closing(Engine(self._programs, weights, self._version, sampling, sizes)) as engine:
             yield engine
         self.counts += engine.counts
+        if sampling.is_turn:  # an agent's prompts can't be foreseen, and the next step's will be as long
+            self._longest = max(self._longest, engine.longest)
