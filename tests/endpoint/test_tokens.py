@@ -59,7 +59,7 @@ def test_calls_are_read_and_their_results_continue_the_ids():
         reply, (first, second) = choice["message"], choice["message"]["tool_calls"]
         assert (choice["finish_reason"], reply["content"]) == ("tool_calls", "So") and first["id"] != second["id"]
         assert first["function"] == {"name": "add", "arguments": '{"a": 1, "b": 2}'}
-        first["function"]["arguments"] = '{"b":2,"a":1}'
+        first["function"] |= {"arguments": '{"b":2,"a":1}', "parsed_arguments": {"a": 1, "b": 2}}
         results = [said(x, "tool") | {"tool_call_id": y["id"]} for x, y in (("3", first), (END, second))]
         assert chat(client, said("a"), reply, *results, tools=TOOLS) == said("3", "assistant")
 

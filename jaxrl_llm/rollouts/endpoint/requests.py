@@ -6,7 +6,7 @@ import reprlib
 from typing import Any
 
 from jaxrl_llm.data.chat.dialogue import cleaned
-from jaxrl_llm.data.formats.conversation import ROLES, Messages, each_string, read_messages, read_tools
+from jaxrl_llm.data.formats.conversation import ROLES, Messages, each_string, listed_calls, read_messages, read_tools
 from jaxrl_llm.data.formats.spellings import respelt
 from jaxrl_llm.errors import UserError
 
@@ -107,6 +107,9 @@ def _of_chat(fields: _Fields) -> dict[str, Any]:
         raise _invalid("messages", "a list of at least one message", messages)
     for message in (x for x in messages if isinstance(x, dict) and x.get("role") == "assistant"):
         message["content"] = message.get("content") or ""
+        for call in listed_calls(WHERE, "messages", message):
+            if isinstance(call, dict) and isinstance(call.get("function"), dict):
+                call["function"].pop("parsed_arguments", None)  # which the openai client's helpers add
     messages = read_messages(WHERE, "messages", respelt(WHERE, "messages", messages))
     tools = fields.take("tools", list, [])
     for tool in tools:
