@@ -7,6 +7,7 @@ import zlib
 
 import numpy as np
 import openai
+import pytest
 import torch
 
 from jaxrl_llm import fit
@@ -18,7 +19,9 @@ from tests.vllm.servers import assert_on_policy, through
 STOPS, STEPS, EPISODES = ["a", "e", "1", "un"], 3, 4
 
 
-def test_stops_choices_and_a_client_that_hangs_up_in_each_step(proxy, tmp_path, caplog):
+@pytest.mark.parametrize("idles", [False, pytest.param(True, marks=pytest.mark.wide)])
+def test_stops_choices_and_a_client_that_hangs_up_in_each_step(idles, proxy, tmp_path, caplog):
+    """If it `idles`, a server that still seemed to owe the unwanted completions would count as stalled."""
     has_begun, finished, numbers, shown = threading.Event(), [], itertools.count(), []
 
     def on_choice(choice):
@@ -35,10 +38,11 @@ def test_stops_choices_and_a_client_that_hangs_up_in_each_step(proxy, tmp_path, 
             return [x.message for x in choices]
 
         async with openai.AsyncOpenAI(base_url=client.base_url, api_key=client.api_key, max_retries=0) as api:
-            if next(numbers) % EPISODES == 0:
+            if (number := next(numbers)) % EPISODES == 0:
                 has_begun.clear()
                 unwanted = asyncio.create_task(ask(said("long"), n=8))
                 assert await asyncio.to_thread(has_begun.wait, 120) and unwanted.cancel()
+                await asyncio.sleep(14 if idles and number == EPISODES else 0)
             chat = [said(f"go {client.seed % 100}")]
             _, kept = await ask(*chat, n=2, stop=STOPS, max_tokens=12)
             [last] = await ask(*chat, kept, said("on"), stop=STOPS, max_tokens=12)
@@ -49,6 +53,7 @@ def test_stops_choices_and_a_client_that_hangs_up_in_each_step(proxy, tmp_path, 
     sizes = {"batch__size": 1, "batch__micro_tokens": 512, "rollout__max_new_tokens": 300, "env__concurrency": 1}
     config = tiny.config(folder, tmp_path / "run", steps=STEPS, reward__functions="", **sizes)
     tiny.change(config, optimizer__learning_rate=0.005, rollout__temperature=0.7)
+    tiny.change(config, rollout__stall_seconds=10.0 if idles else 120.0)
     result = fit(through(config, proxy.url), agent=agent)
 
     assert_on_policy(result, STEPS)
@@ -62,7 +67,7 @@ def test_stops_choices_and_a_client_that_hangs_up_in_each_step(proxy, tmp_path, 
 
     decode, by_string = tiny.tokenizer().decode, 0
     for choice in shown:
-        before, whole = (decode(x, skip_special_tokens=True) for x in (choice.token_ids[:-1], choice.token_ids))
+        before, whole = decode(choice.token_ids[:-1]), decode(choice.token_ids)
         assert not any(stop in text for stop in STOPS for text in (before, choice.message.content))
         by_string += (has_string := any(stop in whole for stop in STOPS))
         assert (choice.finish_reason == "stop") == (has_string or choice.token_ids[-1] == tiny.EOS)
