@@ -63,7 +63,7 @@ def assert_one_sequence_with_real_calls(episodes, answers):
 @pytest.mark.parametrize(
     ("ask", "echo"),
     [
-        pytest.param(by_object, lambda x: x, id="object"),
+        pytest.param(by_object, lambda x: x, id="object", marks=pytest.mark.wide),
         pytest.param(by_stream_helper, lambda x: x, id="stream_helper"),
         pytest.param(by_parse, lambda x: x.model_dump(), id="parse_and_dump", marks=pytest.mark.wide),
     ],

@@ -13,7 +13,7 @@ from tests.endpoint.scripted import said
 from tests.peers import reference
 
 
-@pytest.mark.parametrize("reduction", ["token", "sequence"])
+@pytest.mark.parametrize("reduction", ["sequence", pytest.param("token", marks=pytest.mark.wide)])
 def test_one_sgd_step_equals_torchs_over_the_separate_requests(reduction, tmp_path):
     groups = collections.defaultdict(list)
 
