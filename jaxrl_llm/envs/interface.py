@@ -25,6 +25,7 @@ class EnvConfig:
     timeout_seconds: float = 60.0
     episode_seconds: float = 600.0
     concurrency: int = 256
+    reuse: bool = False
     max_failures: float = 0.5
     error_reward: float = 0.0
 

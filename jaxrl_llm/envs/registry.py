@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import logging
 import reprlib
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 from jaxrl_llm import sandbox, user_code
 from jaxrl_llm.background import event_loop, together
-from jaxrl_llm.envs import examples, main_thread, shell, tools
+from jaxrl_llm.envs import examples, main_thread, shell, tools, trl
 from jaxrl_llm.envs.interface import EnvConfig
 from jaxrl_llm.envs.pool import Pool
 from jaxrl_llm.envs.tools import Definition, FunctionTool
@@ -39,12 +40,18 @@ class EnvSpec:
     make: Callable[[], Any]
     tools: list[Definition]
     reset: inspect.Signature | None
-    is_tool: bool  # a function or the sandbox, which sets no task
+    is_tool: bool  # a function, the sandbox or TRL's class without get_reward, which give no verdict
     needs_main_thread: bool
+    is_trls: bool
     pool: Pool = dataclasses.field(default_factory=Pool)
 
     def takes(self, name: str) -> bool:
         return _takes(self.reset, name)
+
+    @property
+    def takes_seed(self) -> bool:
+        """TRL passes none, so its classes have to name it."""
+        return "seed" in self.reset.parameters if self.is_trls and self.reset else self.takes("seed")
 
 
 class EpisodeSpec(NamedTuple):
@@ -56,7 +63,7 @@ class EpisodeSpec(NamedTuple):
 
     @property
     def text(self) -> EnvSpec | None:
-        return next((env for env in self.arguments if not env.tools), None)
+        return next((env for env in self.arguments if not (env.tools or env.is_trls)), None)
 
 
 class _Offer(NamedTuple):
@@ -81,6 +88,9 @@ class EnvRegistry:
         self._unused = set(self._arguments)
         listed = [self._open(name, entry, "env.name") for name, entry in _named(environments)]
         self._default = listed[:1]
+        self.needs_grader = bool(listed) and all(x.env.is_trls and x.env.is_tool for x in listed)
+        # As with a dict for TRL's environment_factory.
+        self._reads_column = self.has_trls and any(name for name, _ in _named(environments))
         self._tools = [self._open(name, entry, "env.tools") for name, entry in _named(extra_tools)]
         for offer in (offer for offer in self._tools if not offer.tools):
             raise UserError(f"env.tools: {offer.env.name} has no `tools`, so it takes text. Name it in env.name.")
@@ -89,13 +99,21 @@ class EnvRegistry:
         for name in sorted(self._unused):
             raise UserError(f"env.arguments: no constructor or reset of an environment takes {name!r}.")
 
+    @property
+    def has_trls(self) -> bool:
+        return any(offer.env.is_trls for offer in self._named.values())
+
     def for_row(self, where: str, prompt: Any, columns: Mapping[str, Any]) -> EpisodeSpec:
         own = _env_config(where, columns.get("env_config"))
         name, turns = own.pop("env_name", None), own.pop("max_steps", 0)
         if not (isinstance(turns, int | float) and turns >= 0 and turns % 1 == 0):
             raise UserError(f"{where}: env_config.max_steps should be a whole number, not {turns!r}.")
-        offers = [self._chosen(where, name)] if name else self._default
+        key, columns = "env_config.env_name", dict(columns)
+        if self._reads_column and not name:
+            key, name = "environment", columns.pop("environment", None)
+        offers = [self._chosen(where, name, key)] if name else self._default
         offers = offers + _narrowed(where, columns.get("tools"), offers, self._tools)
+        offers.sort(key=lambda offer: offer.env.is_trls)  # TRL shows functions before methods
         routes: dict[str, tuple[EnvSpec, Definition]] = {}
         for env, tool in ((offer.env, tool) for offer in offers for tool in offer.tools):
             if routes.setdefault(tools.name_of(tool), (env, tool))[0] is not env:
@@ -104,7 +122,9 @@ class EnvRegistry:
             raise UserError(f"{where}: env_config has {argument!r}, which no reset of the row's environments takes.")
         fields = {name: value for name, value in columns.items() if value is not None}
         offered = self._arguments | fields | {"prompt": prompt} | own
-        return EpisodeSpec({x.env: _reset_arguments(where, x.env, offered) for x in offers}, routes, int(turns))
+        in_trl = {name: value for name, value in (columns | offered).items() if name != "tools"}  # with null fields
+        arguments = {x.env: _reset_arguments(where, x.env, in_trl if x.env.is_trls else offered) for x in offers}
+        return EpisodeSpec(arguments, routes, int(turns))
 
     def close(self, seconds: float = EnvConfig.timeout_seconds) -> None:
         """Closes the instances that wait for an episode, within `seconds`. Those in play close when theirs ends."""
@@ -114,12 +134,12 @@ class EnvRegistry:
             main_thread.wait(closing, seconds + 1)
             closing.cancel()
 
-    def _chosen(self, where: str, name: Any) -> _Offer:
+    def _chosen(self, where: str, name: Any, key: str = "env_config.env_name") -> _Offer:
         """A row is data, so it can't name code to load."""
         if not isinstance(name, str) or name not in (*self._named, *NAMES):
             listed = [x for x in (*self._named, *NAMES) if ":" not in x]
             raise UserError(
-                f"{where}: env_config.env_name is {reprlib.repr(name)}, and a row may only name one of "
+                f"{where}: {key} is {reprlib.repr(name)}, and a row may only name one of "
                 f"{', '.join(dict.fromkeys(listed))}. List your own in env.name, as NAME=file.py:Class."
                 f"{did_you_mean(str(name), listed)}"
             )
@@ -150,29 +170,37 @@ class EnvRegistry:
         """An instance is made for this and never reset, so what needs closing belongs in `reset`."""
 
         def make() -> Any:
-            return factory(**copy.deepcopy(given))
+            made = factory(**copy.deepcopy(given))
+            return trl.TrlEnvironment(made) if trl.is_trls(made, key == "env.tools") else made
 
         try:
             signature = inspect.signature(factory)
             given = {argument: x for argument, x in self._arguments.items() if _takes(signature, argument)}
             given |= {"sandbox": self._settings} if "sandbox" in signature.parameters else {}
             instance = make()
+        except UserError:
+            raise
         except Exception as error:
             raise UserError(f"{key}: can't make {name} (env.arguments go to its constructor): {error!r}") from error
         if not callable(getattr(instance, "step", None)):
-            raise UserError(f"{key}: {name} is not an environment, since it has no `step` method.")
+            raise UserError(f"{key}: {name} is not an environment, since it has no `step` method, nor TRL's `reset`.")
         own = getattr(instance, "tools", None) or getattr(instance, "get_tool_definitions", list)()
         if not isinstance(own, list | tuple):
             raise UserError(f"{key}: the `tools` of {name} should be a list of definitions, not {reprlib.repr(own)}.")
         reset = inspect.signature(instance.reset) if hasattr(instance, "reset") else None
-        said = getattr(instance, "needs_main_thread", None)
+        is_trls, users = isinstance(instance, trl.TrlEnvironment), trl.unwrapped(instance)
+        if not is_trls and trl.is_trls(instance, among_tools=True) and trl.resembles(instance):
+            message = "%s gets each completion as text. If `step` is a tool, as in TRL, list it in env.tools."
+            logging.getLogger(__name__).warning(message, name)
+        said = getattr(users, "needs_main_thread", None)
         env = EnvSpec(
             name,
             make,
             [tools.read_definition(f"{key}: {name}", tool) for tool in own],
             reset,
-            isinstance(instance, FunctionTool | shell.SandboxTools),
-            main_thread.sets_an_alarm(instance) if said is None else bool(said),
+            isinstance(instance, FunctionTool | shell.SandboxTools) or (is_trls and not hasattr(users, "get_reward")),
+            main_thread.sets_an_alarm(users) if said is None else bool(said),
+            is_trls,
         )
         self._unused -= {argument for argument in self._unused if argument in given or env.takes(argument)}
         return env
@@ -259,7 +287,7 @@ def _reset_arguments(where: str, env: EnvSpec, offered: Mapping[str, Any]) -> di
     taken = {name: value for name, value in offered.items() if env.takes(name)}
     try:
         if env.reset:
-            env.reset.bind(**dict.fromkeys(["seed"] * env.takes("seed")) | taken)
+            env.reset.bind(**dict.fromkeys(["seed"] * env.takes_seed) | taken)
     except TypeError as error:
         raise UserError(
             f"{where}: the reset of {env.name} can't be called: {error}. It gets what it names of seed, "

@@ -10,7 +10,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl_llm.envs import main_thread
+from jaxrl_llm.envs import main_thread, snapshots, trl
 from jaxrl_llm.envs.interface import Call, EnvConfig, Observation, Step, ToolError, as_messages, read_opening, read_step
 from jaxrl_llm.envs.parsers import Calls
 from jaxrl_llm.envs.pool import Full, Lease
@@ -36,6 +36,8 @@ class Session:
         self.metadata: dict[str, float] = {}
         self.failure: Exception | None = None  # the environment's own fault, and not the model's
         self.raised: BaseException | None = None  # by a function that is a tool: either's
+        self.is_scored = bool(spec.arguments)  # whether its environments' rewards count
+        self.snapshot = "" if any(env.is_trls for env in spec.arguments) else None  # stays "" if it can't be taken
 
     @property
     def is_out_of_time(self) -> bool:
@@ -46,8 +48,9 @@ class Session:
         openings = []
         try:
             for env, arguments in self.spec.arguments.items():
-                given = ({"seed": seed} if env.takes("seed") else {}) | copy.deepcopy(arguments)
-                openings.append(read_opening(env.name, await self._start(env, given)))
+                given = ({"seed": seed} if env.takes_seed else {}) | copy.deepcopy(arguments)
+                read = trl.read_opening if env.is_trls else read_opening
+                openings.append(read(env.name, await self._start(env, given)) or "")
         except UserError:
             raise
         except Exception as error:
@@ -59,7 +62,7 @@ class Session:
 
     def state(self) -> dict[str, Any]:
         """What can be compared of it. Floats are often clocks, and other objects have an identity."""
-        found = ((env, getattr(x.instance, "__dict__", {})) for env, x in self._leases.items())
+        found = ((env, getattr(trl.unwrapped(x.instance), "__dict__", {})) for env, x in self._leases.items())
         return {f"{env.name}.{k}": repr(v) for env, fields in found for k, v in fields.items() if _is_plain(v)}
 
     async def answer(self, completion: str, calls: Calls) -> Step | None:
@@ -77,6 +80,26 @@ class Session:
             if step.done or self.is_out_of_time:
                 break
         return Step(observations, math.fsum(step.reward for step in steps), steps[-1].done)
+
+    async def finish(self) -> float | None:
+        """After the last turn of an episode that began. What TRL's classes give the whole of it, if any does."""
+        rewards, limit = [], ("timeout_seconds", self._config.timeout_seconds)
+        try:
+            for env, instance in ((env, x.instance.instance) for env, x in self._leases.items() if env.is_trls):
+                if not self.snapshot:
+                    self.snapshot = await self._call(env, functools.partial(snapshots.take, instance), *limit)
+                if not env.is_tool:
+                    rewards.append(trl.read_reward(env.name, await self._call(env, instance.get_reward, *limit)))
+        except UserError:
+            raise
+        except Exception as error:
+            self.fail(error)
+            self.counts["outages" if is_outage(error, of_completion=True) else "crashes"] += 1
+            return None
+        if given := [reward for reward in rewards if reward is not None]:
+            return math.fsum(given)
+        self.is_scored &= not rewards or bool(self.failure)
+        return None
 
     def fail(self, error: Exception) -> None:
         self.counts["timeouts" if _timed_out(error) else "failures"] += 1
@@ -108,7 +131,9 @@ class Session:
 
     async def _start(self, env: EnvSpec, arguments: dict[str, Any]) -> Any:
         """Only the wait for a place that others than this run hold counts towards the deadline."""
-        is_reusable, limit, waited = False, math.inf, 0.0
+        # TRL's classes count on being reused: they open things in the constructor, and have no way to close them.
+        is_reusable = env.is_trls or bool(self._config.reuse and env.reset and not env.is_tool)
+        limit, waited = self._config.concurrency if is_reusable and self._config.reuse else math.inf, 0.0
         while True:
             new = Lease(Threads(loop="envs") if is_reusable else self._thread, is_reusable)
             self._leases[env] = await env.pool.take(new, limit)
@@ -192,7 +217,7 @@ class Session:
         except Exception as error:
             if on_main_thread or not main_thread.is_wrong_thread(error):
                 raise
-            if not env.is_tool:  # whose state the call may have changed
+            if env.is_trls or not env.is_tool:  # whose state the call may have changed
                 raise UserError(
                     f"The environment {env.name} only works on the main thread: {error}. "
                     "Give its class `needs_main_thread = True`."

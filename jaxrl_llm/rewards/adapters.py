@@ -9,6 +9,7 @@ import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
+from jaxrl_llm.envs.snapshots import Snapshot
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.rewards.interface import RewardInput, Score
 
@@ -18,6 +19,8 @@ _OWN_ARGUMENTS = ("prompts", "completions", "completion_ids")
 
 class RewardAdapter:
     """That of the built-ins: inputs in, scores out. Rows have to have one of the columns in `needs`, if it has any."""
+
+    has_environments = False  # whether the run has classes of TRL's
 
     def __init__(self, unit: Unit, needs: Sequence[str] = ()) -> None:
         self.unit, self._needs = unit, needs
@@ -68,21 +71,35 @@ class _ByKeyword(RewardAdapter):
 
 class TrlAdapter(_ByKeyword):
     def check(self, name: str, columns: Collection[str], dataset: str) -> None:
-        if clash := set(columns) & set(_OWN_ARGUMENTS):
+        own = [*_OWN_ARGUMENTS, *["environments"] * self._gets_environments]
+        if clash := set(columns) & set(own):
             raise UserError(f"{dataset}: rename the column {clash.pop()!r}; rewards get an argument of that name.")
-        self._check_call(name, [*_OWN_ARGUMENTS, *columns], dataset)
+        self._check_call(name, [*own, *columns], dataset)
 
     def arguments(self, items: Sequence[RewardInput], columns: Collection[str]) -> dict[str, Any]:
         names = dict.fromkeys([*columns, *(name for item in items for name in item.columns)])
+        items = list(filter(self._is_given, items))
         lists = {name: [item.columns.get(name) for item in items] for name in names}
         lists["prompts"] = [item.prompt for item in items]
         lists["completions"] = [item.completion(has_results=not self._is_model) for item in items]
         # Copies, so that a function that edits its arguments can't change a row, or what the next function sees.
         copies = {name: [copy.deepcopy(x) for x in values] for name, values in self._accepted(lists).items()}
+        if self._gets_environments:
+            taken = ((item.transcript or {}).get("snapshot") for item in items)
+            copies["environments"] = [Snapshot(text) if text else None for text in taken]
         return copies | self._accepted({"completion_ids": [copy.copy(item.ids) for item in items]})
 
     def read(self, name: str, result: Any, items: Sequence[RewardInput]) -> list[Score]:
-        return [_as_score(name, *pair) for pair in zip(_one_each(name, result, items), items, strict=True)]
+        scores = iter(_one_each(name, result, list(filter(self._is_given, items))))
+        return [_as_score(name, next(scores), item) if self._is_given(item) else Score() for item in items]
+
+    @property
+    def _gets_environments(self) -> bool:
+        return self.has_environments and not self._is_model and bool(self._accepted({"environments": None}))
+
+    def _is_given(self, item: RewardInput) -> bool:
+        """Not if its environment failed and left no state, or it had no episode, as when `check` tries an answer."""
+        return not self._gets_environments or (item.transcript or {"snapshot": ""}).get("snapshot") != ""
 
 
 class VerlAdapter(_ByKeyword):
