@@ -299,7 +299,7 @@ SCHEMA = {
     "rollout.server_flags": Key("", "More vLLM flags for the run's own server.", WORDS, may_change=True),
     "env.name": Key(
         "",
-        "The environment: a built-in's name or file.py:Class. More, as NAME=file.py:Class, are for rows to choose.",
+        "The environment: a built-in, file.py:Class or an OpenEnv URL. More, as NAME=ENTRY, are for rows to choose.",
     ),
     "env.tools": Key("", "Comma-separated tools for every episode: built-in names, file.py:function or file.py:Class."),
     "env.arguments": Key("", "For the environments' constructors and resets. A row's own come first.", JSON_OBJECT),
@@ -330,6 +330,7 @@ SCHEMA = {
         at_least(1),
         may_change=True,
     ),
+    "env.reuse": Key(_ENV.reuse, "Reset instances for later episodes, and close them at the end.", may_change=True),
     "env.max_failures": Key(
         _ENV.max_failures,
         "The run stops when an environment or agent raises or is late in more than this share of a batch's episodes.",

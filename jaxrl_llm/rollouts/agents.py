@@ -24,6 +24,10 @@ class EnvAgent:
         session = self._session
         try:
             ending, unseen = await self._run_turns(await self._reset(), generate)
+            if ending != "failure" and (reward := await session.finish()) is not None:
+                self._rewards += [0.0] * (len(self._recorder.exchanges) - len(self._rewards))
+                self._rewards[-1] += reward
+            self._start.monitor.check_session(self._row.where, session)
         finally:
             await session.close()
         return self._recorder.trajectory(
@@ -31,7 +35,8 @@ class EnvAgent:
             opening=each_text(cleaned, self._opening or ""),
             unseen=unseen,
             results=session.results,
-            turn_rewards=self._rewards if session.spec.arguments else None,
+            turn_rewards=self._rewards if session.is_scored else None,
+            snapshot=session.snapshot,
             has_only_tools=all(env.is_tool for env in session.spec.arguments),
             counts=dict(session.counts),
             metadata=session.metadata,
@@ -49,7 +54,7 @@ class EnvAgent:
             raise UserError(f"{row.where}: the prompt is empty, and no environment's reset returned text for it.")
         monitor.check_session(row.where, session)
         if self._opening is not None:
-            monitor.check_start(group, row.where, self._opening, session.state())
+            monitor.check_start(group, row.where, self._opening, session)
         return ids or prompt.ids
 
     async def _run_turns(self, prompt_ids: list[int], generate: Generate) -> tuple[str, Messages]:

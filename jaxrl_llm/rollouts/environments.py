@@ -15,6 +15,7 @@ from jaxrl_llm.sampling.sampler import Generate
 class Environments(MultiTurn):
     registry: EnvRegistry
     sets_tasks: bool = True  # unless it has only tools
+    needs_grader: bool = False
 
     def for_row(self, row: Row) -> EpisodeSpec:
         return self.registry.for_row(row.where, row.prompt, row.columns)
@@ -28,6 +29,9 @@ class Environments(MultiTurn):
             self.dialogue.encode.template.parser  # noqa: B018 (it may refuse the template)
             row = dataclasses.replace(row, columns=row.columns | {"tools": tools})
         return dataclasses.replace(row, prompt=as_turns(row.prompt))
+
+    def close(self) -> None:
+        self.registry.close(self.config.timeout_seconds)
 
     async def play(self, start: Start, generate: Generate) -> Trajectory:
         return await EnvAgent(self, start, Session(self.for_row(start.prompt.row), self.config))(generate)

@@ -29,6 +29,7 @@ class Transcript(TypedDict):
     counts: dict[str, int]
     metadata: dict[str, float]
     seconds: float  # spent in its environments, or by its agent
+    snapshot: NotRequired[str | None]  # of an instance of TRL's class; empty if it failed
     # Of a user's agent:
     request: NotRequired[str]  # as JSON, the `prompt` that the sequence began with, and its `tools`
     reward: NotRequired[float]  # that it returned

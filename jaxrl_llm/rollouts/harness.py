@@ -26,6 +26,7 @@ class Harness:
     """This one's episodes are single turns."""
 
     sets_tasks = False  # it may add to a row's prompt, and give the reward
+    needs_grader = False  # even so
 
     def limited(self, max_prompt_tokens: int, batch_episodes: int = 0) -> Self:
         """For training, which has batches of that size, or for an evaluation."""

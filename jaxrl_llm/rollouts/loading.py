@@ -66,7 +66,10 @@ def open_harness(
     if not (env or tools or chosen):
         return Harness()
     registry = EnvRegistry(listed(env), listed(tools), arguments or {}, settings or sandbox.Settings(), chosen)
-    return Environments(Dialogue(encoder), own, registry=registry, sets_tasks=bool(env or chosen))
+    needs_grader = registry.needs_grader and not chosen
+    return Environments(
+        Dialogue(encoder), own, registry=registry, sets_tasks=bool(env or chosen), needs_grader=needs_grader
+    )
 
 
 def _checked(agent: Any) -> Callable[..., Any]:
@@ -102,6 +105,7 @@ def open_rewards(
         sources = {source for dataset in datasets for row in dataset.rows for source in row.data_sources}
     rewards = load_rewards(entries, weights, options or RewardConfig(), sources, open_model)
     for reward, dataset in itertools.product(rewards, datasets):
+        reward.adapter.has_environments = isinstance(harness, Environments) and harness.registry.has_trls
         if not reward.data_sources or dataset.data_sources & set(reward.data_sources):
             reward.adapter.check(reward.name, dataset.columns, dataset.name)
         reward.name += "_function" * any(reward.name == other.name for other in own)

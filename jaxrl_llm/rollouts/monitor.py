@@ -17,12 +17,15 @@ class Monitor:
         self._starts: dict[int, tuple[Observation, dict[str, Any]]] = {}  # of each group's first episode
         self._failed: set[object] = set()
 
-    def check_start(self, group: int, where: str, opening: Observation, state: dict[str, Any]) -> None:
+    def check_start(self, group: int, where: str, opening: Observation, session: Session) -> None:
         """Episodes are compared within their group, which means nothing if some had an easier start."""
-        first_opening, first_state = self._starts.setdefault(group, (opening, state))
+        first_opening, first_state = self._starts.setdefault(group, (opening, state := session.state()))
         began, fix = f"Two episodes of {where} began", "In reset, draw only from its `seed` argument."
         if opening != first_opening:
-            raise UserError(f"{began} differently, with {first_opening[:200]!r} and {opening[:200]!r}. {fix}")
+            message = f"{began} differently, with {str(first_opening)[:200]!r} and {str(opening)[:200]!r}. {fix}"
+            if session.snapshot is None:
+                raise UserError(message)
+            self.warn_once("opening", message)  # TRL's classes know no seed, and TRL trains on such groups
         for name in (name for name, value in state.items() if first_state.get(name, value) != value):
             self.warn_once(name, f"{began} with different values of {name}. Is it part of the task? {fix}")
 

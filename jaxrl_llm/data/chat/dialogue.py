@@ -76,7 +76,13 @@ def with_opening(row: Row, opening: str | Messages) -> Messages:
     assert not isinstance(row.prompt, str)
     *earlier, last = row.prompt
     if not isinstance(opening, str):
-        return [*earlier, *[last] * (last != {"role": "user", "content": ""}), *opening]
+        chat = [*earlier, *[last] * (last != {"role": "user", "content": ""} or "role" not in opening[0])]
+        for message in opening:
+            if "role" in message:
+                chat.append(message)
+            else:  # it continues the one before
+                chat[-1] = chat[-1] | {"content": chat[-1]["content"] + message["content"]}
+        return chat
     if last["role"] != "user":
         return [*earlier, last, {"role": "user", "content": opening}]
     return [*earlier, last | {"content": "\n\n".join(filter(None, (last["content"], opening)))}]

@@ -268,7 +268,7 @@ class Parts:
         if not self.is_online or (self._use == "sample" and not (entries or isinstance(harness, MultiTurn))):
             return []
         is_default = self.given.rewards is None and config.reward.functions == SCHEMA["reward.functions"].default
-        if is_default and harness.sets_tasks and "answer" not in found[0].columns:
+        if is_default and harness.sets_tasks and not harness.needs_grader and "answer" not in found[0].columns:
             entries = []
         keys = config.reward.to_dict() | {f"judge_{name}": value for name, value in config.judge.items()}
         keys["sandbox"] = sandbox.Settings(**config.sandbox.to_dict())
