@@ -67,4 +67,5 @@ WITHOUT_REFERENCE = ("simpo", "orpo", "cpo")
 SMOOTHED = ("sigmoid", "robust", "sigmoid_norm", "simpo", "cpo")
 
 # That LoRA can adapt.
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+DELTA_PROJECTIONS = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj")
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", *DELTA_PROJECTIONS)

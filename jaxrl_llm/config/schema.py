@@ -306,7 +306,7 @@ SCHEMA = {
     "env.parser": Key(
         "auto",
         "Finds the tool calls in a completion; auto goes by the chat template.",
-        one_of("auto", "hermes", "llama3", or_function=True),
+        one_of("auto", "hermes", "llama3", "qwen3_xml", or_function=True),
     ),
     "env.combine": Key(
         "sum", "Which turns' rewards are added to those of reward.functions: all, or the last.", one_of("sum", "last")

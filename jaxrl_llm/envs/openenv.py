@@ -87,7 +87,12 @@ class OpenEnv:
             data = action.args
         answer = await self._ask("step", data)
         observation = answer["observation"]
-        text = _tool_result(observation) if self._is_mcp else _shown(observation)
+        try:
+            text = _tool_result(observation) if self._is_mcp else _shown(observation)
+        except ToolError as error:
+            if answer.get("reward") is None and not answer.get("done"):
+                raise
+            text = f"Error: {error}"  # the server has a verdict of its own on the mistake
         return Step(text, answer.get("reward") or 0.0, answer.get("done", False), answer.get("metadata"))
 
     async def close(self) -> None:

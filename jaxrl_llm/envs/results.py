@@ -3,6 +3,7 @@
 It goes to other hosts and into checkpoints, so it is kept as JSON, with a tag on each container.
 """
 
+import collections
 import contextlib
 import json
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ from jaxrl_llm.envs.interface import as_text
 
 _LONGEST = 2**20  # characters; beyond that, rewards get what the model saw
 _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, dict, bytes)}
+_PLAIN = dict, collections.OrderedDict
+_DEFAULTS = {kind.__name__: kind for kind in (int, float, str, list, set, dict)}  # of a defaultdict
 
 
 class ToolResult(NamedTuple):
@@ -37,11 +40,23 @@ def unpack(packed: str) -> Any:
 def _tagged(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
-        return ["dict", *map(_tagged, value.items())]
+        return [mapping_tag(value) or "dict", *map(_tagged, value.items())]
     if name := next((name for name, kind in _CONTAINERS.items() if isinstance(value, kind)), None):
         return [name, *map(_tagged, value)]
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
+def mapping_tag(value: Any) -> str | None:
+    """If it is a mapping that comes back with the same answer for a missing key."""
+    if type(value) is collections.defaultdict:
+        return next((f"defaultdict {name}" for name, kind in _DEFAULTS.items() if value.default_factory is kind), None)
+    return "Counter" if type(value) is collections.Counter else "dict" if type(value) in _PLAIN else None
+
+
 def _untagged(value: Any) -> Any:
-    return _CONTAINERS[value[0]](map(_untagged, value[1:])) if isinstance(value, list) else value
+    if not isinstance(value, list):
+        return value
+    (tag, _, default), items = value[0].partition(" "), map(_untagged, value[1:])
+    if default:
+        return collections.defaultdict(_DEFAULTS[default], items)
+    return collections.Counter(dict(items)) if tag == "Counter" else _CONTAINERS[tag](items)

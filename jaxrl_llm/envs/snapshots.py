@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_llm.envs.results import pack, unpack
+from jaxrl_llm.envs.results import mapping_tag, pack, unpack
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.safe_text import redact_message
 
@@ -71,7 +71,7 @@ def _is_plain(value: Any, secrets: set[str]) -> bool:
     left, waiting = _LARGEST, collections.deque([value])
     while waiting:
         item = waiting.popleft()
-        if isinstance(item, dict | list | tuple | set | frozenset):
+        if type(item) in (list, tuple, set, frozenset) or mapping_tag(item):
             if (left := left - len(item)) >= 0:
                 waiting += [*item, *item.values()] if isinstance(item, Mapping) else item
         elif type(item) is str and item not in secrets:

@@ -1,8 +1,9 @@
 """All that the decoder needs to know of a model, whatever its family."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from jaxrl_llm.choices import DELTA_PROJECTIONS, PROJECTIONS
 from jaxrl_llm.models.rope import Rope
 
 
@@ -34,6 +35,29 @@ class Experts:
     normalize: bool  # a token's weights are scaled to sum to 1
 
 
+@dataclasses.dataclass(frozen=True)
+class Delta:
+    """The gated delta nets that some layers have in place of attention."""
+
+    layers: tuple[int, ...]
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+
+    @property
+    def channels(self) -> int:
+        """Of a key head: its query, its key and its values."""
+        return 2 * self.key_dim + self.value_heads // self.key_heads * self.value_dim
+
+
+class LayerSpec(NamedTuple):
+    mixer: str  # Hugging Face's name for its module
+    window: int = 0  # 0 is none
+    rope: Rope | None = None
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     vocab_size: int
@@ -59,23 +83,35 @@ class ModelConfig:
     norm_offset: float = 0.0  # added to a norm's weight
     embedding_scale: float = 1.0
     query_scale: float = 1.0  # beside the usual 1 / sqrt(head_dim)
+    rotary_share: float = 1.0  # of a head that RoPE turns, from its start
+    output_gate: bool = False  # on each head of attention
     experts: Experts | None = None
+    shared_expert_size: int = 0  # of one that every token goes through, behind a gate of its own
+    delta: Delta | None = None
     scorer: Scorer | None = None
 
     @property
-    def layer_kinds(self) -> list[tuple[int, Rope]]:
-        """Each layer's window, which is 0 if it has none, and its rotation."""
-        kinds = []
-        for n in range(self.num_layers):
-            window, rope = (self.window, self.sliding_rope) if n in self.sliding_layers else (0, self.rope)
-            if not rope:
-                raise NotImplementedError(f"Layer {n} has no RoPE, and the decoder rotates in every layer.")
-            kinds.append((window, rope))
-        return kinds
+    def layers(self) -> list[LayerSpec]:
+        specs = [LayerSpec("self_attn", 0, self.rope)] * self.num_layers
+        for n in self.sliding_layers:
+            specs[n] = LayerSpec("self_attn", self.window, self.sliding_rope)
+        for n in self.delta.layers if self.delta else ():
+            specs[n] = LayerSpec("linear_attn")
+        return specs
+
+    def holders(self, module: str) -> list[int]:
+        """The layers that have it, and so are in its stack."""
+        is_mixer = module in ("self_attn", "linear_attn")
+        return [n for n, layer in enumerate(self.layers) if not is_mixer or layer.mixer == module]
 
     @property
     def ropes(self) -> list[Rope]:
-        return list(dict.fromkeys(rope for _, rope in self.layer_kinds))
+        return list(dict.fromkeys(layer.rope for layer in self.layers if layer.rope))
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        """That LoRA can adapt."""
+        return tuple(name for name in PROJECTIONS if self.delta or name not in DELTA_PROJECTIONS)
 
     def differences(self, expected: "ModelConfig") -> list[str]:
         """In anything that changes a result."""
@@ -85,12 +121,18 @@ class ModelConfig:
 
     def forward_flops(self, tokens: int, attended_pairs: int, scored_tokens: int, pairs_in_window: int = 0) -> int:
         """Matrix FLOPs of one forward pass, the LM head included. A backward pass costs twice as much."""
-        mlp = 3 * self.intermediate_size
+        mlp, attending = 3 * self.intermediate_size, len(self.holders("self_attn"))
         if self.experts:
-            mlp = mlp * self.experts.active + self.experts.count
-        projections = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim + mlp
-        pairs = self.num_layers * attended_pairs - len(self.sliding_layers) * (attended_pairs - pairs_in_window)
-        layers = self.num_layers * tokens * self.hidden_size * projections + pairs * 2 * self.num_heads * self.head_dim
+            mlp = mlp * self.experts.active + self.experts.count + 3 * self.shared_expert_size
+        attention = ((2 + self.output_gate) * self.num_heads + 2 * self.num_kv_heads) * self.head_dim
+        each = self.hidden_size * (self.num_layers * mlp + attending * attention)
+        if delta := self.delta:  # as a recurrence, which reads its state twice and writes it once
+            projections = delta.key_heads * delta.channels + 2 * delta.value_heads * (delta.value_dim + 1)
+            each += len(delta.layers) * (
+                self.hidden_size * projections + 3 * delta.value_heads * delta.key_dim * delta.value_dim
+            )
+        pairs = attending * attended_pairs - len(self.sliding_layers) * (attended_pairs - pairs_in_window)
+        layers = tokens * each + pairs * 2 * self.num_heads * self.head_dim
         return 2 * (layers + scored_tokens * self.hidden_size * (1 if self.scorer else self.vocab_size))
 
 

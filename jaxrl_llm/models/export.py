@@ -1,7 +1,9 @@
 """Writes a model as a Hugging Face folder, a piece at a time."""
 
+import contextlib
 import copy
 import functools
+import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator
@@ -18,7 +20,8 @@ from jaxrl_llm.models.export_folder import Output, whole_or_nothing
 from jaxrl_llm.models.gather import cut, gather
 from jaxrl_llm.models.hf import hub, peft, tensor_files
 from jaxrl_llm.models.hf.config import with_scorer
-from jaxrl_llm.models.hf.names import hf_names, unstacked
+from jaxrl_llm.models.hf.families import FAMILIES
+from jaxrl_llm.models.hf.names import as_multimodal, hf_names, unstacked
 from jaxrl_llm.models.hf.pretrained import WEIGHTS, WEIGHTS_INDEX, Pretrained
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.weights import base_fingerprint, hf_shapes, stored_dtype
@@ -40,7 +43,7 @@ def export(
         tokenizer: It is saved beside the weights, with its chat template.
         folder: A path or a URL. An earlier export in it is replaced only once the new one is whole.
         dtype: `float32`, `bfloat16`, or `auto`, which holds every weight that the model computes with exactly, and is
-            never narrower than the files that it came from.
+            never narrower than the matrices in its files.
         max_file_bytes: The size at which the weights are split into several files.
     """
     if not model.source:
@@ -65,11 +68,21 @@ def write_model(
     max_file_bytes: int = _MAX_FILE_BYTES,
 ) -> None:
     """`pieces` are our weights in their order, each cut along its leading axis in any way."""
-    _write_tensors(hf_shapes(arch), iter(pieces), output, dtype, max_file_bytes)
     config = source.config if arch.scorer == source.stored.scorer else with_scorer(source.config, arch.scorer)
-    if (arch.vocab_size, arch.tied_head) != (source.stored.vocab_size, source.stored.tied_head):  # by an adapter
-        config = config | {"vocab_size": arch.vocab_size, "tie_word_embeddings": arch.tied_head}
-    config = config | dict.fromkeys({"dtype"} | {"torch_dtype"} & config.keys(), dtype.name)
+    resized = (arch.vocab_size, arch.tied_head) != (source.stored.vocab_size, source.stored.tied_head)  # by an adapter
+    changes: dict[str, Any] = {"vocab_size": arch.vocab_size, "tie_word_embeddings": arch.tied_head} if resized else {}
+    changes |= dict.fromkeys({"dtype"} | {"torch_dtype"} & config.keys(), dtype.name)
+    is_whole = FAMILIES[config["model_type"]].exports_whole and not arch.scorer
+    config, shapes, beside = config | changes, hf_shapes(arch), []
+    if is_whole and (whole := source.whole_config):
+        config = whole | changes | {"text_config": (whole.get("text_config") or {}) | changes}
+        shapes = {as_multimodal(name): shape for name, shape in shapes.items()}
+        beside = [path for name in hub.PROCESSORS if (path := source.folder / name).exists()]
+    with contextlib.ExitStack() as stack:
+        kept = stack.enter_context(tensor_files.open_tensors(source, others=True)) if is_whole else {}
+        shapes |= {name: tuple(tensor.get_shape()) for name, tensor in kept.items()}
+        copies = (tensor[...].astype(dtype) for tensor in kept.values())
+        _write_tensors(shapes, itertools.chain(pieces, copies), output, dtype, max_file_bytes)
     # Whatever ended a reply in training also ends it for whoever loads the export.
     generation = source.generation_config | {"eos_token_id": list(source.stop_ids) or None}
     generation.pop("_from_model_config", None)  # would let transformers replace these by config.json's
@@ -77,6 +90,8 @@ def write_model(
     def write_the_rest(folder: Path) -> None:
         for name, content in (("config.json", config), ("generation_config.json", generation)):
             (folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+        for path in beside:
+            (folder / path.name).write_bytes(path.read_bytes())
         source.tokenizer.save_pretrained(folder)
 
     output.write(write_the_rest)

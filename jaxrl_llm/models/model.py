@@ -97,8 +97,8 @@ class Model:
 
     Attributes:
         spec: Its structure, its mesh and how it computes.
-        params: Its weights by name, such as `layers.mlp.up_proj.weight`. Those of the layers are stacked along a first
-            axis, and a matrix is `[out, in]`.
+        params: Its weights by name, such as `layers.mlp.up_proj.weight`. Those of the layers that have one are
+            stacked along a first axis, and a matrix is `[out, in]`.
         source: The files that it came from, whose config an export gets.
     """
 
@@ -167,8 +167,11 @@ def _outline(*arguments: Any) -> tuple[nnx.GraphDef, dict]:
 
 
 def _check_divisible(arch: ModelConfig, mesh: Mesh) -> None:
+    heads = {"num_key_value_heads": arch.num_kv_heads} | (
+        {"linear_num_key_heads": arch.delta.key_heads} if arch.delta else {}
+    )
     split = {
-        ("tensor",): {"num_key_value_heads": arch.num_kv_heads, "intermediate_size": arch.intermediate_size},
+        ("tensor",): heads | {"intermediate_size": arch.intermediate_size},
         ("fsdp", "context", "expert"): {"hidden_size": arch.hidden_size},
         ("expert",): {"num_experts": arch.experts.count} if arch.experts else {},
     }

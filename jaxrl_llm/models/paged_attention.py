@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
 from jaxrl_llm.models.kernels.paged import PAGE_TOKENS, Cache, Kernel, Reads, Segments
-from jaxrl_llm.models.layers import Heads
+from jaxrl_llm.models.modules import Heads
 from jaxrl_llm.models.ops import MASKED_SCORE, pad_to_multiple
 from jaxrl_llm.parallel.mesh import spec
 
@@ -27,6 +27,7 @@ class Layout(NamedTuple):
     rows: Int[ArrayLike, "*shard slot"]  # of the table
     table: Int[ArrayLike, "*shard row column"]
     segments: tuple[Segments, ...]  # a slot is at most once in each
+    states: Int[ArrayLike, "*shard row"] | None = None  # each one's slot in the recurrent layers' caches
 
 
 def paged_kernel(name: str) -> Kernel:
@@ -63,15 +64,15 @@ def paged_attention(
     )
 
 
-def copy_pages(caches: list[Cache], copies: Int[Array, "shard copy 2"]) -> list[Cache]:
-    """Each copy is from a page and to a page, or -1 for none."""
+def copy_pages(caches: list[Any], copies: Int[Array, "shard copy 2"]) -> list[Any]:
+    """Each copy is from a page and to a page, or -1 for none. Recurrent layers' slots are copied alike."""
 
     def on_a_device(cache: Cache, copies: Array) -> Cache:
         return cache.at[copies[0, :, 1]].set(cache[copies[0, :, 0]], mode="drop", wrap_negative_indices=False)
 
     pages = spec(*CACHE_AXES)
     copied = jax.shard_map(on_a_device, in_specs=(pages, spec("batch")), out_specs=pages, check_vma=False)
-    return [copied(cache, copies) for cache in caches]
+    return jax.tree.map(lambda cache: copied(cache, copies), caches)
 
 
 def _stored(cache: Cache, layout: Any, k: Array, v: Array) -> Cache:

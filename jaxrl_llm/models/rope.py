@@ -51,5 +51,6 @@ def rotate(
     x: Float[Array, "*tokens heads head"], rotation: Rotation, scale: float = 1.0
 ) -> Float[Array, "*tokens heads head"]:
     cos, sin = (scale * part for part in rotation)
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    first, second, rest = jnp.split(x.astype(jnp.float32), [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    parts = [first * cos - second * sin, second * cos + first * sin] + [scale * rest] * bool(rest.size)
+    return jnp.concatenate(parts, axis=-1).astype(x.dtype)

@@ -21,6 +21,7 @@ MESH_AXES: dict[str | None, str | tuple[str, ...] | None] = {
     "experts": "expert",
     "expert_embed": ("fsdp", "context"),  # the hidden size, in their weights
     "heads": "tensor",
+    "all_heads": ("tensor", "context"),  # where a device needs whole rows
     "mlp": "tensor",
     "vocab": "tensor",
     "logits": ("tensor", "context"),  # the vocabulary, in the LM head's work

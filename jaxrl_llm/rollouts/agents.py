@@ -98,6 +98,6 @@ class EnvAgent:
         if not self._session.spec.tools:
             return []
         encode = self._harness.dialogue.encode
-        calls = encode.template.parser(start + encode.tokenizer.decode(ids))
+        calls = encode.template.parser(start + encode.tokenizer.decode(ids), self._row.columns["tools"])
         numbered = enumerate(calls, start=self._session.counts["tool_calls"])
         return [x._replace(id=call_id(n)) if isinstance(x, Call) else x for n, x in numbered]

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxrl_llm import storage
-from jaxrl_llm.choices import PROJECTIONS
 from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.config.loading import flatten, parse
 from jaxrl_llm.config.validation import check_values
@@ -21,7 +20,7 @@ from jaxrl_llm.errors import UserError
 from jaxrl_llm.models import weights
 from jaxrl_llm.models.architecture import ModelConfig, Scorer
 from jaxrl_llm.models.hf import fingerprint
-from jaxrl_llm.models.hf.names import hf_names
+from jaxrl_llm.models.hf.names import hf_names, is_float32
 from jaxrl_llm.models.hf.pretrained import Pretrained, open_pretrained
 from jaxrl_llm.models.kernel_check import checked
 from jaxrl_llm.models.lora import Lora
@@ -133,7 +132,7 @@ class ModelSource:
                 shapes[name] = (
                     leaf if is_fixed or replaced & {*hf_names(name, spec.arch).flat} else leaf.update(dtype=base)
                 )
-        return shapes
+        return shapes | {name: leaf for name, leaf in spec.abstract.items() if is_float32(name)}
 
     def read(self, wanted: Shapes, seed: int = 0) -> Params:
         source, checkpoint = self.source, self.checkpoint
@@ -248,7 +247,10 @@ def lora_of(values: Mapping[str, Any], source: Pretrained) -> Lora | None:
     rank, alpha, names, bits = (values[f"lora.{key}"] for key in ("rank", "alpha", "targets", "base_bits"))
     if not rank:
         return None
-    asked = Lora(rank, alpha or rank, tuple(x for x in PROJECTIONS if names == "all" or x in split_list(names)), bits)
+    own = source.arch.projections
+    for name in sorted({*split_list(names)} - {"all", *own}):
+        raise UserError(f"lora.targets: {source.name} has no {name}. Its projections are {', '.join(own)}.")
+    asked = Lora(rank, alpha or rank, tuple(x for x in own if names == "all" or x in split_list(names)), bits)
     if not source.adapter:
         return asked
     found = dataclasses.replace(source.adapter.lora, base_bits=bits)

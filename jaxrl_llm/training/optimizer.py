@@ -123,4 +123,4 @@ def _clip(limit: float) -> optax.GradientTransformation:
 
 
 def _is_decayed(params: Any) -> dict[str, bool]:
-    return {name: not name.endswith(("norm.weight", ".bias")) for name in params}
+    return {name: not name.endswith(("norm.weight", "bias", "A_log")) for name in params}

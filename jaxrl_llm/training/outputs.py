@@ -11,9 +11,10 @@ from jaxrl_llm.data.batch import Batch
 from jaxrl_llm.models.attention import packed_attention
 from jaxrl_llm.models.decoder import Decoded, Decoder
 from jaxrl_llm.models.head import Draws, logprobs_and_entropy, split_hidden
-from jaxrl_llm.models.layers import Heads, Hidden
 from jaxrl_llm.models.lookup import take_rows
+from jaxrl_llm.models.mixers import delta_net
 from jaxrl_llm.models.model import Model
+from jaxrl_llm.models.modules import Heads, Hidden
 
 
 class Outputs(NamedTuple):
@@ -54,7 +55,8 @@ class Forward:
         def attend(q: Heads, k: Heads, v: Heads, window: int) -> tuple[Heads, None]:
             return packed_attention(q, k, v, span_end, self.decoder.attention, window, positions), None
 
-        return self.decoder(tokens, positions, attend, uses)
+        recur = delta_net.packed(positions, span_end) if self.decoder.arch.delta else None
+        return self.decoder(tokens, positions, attend, uses, recur)
 
     @functools.cached_property
     def hidden(self) -> Hidden:

@@ -32,6 +32,7 @@ _DEFAULTS = {
 # Development mode adds routes that change the weights. The other front end has neither our routes nor our guard.
 _FIXED = {"VLLM_SERVER_DEV_MODE": "0", "VLLM_USE_RUST_FRONTEND": "0"}
 _FIXED["VLLM_MAX_STOP_STRINGS"] = str(wire.STOP_STRINGS)
+_TEXT_MODELS = {"gemma3": "Gemma3ForCausalLM", "qwen3_5": "Qwen3_5ForCausalLM", "qwen3_5_moe": "Qwen3_5MoeForCausalLM"}
 
 
 def serve(flags: Sequence[str]) -> NoReturn:
@@ -75,7 +76,7 @@ def vllm_arguments(flags: Sequence[str]) -> list[str]:
 
 
 def _text_only(model: str) -> list[str]:
-    """Flags that serve only the language model of a multimodal Gemma 3, since that is all that a trainer sends."""
+    """Flags that serve only the language model of a multimodal one, since that is all that a trainer sends."""
     import huggingface_hub
 
     try:
@@ -83,14 +84,13 @@ def _text_only(model: str) -> list[str]:
         config = json.loads(
             (file if file.exists() else Path(huggingface_hub.hf_hub_download(model, file.name))).read_bytes()
         )
-        if config["model_type"] != "gemma3":
-            return []
-    except Exception:  # vLLM will say what is wrong with it
+        kind = {"model_type": f"{config['model_type']}_text", "architectures": [_TEXT_MODELS[config["model_type"]]]}
+    except Exception:  # it is not one, or vLLM will say what is wrong with it
         return []
     text = config["text_config"] | {
         x: config[x] for x in ("dtype", "torch_dtype", "tie_word_embeddings") if config.get(x) is not None
     }
-    content = json.dumps(text | {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]})
+    content = json.dumps(text | kind)
     folder = storage.cache_folder("text_configs") / hashlib.sha256(content.encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     (own := folder / f"config.{uuid.uuid4().hex}").write_text(content)

@@ -33,3 +33,11 @@ def test_a_recipe_compiles_for_its_gpus_and_fits(python_with_cuda, name):
     print(name, report["remat"], report["micro_tokens"], gib)
     assert report["fits"] and report["attention"] == "mosaic" and report["mesh"]["fsdp"] == trainers
     assert report["estimated"]["gradient"] == pytest.approx(report["compiled"]["gradient"], rel=0.15)
+
+
+@pytest.mark.wide
+def test_the_8b_recipe_compiles_and_fits_with_gated_delta_nets(python_with_cuda):
+    flags = ["--config=grpo_8b_h100", f"--config.model.name={MODELS / '9b_hybrid'}", "--topology=h100:8"]
+    report = json.loads(python_with_cuda("-m", "jaxrl_llm.cli", "plan", *flags, "--compile-seconds=500", "--json"))
+    assert report["fits"] and "gradient" in report["compiled"], report["not_compiled"]
+    assert report["estimated"]["gradient"] == pytest.approx(report["compiled"]["gradient"], rel=0.15)

@@ -22,7 +22,7 @@ AWKWARD = ['"\\ud800"', '"\\u0000"', '"a\nb"', '{"\\udfff": 1}', str(2**70), "Na
 F = Call("f", {"a": 1})
 
 
-@pytest.mark.parametrize("style", PARSERS)
+@pytest.mark.parametrize("style", [name for name, parser in PARSERS.items() if parser.form])
 @given(calls=CALLS, thought=st.sampled_from(["", '<think>Or <tool_call>{"name": "g"}</tool_call>?</think>\n']))
 def test_calls_are_read_back_whatever_their_strings_hold(style, calls, thought):
     listed = [{"function": {"name": name, "arguments": arguments}} for name, arguments, _ in calls]
@@ -31,7 +31,7 @@ def test_calls_are_read_back_whatever_their_strings_hold(style, calls, thought):
     )
 
 
-@pytest.mark.parametrize("style", PARSERS)
+@pytest.mark.parametrize("style", [name for name, parser in PARSERS.items() if parser.form])
 @given(value=st.lists(st.sampled_from(AWKWARD), min_size=1, max_size=3).map(", ".join), after=TEXT)
 @example(value='"\\ud800"', after="")
 @example(value="1e999", after="")
@@ -79,3 +79,33 @@ def test_a_users_parser():
     assert str(parse("f x")[0]).startswith("malformed tool call: invalid literal")
     with pytest.raises(UserError, match=r"env\.parser returned 'f'"):
         users_parser(lambda completion: completion)("f")
+
+
+def xml(*parameters, end="\n</parameter>"):
+    return (
+        "<tool_call>\n<function=f>" + "".join(f"\n<parameter={k}>\n{v}{end}" for k, v in parameters) + "\n</function>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "expected"),
+    [
+        ({"type": "string"}, "None", "None"),
+        ({"type": "string", "nullable": True}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/Digit"}, "1", "1"),
+        ({"type": "integer"}, "1", 1),
+        ({"type": "integer"}, "one", "one"),
+    ],
+)
+def test_the_schema_says_what_an_arguments_text_is(schema, text, expected):
+    parameters = {"properties": {"a": schema}, "$defs": {"Digit": {"type": "string"}}}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    assert PARSERS["qwen3_xml"](xml(("a", text)), tools) == [Call("f", {"a": expected})]
+
+
+def test_an_argument_with_no_end_swallows_no_other_argument_or_call():
+    [error] = PARSERS["qwen3_xml"](xml(("a", "x\n<parameter=b>\ny")))
+    first, second = PARSERS["qwen3_xml"](xml(("a", "x"), end="") + xml(("b", "y")))
+    assert isinstance(error, ToolError) and isinstance(first, ToolError) and second == Call("f", {"b": "y"})

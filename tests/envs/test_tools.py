@@ -1,11 +1,14 @@
 """Tools that need the main thread, and what rewards see of a tool's result."""
 
+import asyncio
 import concurrent.futures
 import signal
 
 import pytest
 
 from jaxrl_llm import cli
+from jaxrl_llm.envs import Call
+from jaxrl_llm.envs.openenv import OpenEnv
 from tests import tiny
 
 TOOLS = """
@@ -140,3 +143,15 @@ def test_an_environment_that_needs_the_main_thread_gets_it_or_is_refused(run_epi
     assert "Total reward: 41.0" in run_episode("a", "Declared")
     with concurrent.futures.ThreadPoolExecutor(1) as other:
         assert "needs the main thread" in other.submit(run_episode, "catches", status=2).result(60)
+
+
+def test_an_openenv_servers_verdict_on_a_failed_call_is_kept():
+    async def answer(kind, data):
+        return {
+            "observation": {"error": {"error_type": "execution_error", "message": "no"}},
+            "reward": -1,
+            "done": True,
+        }
+
+    (server := OpenEnv("http://unused", [], "", is_mcp=True))._ask = answer
+    assert asyncio.run(server.step(Call("f", {})))[:3] == ("Error: no", -1, True)

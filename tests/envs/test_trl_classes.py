@@ -1,9 +1,11 @@
 """Classes that were written for TRL's `environment_factory`, and the rewards that read them."""
 
+import collections
 import dataclasses
 import itertools
 import json
 import threading
+import types
 
 import pytest
 
@@ -167,3 +169,13 @@ def test_a_run_gives_rewards_the_environments_and_one_without_them_is_refused(mo
         fit(episodes.config(model_folder, tmp_path / "other"), rewards=[number])
     with pytest.raises(UserError, match="last_number can't be called"):  # and the class gives no reward
         fit(episodes.config(model_folder, tmp_path / "bare", env__name="", reward__functions="last_number"), env=Tally)
+
+
+def test_a_snapshots_containers_behave_as_the_instances_did_or_are_refused():
+    counts, seen = collections.Counter(a=2), collections.defaultdict(list, a=[1])
+    point, other = collections.namedtuple("Point", "x")(1), collections.defaultdict(lambda: 5)
+    left = snapshots.Snapshot(snapshots.take(types.SimpleNamespace(counts=counts, seen=seen, point=point, other=other)))
+    assert (left.counts["a"], left.counts["b"], left.seen["a"], left.seen["b"]) == (2, 0, [1], [])
+    for name in ("point", "other"):
+        with pytest.raises(UserError, match=f"A reward reads {name}"):
+            getattr(left, name)

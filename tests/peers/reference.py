@@ -22,6 +22,23 @@ def by_layer_type(full, sliding_theta):
 
 GEMMA = MIXED | {"head_dim": 16, "query_pre_attn_scalar": 24}
 GEMMA["rope_parameters"] = by_layer_type({"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3}, 50.0)
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 12}
+DELTA |= {"head_dim": 16, "num_hidden_layers": 6, "full_attention_interval": 3}
+DELTA["rope_parameters"] = {
+    "rope_type": "default",
+    "rope_theta": 100.0,
+    "partial_rotary_factor": 0.5,
+    "mrope_section": [2, 1, 1],
+}
+UNEVEN = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 1,
+    "out_hidden_size": 32,
+    "patch_size": 2,
+}
 FAMILIES = {
     "llama_tied": ("llama", {"tie_word_embeddings": True}),
     "llama3_rope": ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}}),
@@ -36,6 +53,9 @@ FAMILIES = {
     "olmo3": ("olmo3", MIXED | {"rope_parameters": by_layer_type(YARN | {"attention_factor": 1.2}, 5e5)}),
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),
     "qwen3_moe_sliding": ("qwen3_moe", EXPERTS | WINDOW | {"use_sliding_window": True}),
+    "qwen3_5": ("qwen3_5_text", DELTA | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA | UNEVEN | EXPERTS | {"shared_expert_intermediate_size": 20}),
+    "qwen3_5_multimodal": ("qwen3_5", DELTA | {"num_hidden_layers": 3, "attention_bias": True}),
 }
 ONE_SGD_STEP = {"steps": 1, "optimizer__name": "sgd", "optimizer__learning_rate": 0.5, "optimizer__clip_norm": 0.0}
 
@@ -49,9 +69,15 @@ def write_model(folder, family):
     fields = sizes | {"pad_token_id": None} | copy.deepcopy(options)
     if kind == "gemma3":
         fields = {"text_config": fields, "vision_config": VISION, "mm_tokens_per_image": 4}
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **fields))
+    if kind == "qwen3_5":
+        fields = {"text_config": fields, "vision_config": QWEN_VISION | {"num_position_embeddings": 4}}
+    auto = transformers.AutoModelForImageTextToText if kind == "qwen3_5" else transformers.AutoModelForCausalLM
+    model = auto.from_config(transformers.AutoConfig.for_model(kind, **fields))
     for name, weight in model.named_parameters():  # biases and norms too, which start at 0 and 1
-        torch.nn.init.normal_(weight, mean=float(name.endswith("norm.weight") and "gemma" not in kind), std=0.15)
+        is_centred = "gemma" in kind or ("qwen3_5" in kind and "linear_attn" not in name)
+        torch.nn.init.normal_(weight, mean=float(name.endswith("norm.weight") and not is_centred), std=0.15)
+        if name.endswith("A_log"):  # some heads remember for hundreds of tokens
+            weight.data += torch.linspace(-5, 0, len(weight))
     model.generation_config.eos_token_id = tiny.STOPS
     model.save_pretrained(folder, max_shard_size="30KB")
     tiny.tokenizer().save_pretrained(folder)

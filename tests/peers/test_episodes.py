@@ -74,6 +74,10 @@ def test_a_game_of_text_has_the_ids_that_the_template_gives_the_whole_chat(name)
     assert table.requests[-1].prompt_ids == table.ids(expected)
 
 
+XML_CALL = "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>\n"
+XML_CALL += "</function>\n</tool_call>"
+
+
 @pytest.mark.parametrize(
     ("name", "reply"),
     [
@@ -82,6 +86,9 @@ def test_a_game_of_text_has_the_ids_that_the_template_gives_the_whole_chat(name)
             for name in ("qwen2_5", "qwen3", "qwen3_instruct_2507")
         ),
         *((name, '{"name": "add", "parameters": {"a": 1, "b": 2}}') for name in ("llama3_1", "llama3_2")),
+        ("qwen3_coder", XML_CALL),
+        ("qwen3_5_nothink", XML_CALL),
+        *((name, f"Add.\n</think>\n\n{XML_CALL}") for name in ("qwen3_5_think", "qwen3_6")),
     ],
 )
 def test_a_call_is_read_and_answered_as_the_template_has_it(name, reply):
@@ -90,7 +97,11 @@ def test_a_call_is_read_and_answered_as_the_template_has_it(name, reply):
     episode = table.run(reply, "It is 3.")
     called, result, _ = episode.messages
     assert result["content"] == "3"
-    chat = [*episode.row.prompt, called | {"content": ""}, result]
+    chat = [
+        *episode.row.prompt,
+        called | {"content": ""} | ({"reasoning_content": "Add."} if "</think>" in reply else {}),
+        result,
+    ]
     expected = table.tokenizer.apply_chat_template(
         chat, episode.row.columns["tools"], add_generation_prompt=True, tokenize=False
     )
@@ -98,5 +109,22 @@ def test_a_call_is_read_and_answered_as_the_template_has_it(name, reply):
 
 
 def test_a_style_of_calls_that_no_parser_reads_is_refused():
-    with pytest.raises(UserError, match=r"writes a tool call as .*<function=probe_tool>.*Set env\.parser"):
-        table_for("qwen3_coder", tools=[add]).run("a")
+    with pytest.raises(UserError, match=r"writes a tool call as .*<arg_key>text.*Set env\.parser"):
+        table_for("glm4moe", tools=[add]).run("a")
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_coder"])
+def test_arguments_of_every_type_come_back_from_the_templates_own_text(name):
+    arguments = {"digits": "007", "word": "True", "code": "  if a:\n    b('</parameter>')\n", "empty": ""}
+    schemas = {key: {"type": "string"} for key in arguments} | {
+        "word": {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    }
+    arguments |= {"count": 7, "share": -0.5, "flag": False, "none": None, "list": [1, "é"], "object": {"a": [True]}}
+    tools = [{"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": schemas}}}]
+    calls = [{"type": "function", "function": {"name": "f", "arguments": x}} for x in (arguments, {})]
+    table, asked = table_for(name), {"role": "user", "content": "Go."}
+    text = table.tokenizer.apply_chat_template(
+        [asked, {"role": "assistant", "content": "So", "tool_calls": calls}], tokenize=False
+    )
+    found = table.envs.dialogue.encode.template.parser(text.rpartition("<|im_start|>assistant\n")[2], tools)
+    assert [(call.name, call.args) for call in found] == [("f", arguments), ("f", {})]

@@ -11,7 +11,8 @@ from jaxrl_llm.models import head
 from jaxrl_llm.models.attention import packed_attention
 from jaxrl_llm.models.export import export
 from jaxrl_llm.models.hf.pretrained import open_pretrained
-from jaxrl_llm.sampling.jax import scheduler
+from jaxrl_llm.models.mixers import delta_net
+from jaxrl_llm.sampling.jax import scheduler, sizes
 from jaxrl_llm.sampling.jax.sampler import JaxSampler
 from jaxrl_llm.sampling.sampler import DrawKey, Request, SamplingParams
 from tests import tiny
@@ -28,7 +29,7 @@ def our_logits(model, ids):
         def attend(q, k, v, window):
             return packed_attention(q, k, v, span_end, "xla", window, positions), None
 
-        hidden = decoder(jnp.array([ids]), positions, attend).hidden
+        hidden = decoder(jnp.array([ids]), positions, attend, recur=delta_net.packed(positions, span_end)).hidden
         return head.logits(hidden, decoder.head())[0]
 
     with jax.set_mesh(model.spec.mesh):
@@ -57,7 +58,8 @@ def test_greedy_output_is_the_same(family, tmp_path, monkeypatch):
     folder, start = reference.write_model(tmp_path, family), np.random.default_rng(0).integers(0, 64, 150).tolist()
     prompts, model = [start[:5], [*start[:20], 1], start[:33], start], tiny.load(folder, tensor=2)
     monkeypatch.setattr(scheduler, "_HEADROOM", 0)
-    sampler = JaxSampler(model, cache_tokens=1)
+    monkeypatch.setattr(sizes, "_TOKENS_FOR_A_STATE", 1)  # so that pages run out first
+    sampler = JaxSampler(model, cache_tokens=16)
     sampler.update_weights(model, 0)
     requests = [Request(prompt, DrawKey(0, 0, 0)) for prompt in prompts]
     groups = sampler.generate(requests, SamplingParams(samples=2, max_new_tokens=42, temperature=0.0))
@@ -136,6 +138,16 @@ def torch_loss(config, episodes, policy, start):
         ("qwen3", {"mesh__fsdp": 2, "mesh__tensor": 2, "batch__micro_tokens": 56, "loss__beta": 0.5}),
         ("gemma3_multimodal", {"mesh__fsdp": 2, "mesh__context": 2, "model__remat": "matmuls"}),
         ("qwen3_moe", {"mesh__expert": 2, "mesh__tensor": 2, "loss__beta": 0.5}),
+        ("qwen3_5_moe", {"mesh__expert": 2, "mesh__tensor": 2}),
+        pytest.param(
+            "qwen3_5_moe", {"mesh__fsdp": 2, "mesh__expert": 2, "model__remat": "none"}, marks=pytest.mark.wide
+        ),
+        pytest.param(
+            "qwen3_5",
+            {"mesh__fsdp": 2, "mesh__context": 2, "loss__beta": 0.5, "memory__offload": "reference"},
+            marks=pytest.mark.wide,
+        ),
+        pytest.param("qwen3_5_multimodal", {"mesh__tensor": 2, "mesh__context": 2}, marks=pytest.mark.wide),
         pytest.param("qwen3_moe", {"mesh__fsdp": 2, "mesh__expert": 2, "model__remat": "none"}, marks=pytest.mark.wide),
         pytest.param("qwen3_moe_sliding", {"mesh__context": 2, "mesh__expert": 2}, marks=pytest.mark.wide),
         pytest.param("gemma3", {"mesh__tensor": 2, "model__remat": "none"}, marks=pytest.mark.wide),

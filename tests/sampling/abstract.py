@@ -1,14 +1,16 @@
 """The sampler's programs, traced with no arrays, so that they can be compiled for devices that aren't here."""
 
+import functools
+
 import jax
 import numpy as np
 
 from jaxrl_llm.models.kernels.choice import best_paged
-from jaxrl_llm.models.paged_attention import CACHE_AXES, cache_shape
+from jaxrl_llm.models.paged_attention import CACHE_AXES
 from jaxrl_llm.parallel.arrays import Packed
 from jaxrl_llm.parallel.mesh import sharding
 from jaxrl_llm.sampling.jax import weights
-from jaxrl_llm.sampling.jax.programs import Programs
+from jaxrl_llm.sampling.jax.programs import Programs, empty_cache
 from jaxrl_llm.sampling.jax.scheduler import Scheduler
 from jaxrl_llm.sampling.jax.sizes import choose_sizes
 from jaxrl_llm.sampling.sampler import SamplingParams
@@ -26,12 +28,15 @@ def trace_sampler(spec, part, requests=32, samples=8, longest=2048, cache_tokens
     kernel = best_paged(spec.attention, spec.dtype, arch.num_kv_heads // spec.mesh.shape["tensor"])
     programs = Programs(spec, kernel, True)
     ends = results(lambda x: weights.ends(spec, True, x), spec.abstract)
-    layer = results(lambda x: weights.layer(spec, True, x, 0), spec.abstract)
-    pages = cache_shape(kernel, programs.shards * sizes.pages, arch.num_kv_heads, arch.head_dim)
-    cache = jax.ShapeDtypeStruct(pages, spec.dtype, sharding=sharding(spec.mesh, *CACHE_AXES))
-    state = weights.Weights(ends, [layer] * arch.num_layers), [cache] * arch.num_layers
+    layers, caches = {}, {}
+    for mixer in {x.mixer for x in arch.layers}:
+        layers[mixer] = results(lambda x, mixer=mixer: weights.layer(spec, True, mixer, x, 0, 0), spec.abstract)
+        counts = programs.shards * sizes.pages, programs.shards * sizes.states
+        cache = jax.eval_shape(functools.partial(empty_cache, spec, kernel, mixer, *counts))
+        caches[mixer] = jax.tree.map(lambda x: x.update(sharding=sharding(spec.mesh, *CACHE_AXES)), cache)
+    state = weights.Weights(ends, [layers[x.mixer] for x in arch.layers]), [caches[x.mixer] for x in arch.layers]
     shape = sizes.prefill if part == "prefill" else sizes.decode[0]
-    idle = Scheduler(1).batch(shape, sizes.columns)
+    idle = Scheduler(1, sizes.states).batch(shape, sizes.columns)
     packed = Packed.of(jax.tree.map(lambda x: np.stack([x] * programs.shards), idle))
     batch = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(spec.mesh, "batch")), packed

@@ -24,9 +24,10 @@ def next_token(ids, key):
 
 
 class Machine:
-    def __init__(self, pages):
+    def __init__(self, pages, states=0):
         self.stop_at = SamplingParams(samples=1, max_new_tokens=1, stop_ids=(STOP, UNSEEN_STOP)).stop_at
-        self.scheduler, self.cells = Scheduler(pages), [[None] * PAGE_TOKENS for _ in range(pages)]
+        self.scheduler, self.cells = Scheduler(pages, states), [[None] * PAGE_TOKENS for _ in range(pages)]
+        self.states = [None] * states  # the tokens that led to each
         self.computed, self.batches, self.count = 0, [], 0
 
     def add(self, prompt, max_tokens, samples=1):
@@ -43,6 +44,8 @@ class Machine:
         assert len(copies) <= shape.segments
         for to, cells in [(to, list(self.cells[source])) for source, to in copies]:
             self.cells[to] = cells
+        for to, state in [(to, self.states[source]) for source, to in scheduler.states.end_batch()]:
+            self.states[to] = state
         self.batches.append(batch)
         self.check_holders()
         drawn, counts = np.zeros((shape.slots, shape.steps + 1), int), np.zeros(shape.slots, int)
@@ -54,6 +57,10 @@ class Machine:
                 position = batch.layout.positions[slot] + n
                 before = self.read(batch, batch.layout.rows[slot], position - 1) if position else []
                 self.cells[page][offset] = [*before, tokens[slot]]
+                if self.states:
+                    own = batch.layout.states[batch.layout.rows[slot]]
+                    assert not position or self.states[own] == before
+                    self.states[own] = [*before, tokens[slot]]
             for slot in live:
                 ids = self.attended(batch, slot, batch.layout.positions[slot] + n)
                 drawn[slot, n] = tokens[slot] = next_token(ids, batch.keys[slot].tolist())
@@ -108,14 +115,15 @@ _ARRIVALS = st.tuples(
 )
 
 
-@hypothesis.settings(max_examples=120)
+@hypothesis.settings(max_examples=200)
 @hypothesis.given(
     st.lists(_ARRIVALS, min_size=3, max_size=10),
     st.sampled_from([COLUMNS, 16, 30, 200]),
     st.sampled_from([(PREFILL, DECODE), (DECODE,), (TURN,)]),
+    st.sampled_from([0, 0, 4, 9, 60]),
 )
-def test_no_page_leaks_or_is_shared_wrongly(arrivals, pages, shapes):
-    machine, samples = Machine(pages), []
+def test_no_page_or_state_leaks_or_is_shared_wrongly(arrivals, pages, shapes, states):
+    machine, samples = Machine(pages, states), []
     for earlier, length, rest, max_tokens, count, batches in arrivals:
         start = samples[earlier % len(samples)].ids[:length] if samples else [5] * length
         samples += machine.add((start + rest)[: COLUMNS * PAGE_TOKENS - max_tokens], max_tokens, count)
@@ -124,7 +132,7 @@ def test_no_page_leaks_or_is_shared_wrongly(arrivals, pages, shapes):
                 machine.step(*shapes, steps=steps)
     machine.run(*shapes)
     assert [sample.ids for sample in samples] == list(map(alone, samples))
-    assert machine.scheduler.pool.free == pages
+    assert machine.scheduler.pool.free == pages and not machine.scheduler.states.slots
 
 
 @pytest.fixture
@@ -179,3 +187,15 @@ def test_when_pages_run_out_the_last_gives_way(endless):
         ended += machine.step(PREFILL, DECODE)
     assert ended == samples and machine.scheduler.preemptions >= 2
     assert [len(sample.completion) for sample in samples] == [150] * 3
+
+
+@pytest.mark.parametrize("shapes", [(PREFILL, DECODE), (TURN,)], ids=["groups", "turns"])
+def test_a_state_is_shared_from_a_prompt_and_kept_between_turns(endless, shapes):
+    machine = Machine(100, states=24)
+    samples = machine.add(range(100, 140), 10, samples=8)
+    machine.run(*shapes)
+    assert machine.computed == 39 + 8 * 10
+    for sample in samples:
+        machine.add([*sample.ids, 7, 7, 7], 10)
+    machine.run(*shapes)
+    assert machine.computed == 39 + 8 * (10 + 3 + 10)

@@ -9,7 +9,7 @@ from jaxrl_llm.models.hf.families import FAMILIES, MULTIMODAL, Family, HfConfig,
 from jaxrl_llm.models.ops import ACTIVATIONS
 from jaxrl_llm.models.rope import Rope
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _ROPE_TYPES = ["default", "linear", "llama3", "yarn"]
 # Fields that change what a model computes, and the one value of each that the decoder implements.
 _IMPLEMENTED: dict[str, Any] = {
@@ -32,14 +32,15 @@ def read_architecture(config: HfConfig) -> ModelConfig:
     if family is None:
         raise _unsupported("model_type", config.get("model_type"), [*FAMILIES, *MULTIMODAL])
     config = {**family.defaults, **config}
-    _check_implemented(config)
+    _check_implemented(config, family)
     field = "hidden_activation" if "hidden_activation" in family.defaults else "hidden_act"
     if (activation := config.get(field) or "silu") not in list(ACTIVATIONS):
         raise _unsupported(field, activation, list(ACTIVATIONS))
     heads, layers = size(config, "num_attention_heads"), size(config, "num_hidden_layers")
     if heads % size(config, "num_key_value_heads", heads):
         raise UserError("config.json: num_attention_heads should be a multiple of num_key_value_heads.")
-    sliding = _sliding_layers(config, family, layers)
+    types = _layer_types(config, family, layers)
+    sliding = tuple(n for n, kind in enumerate(types) if kind == _SLIDING)
     common: dict[str, Any] = {
         **{name: size(config, name) for name in ("vocab_size", "hidden_size", "intermediate_size")},
         "num_layers": layers,
@@ -50,13 +51,13 @@ def read_architecture(config: HfConfig) -> ModelConfig:
         "norm_epsilon": float(config.get("rms_norm_eps", 1e-6)),
         "activation": activation,
         "tied_head": bool(config.get("tie_word_embeddings")),
-        "rope": _rope(config, family, _FULL) if len(sliding) < layers else None,
+        "rope": _rope(config, family, _FULL) if _FULL in types else None,
         "sliding_rope": _rope(config, family, _SLIDING) if sliding else None,
         "sliding_layers": sliding,
         "window": size(config, "sliding_window") if sliding else 0,
         "scorer": _scorer(config, family),
     }
-    return ModelConfig(**common | family.features(config))
+    return ModelConfig(**common | family.features({**config, "layer_types": types} if family.recurs else config))
 
 
 def text_config(config: HfConfig) -> dict[str, Any]:
@@ -116,18 +117,24 @@ def _classes(family: Family) -> dict[str, str]:
     }
 
 
-def _sliding_layers(config: HfConfig, family: Family, layers: int) -> tuple[int, ...]:
-    types, supported = config.get("layer_types"), [_FULL, _SLIDING] if family.slides else [_FULL]
+def _layer_types(config: HfConfig, family: Family, layers: int) -> list[str]:
+    types, supported = (
+        config.get("layer_types"),
+        [_FULL] + [_SLIDING] * bool(family.slides) + [_LINEAR] * bool(family.recurs),
+    )
     if config.get("use_sliding_window") and not family.slides:
         raise _unsupported("use_sliding_window", True, [False])
     if types is None:
-        has_window = config.get("sliding_window") is not None
-        return tuple(n for n in range(layers) if has_window and family.slides and family.slides(config, n))
+        slides = family.slides if config.get("sliding_window") is not None else None
+        is_other, other = (family.recurs, _LINEAR) if family.recurs else (slides, _SLIDING)
+        return [other if is_other and is_other(config, n) else _FULL for n in range(layers)]
     if not isinstance(types, list) or len(types) != layers:
         raise UserError(f"config.json: layer_types should be a list of {layers}, one for each layer.")
     for kind in (kind for kind in types if kind not in supported):
         raise _unsupported("layer_types", kind, supported)
-    return tuple(n for n, kind in enumerate(types) if kind == _SLIDING)
+    if set(types) == {_LINEAR}:
+        raise UserError(f"config.json: layer_types should have at least one {_FULL}.")
+    return types
 
 
 def _rope(config: HfConfig, family: Family, layer_type: str) -> Rope:
@@ -146,7 +153,7 @@ def _rope(config: HfConfig, family: Family, layer_type: str) -> Rope:
         else:
             given = (given.get(_FULL) or {}) | (scaling or {})
         rope = {name: value for name, value in given.items() if value is not None}
-        _check_implemented(rope)
+        _check_implemented(rope, family)
         found = _scaled_rope(config, float(rope.get("rope_theta") or theta or 10000.0), rope)
         if found.factor <= 0 or found.theta <= 0:
             raise ValueError("its factor and its rope_theta should be above 0")
@@ -181,9 +188,10 @@ def _scaled_rope(config: HfConfig, theta: float, rope: HfConfig) -> Rope:
     raise _unsupported("rope_scaling's rope_type", kind, _ROPE_TYPES)
 
 
-def _check_implemented(fields: HfConfig) -> None:
+def _check_implemented(fields: HfConfig, family: Family) -> None:
+    """A family implements the fields that it has a default for."""
     for field, implemented in _IMPLEMENTED.items():
-        if fields.get(field) not in (None, implemented):
+        if field not in family.defaults and fields.get(field) not in (None, implemented):
             raise _unsupported(field, fields[field], [implemented])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.models.architecture import Experts
+from jaxrl_llm.models.architecture import Delta, Experts
 
 HfConfig = Mapping[str, Any]
 
@@ -19,6 +19,8 @@ class Family:
     sliding_theta: Callable[[HfConfig], float] | None = None  # if sliding layers have a RoPE of their own
     hf_scorer_name: str = ""  # where its reward models' classes begin otherwise
     hf_alias: str = ""  # how a config may name its classes too
+    recurs: Callable[[HfConfig, int], bool] | None = None  # whether a layer is a delta net, unless `layer_types` says
+    exports_whole: bool = False  # a multimodal checkpoint's export keeps its other tensors, and its config
 
 
 def size(config: HfConfig, field: str, default: int | None = None) -> int:
@@ -49,6 +51,28 @@ def _qwen3_moe(config: HfConfig) -> dict[str, Any]:
     }
 
 
+def _qwen3_5(config: HfConfig) -> dict[str, Any]:
+    layers = tuple(n for n, kind in enumerate(config["layer_types"]) if kind == "linear_attention")
+    fields = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
+    delta = Delta(layers, *(size(config, f"linear_{field}") for field in fields))
+    if delta.value_heads % delta.key_heads:
+        raise UserError("config.json: linear_num_value_heads should be a multiple of linear_num_key_heads.")
+    for field in ("hidden_act", "output_gate_type"):  # of the convolution, and of the delta net's norm
+        if config.get(field) not in (None, "silu", "swish"):
+            raise UserError(f"config.json: {field} {config[field]!r} is not supported. Supported: silu.")
+    field = "partial_rotary_factor"
+    share = (config.get("rope_scaling") or config.get("rope_parameters") or {}).get(field) or config[field] or 1.0
+    if not (isinstance(share, int | float) and 0 < share <= 1 and int(share * size(config, "head_dim")) % 2 == 0):
+        raise UserError(f"config.json: {field} {share!r} should leave an even part of a head.")
+    own = {"qk_norm": "head", "norm_offset": 1.0, "output_gate": True, "rotary_share": float(share)}
+    return _biases(config) | own | {"delta": delta if layers else None}
+
+
+def _qwen3_5_moe(config: HfConfig) -> dict[str, Any]:
+    shared = {"shared_expert_size": size(config, "shared_expert_intermediate_size")}
+    return _qwen3_moe({**config, "norm_topk_prob": True}) | _qwen3_5(config) | shared
+
+
 def _gemma3(config: HfConfig) -> dict[str, Any]:
     return _biases(config) | {
         "qk_norm": "head",
@@ -71,6 +95,16 @@ def _olmo3_theta(config: HfConfig) -> float:
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 _OLMO = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "pad_token_id": 1}
+_QWEN3_5 = Family(
+    "Qwen3_5",
+    {"max_position_embeddings": 32768, "num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25}
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    _qwen3_5,
+    hf_scorer_name="Qwen3_5Text",
+    recurs=lambda config, layer: (layer + 1) % size(config, "full_attention_interval", 4) > 0,
+    exports_whole=True,
+)
 _MISTRAL = Family(
     "Mistral",
     {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
@@ -94,6 +128,15 @@ FAMILIES = {
         _QWEN | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
         _qwen3_moe,
         lambda config, layer: bool(config.get("use_sliding_window")),
+    ),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": dataclasses.replace(
+        _QWEN3_5,
+        hf_name="Qwen3_5Moe",
+        hf_scorer_name="",
+        defaults={**_QWEN3_5.defaults, "num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8}
+        | dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 512),
+        features=_qwen3_5_moe,
     ),
     "mistral": _MISTRAL,
     # transformers takes a Mistral config with layer_types for this, and keeps its `architectures`.
@@ -130,4 +173,6 @@ FAMILIES = {
         sliding_theta=_olmo3_theta,
     ),
 }
-MULTIMODAL = {"gemma3": "gemma3_text"}  # of which only the language model is read
+MULTIMODAL = {
+    name: f"{name}_text" for name in ("gemma3", "qwen3_5", "qwen3_5_moe")
+}  # of which only the language model is read

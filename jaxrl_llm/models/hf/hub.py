@@ -18,12 +18,13 @@ from jaxrl_llm import storage
 from jaxrl_llm.errors import StorageError, UserError, brief
 
 # By name, since a web server doesn't list its files, and a mirror of the hub may not.
+PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _CONFIGS = ["config.json", "adapter_config.json"]
 _KNOWN_FILES = [
     *(*_CONFIGS, "generation_config.json", "model.safetensors.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"),
-    *("preprocessor_config.json", "processor_config.json"),  # vLLM opens a multimodal model by these
+    *PROCESSORS,  # vLLM opens a multimodal model by these
 ]
 _LOCK_SECONDS = 4 * 3600  # another process of this machine is copying the same model
 _DOWNLOADS = 8  # at once

@@ -19,7 +19,7 @@ def hf_names(name: str, arch: ModelConfig) -> np.ndarray:
     """The tensors that one of our weights holds, in an array with those axes."""
     if not stacked_axes(name):
         return np.array(name if name.startswith(("lm_head.", "score.")) else f"model.{name}", object)
-    layers = [f"model.layers.{layer}.{name.removeprefix('layers.')}" for layer in range(arch.num_layers)]
+    layers = [f"model.layers.{layer}.{name.removeprefix('layers.')}" for layer in arch.holders(name.split(".")[1])]
     if not (arch.experts and _EXPERTS in name):
         return np.array(layers, object)
     return np.array(
@@ -33,7 +33,16 @@ def unstacked(name: str, arch: ModelConfig, values: np.ndarray) -> Iterator[tupl
 
 
 def as_text_only(name: str) -> str | None:
-    """What a multimodal model's tensor would be called in its language model alone. None if it is not part of that."""
-    if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name):
+    """What a tensor would be called in the language model alone. None for a vision tower's or a prediction head's."""
+    if re.match(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.", name):
         return None
     return re.sub(r"^model\.language_model\.", "model.", name.removeprefix("language_model."))
+
+
+def as_multimodal(name: str) -> str:
+    return re.sub(r"^model\.", "model.language_model.", name)
+
+
+def is_float32(name: str) -> bool:
+    """Whether a weight or tensor is one of the few that bfloat16 checkpoints may keep wider."""
+    return name.endswith(("linear_attn.A_log", "linear_attn.dt_bias", "linear_attn.norm.weight"))

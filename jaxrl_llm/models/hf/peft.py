@@ -16,7 +16,7 @@ from jaxrl_llm.choices import PROJECTIONS
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.architecture import ModelConfig, Scorer
 from jaxrl_llm.models.hf import hub
-from jaxrl_llm.models.hf.names import as_text_only
+from jaxrl_llm.models.hf.names import as_multimodal, as_text_only
 from jaxrl_llm.models.lora import Lora
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -130,7 +130,7 @@ def write_adapter(folder: Path, base: Base, lora: Lora, arch: ModelConfig, tenso
     if is_tied := arch.tied_head and EMBEDDING in tensors and not (scorer and scorer.labels):
         tensors = {**tensors, HEAD: tensors[EMBEDDING]}
     if multimodal := base.is_multimodal:
-        tensors = {name.replace("model.", "model.language_model.", 1): x for name, x in tensors.items()}
+        tensors = {as_multimodal(name): x for name, x in tensors.items()}
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": _TASKS.get(scorer.kind if scorer else "", "CAUSAL_LM"),

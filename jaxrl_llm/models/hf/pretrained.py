@@ -29,8 +29,12 @@ class Pretrained:
     config: dict[str, Any]  # of its language model
     stored: ModelConfig  # of the weight files, without the adapter
     adapter: peft.Adapter | None = None
-    is_multimodal: bool = False
+    whole_config: dict[str, Any] | None = None  # of a multimodal model
     is_named_by_adapter: bool = False
+
+    @property
+    def is_multimodal(self) -> bool:
+        return self.whole_config is not None
 
     @property
     def pinned_names(self) -> dict[str, str]:
@@ -122,8 +126,8 @@ def open_pretrained(name: str, key: str = "model.name", adapter: str = "") -> Pr
         with hub.blaming(name):
             arch = read_architecture(config)
         added = peft.read_adapter(adapter, hub.locate(adapter), arch.tied_head) if adapter else None
-        is_multimodal = config["model_type"] in MULTIMODAL
-        return Pretrained(name, key, folder, text_config(config), arch, added, is_multimodal, is_adapter)
+        whole = config if config["model_type"] in MULTIMODAL else None
+        return Pretrained(name, key, folder, text_config(config), arch, added, whole, is_adapter)
 
 
 def _read_config(name: str, folder: Path) -> dict[str, Any]:

@@ -144,7 +144,7 @@ class Session:
         if query.most_calls == 0:
             return reply, shown
         raw = mark + _cut(harness.dialogue.encode.tokenizer.decode(ids), query.stop)
-        calls = [call for call in found if isinstance(call, Call)] if (found := self._parser(raw)) else []
+        calls = [call for call in found if isinstance(call, Call)] if (found := self._parser(raw, query.tools)) else []
         self.errors += len(found) - len(calls)
         if not calls or len(calls) < len(found):  # a malformed call stays text, for the agent to answer as it likes
             return reply, shown

@@ -4,12 +4,16 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 from ml_collections import FrozenConfigDict
 
 from jaxrl_llm.config.schema import USUAL_MICRO_TOKENS
 from jaxrl_llm.config.validation import has_agent
 from jaxrl_llm.models.gather import cut
+from jaxrl_llm.models.hf.names import stacked_axes
+from jaxrl_llm.models.kernels import delta_rule
 from jaxrl_llm.models.kernels.choice import best_paged
+from jaxrl_llm.models.mixers.delta_net import empty_states
 from jaxrl_llm.models.model import Model, ModelSpec
 from jaxrl_llm.models.paged_attention import cache_shape
 from jaxrl_llm.parallel.mesh import shards, without_context, without_fsdp
@@ -66,7 +70,7 @@ def estimate_passes(memory: StepMemory, sizes: Sizes) -> Estimate:
 
 
 def cache_bytes_per_token(spec: ModelSpec) -> int:
-    return 2 * spec.arch.num_layers * spec.arch.num_kv_heads * spec.arch.head_dim * spec.dtype.itemsize
+    return 2 * len(spec.arch.holders("self_attn")) * spec.arch.num_kv_heads * spec.arch.head_dim * spec.dtype.itemsize
 
 
 class _Pass:
@@ -86,9 +90,17 @@ class _Pass:
         # Each of a token's experts gets a copy of it, on every device of `expert`, since all might be that device's.
         experts, copies = shards(mesh, "experts"), arch.experts.active * shards(mesh, "experts") if arch.experts else 0
         self.wide, self.routed = self.wide * (copies or 1), self.hidden * copies
+        self.recurrent = self.recurrence = 0.0
+        self.wide += self.hidden * arch.shared_expert_size / arch.hidden_size / self.tensor
+        if delta := arch.delta:  # its projections, and in float32 what the rule works with and keeps of each chunk
+            share, values = tokens / self.context / self.tensor, delta.value_heads * delta.value_dim
+            self.recurrent = share * self.item * (delta.key_heads * delta.channels + values)
+            scores, states = 4 * delta_rule.CHUNK, delta.key_dim * delta.value_dim / delta_rule.CHUNK
+            each = scores + states + 3 * delta.key_dim + 4 * delta.value_dim
+            self.recurrence = share * 4 * (delta.value_heads * each + 2 * delta.key_heads * delta.channels)
         self.activations = 4 * self.hidden + 2 * self.queries + 2 * self.keys + 3 * self.wide + 3 * self.routed
         stacks = {name: leaf for name, leaf in spec.plain.abstract.items() if name.startswith("layers.")}
-        self.gathered = sum(leaf.size / (experts if leaf.ndim > 3 else 1) for leaf in stacks.values())
+        self.gathered = sum(leaf.size / (experts if stacked_axes(name) > 1 else 1) for name, leaf in stacks.items())
         self.gathered *= self.item / arch.num_layers / self.tensor
         # XLA may cast float32 weights all at once, before the loop over layers.
         wider = [model.params[name] for name in stacks if model.params[name].dtype.itemsize > self.item]
@@ -102,14 +114,20 @@ class _Pass:
         everything = normed * (2 * in_float32 + 1) + 2 * self.hidden + 2 * self.queries + 2 * self.keys + 6 * self.wide
         everything += 2 * self.routed + self.gathered * bool(arch.experts)
         each = {"full": self.hidden, "attention": self.hidden + self.queries, "matmuls": results, "none": everything}
-        return arch.num_layers * each[remat]
+        recurrent = {"matmuls": self.recurrent, "none": self.recurrent + self.recurrence}.get(remat, 0)
+        return arch.num_layers * each[remat] + len(arch.holders("linear_attn")) * recurrent
 
     def layer(self, backward: bool = False) -> float:
         """Its gathered weights, and each matmul's input and result. A backward pass has their gradients too."""
         lora = self.spec.lora  # its merged weights pass through float32, and so do dequantised ones
         merging = (1 + bool(lora.base_bits)) * self.gathered * 4 / self.item if lora else 0
         working = self.gathered + self.activations
-        return self.cast + merging + (1 + backward) * working + self._attention(backward)
+        return (
+            self.cast
+            + merging
+            + (1 + backward) * working
+            + max(self._attention(backward), (1 + backward) * (self.recurrent + self.recurrence))
+        )
 
     def head(self, backward: bool = False, truncates: bool = False) -> float:
         """Its gathered weight, a chunk's logits, and the hidden states before and after the scored ones are picked."""
@@ -141,9 +159,11 @@ def _sampler(config: FrozenConfigDict, model: Model) -> dict[str, float]:
     cache = cache_shape(kernel, max(x.pages for x in sizes), arch.num_kv_heads // tensor, arch.head_dim)
     logits = max(x.decode[0].slots for x in sizes) * arch.vocab_size * 4 * 2 / tensor  # and their exponentials
     layer = _Pass(Model(spec, model.params), max((x.prefill or x.decode[0]).slots for x in sizes))
+    state = jax.eval_shape(lambda: arch.delta and empty_states(arch.delta, max(x.states for x in sizes), spec.dtype))
+    states = len(arch.holders("linear_attn")) * sum(x.size * x.dtype.itemsize for x in state or ()) / tensor
     return {
         "sampler's weights": shard_bytes(weights),
-        "KV cache": arch.num_layers * math.prod(cache) * spec.dtype.itemsize,
+        "KV cache": len(arch.holders("self_attn")) * math.prod(cache) * spec.dtype.itemsize + states,
         "sampler's batch": logits + layer.activations + layer.gathered * (not rollout.gather_weights),
     }
 

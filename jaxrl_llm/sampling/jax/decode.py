@@ -10,8 +10,9 @@ from jaxtyping import Array, Bool, Int, Key, UInt32
 
 from jaxrl_llm.models import head
 from jaxrl_llm.models.decoder import Decoder, rotated
-from jaxrl_llm.models.kernels.paged import Cache
-from jaxrl_llm.models.layers import Hidden, Layer
+from jaxrl_llm.models.layers import Layer
+from jaxrl_llm.models.mixers import delta_net
+from jaxrl_llm.models.modules import Hidden
 from jaxrl_llm.models.paged_attention import Layout, paged_attention
 from jaxrl_llm.models.rope import Rotation
 from jaxrl_llm.parallel.arrays import Packed
@@ -19,6 +20,8 @@ from jaxrl_llm.sampling.jax.draw import Drawn, draw
 from jaxrl_llm.sampling.jax.scheduler import Batch
 from jaxrl_llm.sampling.jax.weights import Weights
 from jaxrl_llm.sampling.sampler import SamplingParams
+
+Cache = Any  # one layer's pages, or its `delta_net.States`
 
 
 class Fixed(NamedTuple):
@@ -69,8 +72,8 @@ class Stages:
     def _through(self, weights: Weights, caches: list[Cache], fixed: Fixed, state: State) -> tuple[Hidden, list[Cache]]:
         (x, rotations, layout), arch, updated = self._embed(weights.ends, fixed, state), weights.ends.arch, []
         by_rope = dict(zip(arch.ropes, rotations, strict=True))
-        for layer, cache, (window, rope) in zip(weights.layers, caches, arch.layer_kinds, strict=True):
-            x, new = self._layer(window, layer, by_rope[rope], layout, x, cache)
+        for layer, cache, (_, window, rope) in zip(weights.layers, caches, arch.layers, strict=True):
+            x, new = self._layer(window, layer, rope and by_rope[rope], layout, x, cache)
             updated.append(new)
         return x, updated
 
@@ -97,6 +100,8 @@ def _embed(decoder: Decoder, fixed: Fixed, state: State) -> tuple[Hidden, list[R
 def _layer(
     kernel: str, scale: float, window: int, layer: Layer, rotation: Rotation, layout: Layout, x: Hidden, cache: Cache
 ) -> tuple[Hidden, Cache]:
+    if layer.mixers == ("linear_attn",):
+        return layer(x, functools.partial(delta_net.cached, layout, cache))[:2]
     return layer(x, rotated(functools.partial(paged_attention, kernel, layout, cache), window, rotation, scale))[:2]
 
 

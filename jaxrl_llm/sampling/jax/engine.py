@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_llm.data.packing import power_of_two
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.kernels.paged import PAGE_TOKENS
 from jaxrl_llm.parallel.arrays import delete
@@ -36,7 +37,7 @@ class Engine:
         """`sizes` gets the length of the longest prompt."""
         self._programs, self._weights, self._version, self._sampling = programs, weights, version, sampling
         self._sizes_for, self._sizes, self._prompt = sizes, sizes(0), 0
-        self._schedulers = [Scheduler(self._sizes.pages) for _ in range(programs.shards)]
+        self._schedulers = [Scheduler(self._sizes.pages, self._sizes.states) for _ in range(programs.shards)]
         self._caches: list[jax.Array] = []
         self._homes: dict[tuple[int, ...], Scheduler] = {}  # of each episode, whose earlier turns are there
         self._ended: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
@@ -69,7 +70,7 @@ class Engine:
 
     def step(self) -> Iterator[tuple[int, list[Completion]]]:
         """Runs a batch, and yields the requests that it has made whole."""
-        self._caches = self._caches or self._programs.empty(self._sizes.pages)
+        self._caches = self._caches or self._programs.empty(self._sizes.pages, self._sizes.states)
         prefill, largest = self._sizes.prefill, self._sizes.decode[0]
         if prefill and self._plan(prefill, first=largest.slots):
             self._caches = self._programs.prefill(self._weights, self._copied(), self._batch(prefill))
@@ -108,14 +109,17 @@ class Engine:
         return jax.tree.map(lambda *x: np.stack(x), *(x.batch(shape, self._sizes.columns) for x in self._schedulers))
 
     def _copied(self) -> list[jax.Array]:
-        """The caches, with the pages copied that the planned batch needs."""
-        by_shard = [scheduler.pool.end_batch() for scheduler in self._schedulers]
-        if any(by_shard):
-            most = max(shape.segments for shape in (self._sizes.prefill, *self._sizes.decode) if shape)
-            copies = np.full((len(by_shard), most, 2), -1, np.int32)
-            for row, own in zip(copies, by_shard, strict=True):
-                row[: len(own)] = np.reshape(own, (-1, 2))
-            self._caches = self._programs.copy(self._caches, copies)
+        """The caches, with the pages and states copied that the planned batch needs."""
+        most = max(shape.segments for shape in (self._sizes.prefill, *self._sizes.decode) if shape)
+        pages, states = [x.pool.end_batch() for x in self._schedulers], [x.states.end_batch() for x in self._schedulers]
+        for mixer, by_shard in ("self_attn", pages), ("linear_attn", states):
+            if count := max(map(len, by_shard)):  # a state is large, so their copies are padded less
+                copies = np.full(
+                    (len(by_shard), most if by_shard is pages else power_of_two(count, 4), 2), -1, np.int32
+                )
+                for row, own in zip(copies, by_shard, strict=True):
+                    row[: len(own)] = np.reshape(own, (-1, 2))
+                self._caches = self._programs.copy(self._caches, mixer, copies)
         return self._caches
 
     def _finish(self, sample: Sample) -> Iterator[tuple[int, list[Completion]]]:

@@ -111,9 +111,10 @@ class PagePool:
         """Gives back what was reserved and not used."""
         self._let_go(chain, pages_for(chain.computed))
 
-    def release(self, chain: Chain) -> None:
-        self._let_go(chain, 0)
-        chain.computed = 0
+    def release(self, chain: Chain, kept: int = 0) -> None:
+        """All but its first `kept` tokens."""
+        self._let_go(chain, pages_for(kept))
+        chain.computed = kept
 
     def _needs_copy(self, chain: Chain) -> bool:
         """Whether its last page goes on with other tokens, and another chain holds it."""

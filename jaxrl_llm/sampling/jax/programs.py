@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from jaxrl_llm.models.kernels.paged import Cache
+from jaxrl_llm.models.mixers.delta_net import empty_states
 from jaxrl_llm.models.model import ModelSpec, Params
 from jaxrl_llm.models.paged_attention import CACHE_AXES, cache_shape, copy_pages
 from jaxrl_llm.parallel.arrays import Packed, to_devices, to_host
 from jaxrl_llm.parallel.compilation import compiler_options
 from jaxrl_llm.parallel.mesh import data_shards, sharding
-from jaxrl_llm.sampling.jax.decode import Stages
+from jaxrl_llm.sampling.jax.decode import Cache, Stages
 from jaxrl_llm.sampling.jax.scheduler import Batch
 from jaxrl_llm.sampling.jax.weights import Weights, ends, layer
 from jaxrl_llm.sampling.sampler import SamplingParams
@@ -28,10 +28,13 @@ class Programs:
 
     def __init__(self, spec: ModelSpec, kernel: str, gather_weights: bool) -> None:
         self.spec, self.shards, self.kernel = spec, data_shards(spec.mesh), kernel
-        self._ends, self._layer = (jax.jit(functools.partial(x, spec, gather_weights)) for x in (ends, layer))
+        self._ends = jax.jit(functools.partial(ends, spec, gather_weights))
+        self._layer = jax.jit(functools.partial(layer, spec, gather_weights), static_argnums=0)
         pages, platform = sharding(spec.mesh, *CACHE_AXES), spec.mesh.devices.flat[0].platform
         jit = functools.partial(jax.jit, compiler_options=compiler_options(platform))
-        self._zeros = jax.jit(functools.partial(jnp.zeros, dtype=spec.dtype), static_argnums=0, out_shardings=pages)
+        self._zeros = jax.jit(
+            functools.partial(empty_cache, spec, kernel), static_argnums=(0, 1, 2), out_shardings=pages
+        )
         self._copy = jit(functools.partial(copy_pages), donate_argnums=0, out_shardings=pages)
         self._prefill: Any
         self._decode: Any
@@ -48,15 +51,20 @@ class Programs:
     def prepare(self, params: Params) -> Weights:
         with jax.set_mesh(self.spec.mesh):
             # Waits for each. Several CPU devices deadlock when some thirty programs queue behind one with a collective.
-            layers = [jax.block_until_ready(self._layer(params, n)) for n in range(self.spec.arch.num_layers)]
+            mixers = [x.mixer for x in self.spec.arch.layers]
+            layers = [
+                jax.block_until_ready(self._layer(x, params, n, mixers[:n].count(x))) for n, x in enumerate(mixers)
+            ]
             return Weights(self._ends(params), layers)
 
-    def empty(self, pages: int) -> list[Cache]:
-        shape = cache_shape(self.kernel, self.shards * pages, self.spec.arch.num_kv_heads, self.spec.arch.head_dim)
-        return [self._zeros(shape) for _ in range(self.spec.arch.num_layers)]
+    def empty(self, pages: int, states: int) -> list[Cache]:
+        return [self._zeros(x.mixer, self.shards * pages, self.shards * states) for x in self.spec.arch.layers]
 
-    def copy(self, caches: list[Cache], copies: Int[np.ndarray, "shard copy 2"]) -> list[Cache]:
-        return self._call(self._copy, caches, uploaded=copies)
+    def copy(self, caches: list[Cache], mixer: str, copies: Int[np.ndarray, "shard copy 2"]) -> list[Cache]:
+        """Pages or states, in the layers that have that mixer."""
+        numbers = self.spec.arch.holders(mixer)
+        copied = dict(zip(numbers, self._call(self._copy, [caches[n] for n in numbers], uploaded=copies), strict=True))
+        return [copied.get(n, cache) for n, cache in enumerate(caches)]
 
     def prefill(self, weights: Weights, caches: list[Cache], batch: Batch) -> list[Cache]:
         jax.block_until_ready(caches[0])  # so that the host plans one batch ahead, and no more
@@ -72,6 +80,12 @@ class Programs:
     def _call(self, program: Any, *arguments: Any, uploaded: Any) -> Any:
         with jax.set_mesh(self.spec.mesh):
             return program(*arguments, to_devices(uploaded, sharding(self.spec.mesh, "batch")))
+
+
+def empty_cache(spec: ModelSpec, kernel: str, mixer: str, pages: int, states: int) -> Cache:
+    if spec.arch.delta and mixer == "linear_attn":
+        return empty_states(spec.arch.delta, states, spec.dtype)
+    return jnp.zeros(cache_shape(kernel, pages, spec.arch.num_kv_heads, spec.arch.head_dim), spec.dtype)
 
 
 def _while_loop(goes_on: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T:

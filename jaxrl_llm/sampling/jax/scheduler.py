@@ -14,6 +14,7 @@ from jaxtyping import ArrayLike, Int, UInt32
 from jaxrl_llm.models.kernels.paged import PAGE_TOKENS, Segments
 from jaxrl_llm.models.paged_attention import Layout
 from jaxrl_llm.sampling.jax.pages import Chain, PagePool, pages_for
+from jaxrl_llm.sampling.jax.states import Prefix, StatePool, prefix
 from jaxrl_llm.sampling.sampler import DrawKey
 
 _Segment = tuple[Sequence[int], int, int, int]  # as in `Segments`
@@ -62,8 +63,9 @@ class _Entry(NamedTuple):
 class Scheduler:
     """It goes by tokens alone and never by time, so every host makes the same choices."""
 
-    def __init__(self, pages: int) -> None:
-        self.pool = PagePool(pages)
+    def __init__(self, pages: int, states: int = 0) -> None:
+        """`states` are the slots of a model's recurrent layers, if it has any."""
+        self.pool, self.states, self._state_slots = PagePool(pages), StatePool(states), states
         self.queue: list[Sample] = []
         self.preemptions = 0
         self._entries: list[_Entry] = []
@@ -72,11 +74,18 @@ class Scheduler:
         """Chooses the next batch, and returns its tokens. If the `first` sequences add none, neither do the others."""
         pool, slots, segments = self.pool, shape.slots, shape.segments
         self._entries = []
+        coming: set[Prefix] = set()  # prompts whose state an earlier sequence is about to have
         for number, sample in enumerate(self.queue):
             if not (slots and segments) or (number == first > 0 and not self._entries):
                 break
             is_new = not sample.pages
-            pool.reuse(sample)
+            if not self._state_slots:
+                pool.reuse(sample)
+            elif is_new := sample not in self.states.slots:
+                if not self.states.has_room or (coming and prefix(sample, sample.prompt_tokens - 1) in coming):
+                    continue
+                pool.reuse(sample)
+                pool.release(sample, kept=self.states.longest(sample, sample.computed))
             unseen = len(sample.ids) - sample.computed
             steps = min(shape.steps, sample.max_tokens - len(sample.completion))
             headroom = min(_HEADROOM, pages_for(sample.max_tokens)) * (number + 1)
@@ -84,6 +93,8 @@ class Scheduler:
                 pool.release(sample)
                 break
             count = min(unseen - (not steps), slots, segments * shape.width)
+            if self._state_slots:
+                count = min(count, self._up_to_snapshot(sample, coming) or count)
             if not (count and pool.is_ready(sample)):
                 continue
             budget = steps * (count == unseen)
@@ -108,9 +119,12 @@ class Scheduler:
             keys[last], drawn[last], budgets[last] = sample.key, len(sample.completion), budget
             table[row, : len(sample.pages)] = sample.pages
             own += ((slots[n : n + shape.width], row, skipped.get(row, 0), 0) for n in range(0, count, shape.width))
+        states = np.zeros(shape.segments, np.int32) if self._state_slots else None
+        if states is not None:
+            states[: len(self._entries)] = [self.states.slots[entry.sample] for entry in self._entries]
         segments = [_segments(own, shape.segments, shape.width)]
         segments += [_segments(shared, shape.slots // 2, shape.shared_width)] if shape.shared_width else []
-        return Batch(tokens, Layout(positions, rows, table, tuple(segments)), keys, drawn, budgets)
+        return Batch(tokens, Layout(positions, rows, table, tuple(segments), states), keys, drawn, budgets)
 
     def commit(
         self, tokens: Int[np.ndarray, "slot step"], counts: Int[np.ndarray, " slot"]
@@ -128,28 +142,42 @@ class Scheduler:
             self.pool.advance(sample, len(new) - 1)
             self.pool.trim(sample)
             if has_ended := sample.has_stopped or len(sample.completion) == sample.max_tokens:
-                self.pool.release(sample)
+                self._release(sample, keep=len(new) == counts[slot])  # else its state went on past a stop string
                 ended.add(sample)
             yield sample, slot, len(new), has_ended
         self.queue = [sample for sample in self.queue if sample not in ended]
 
     def drop(self, request: int) -> None:
         for sample in [sample for sample in self.queue if sample.request == request]:
-            self.pool.release(sample)
+            self._release(sample)
             self.queue.remove(sample)
 
     def restart(self, pages: int) -> None:
         """With another cache, which is empty."""
         for sample in self.queue:
-            self.pool.release(sample)
-        self.pool = PagePool(pages)
+            self._release(sample)
+        self.pool, self.states = PagePool(pages), StatePool(self._state_slots)
+
+    def _up_to_snapshot(self, sample: Sample, coming: set[Prefix]) -> int:
+        """Gives it a state. That is saved before the prompt's last token, so this returns the tokens until there."""
+        if sample not in self.states.slots:
+            self.states.begin(sample)
+        if (left := sample.prompt_tokens - 1 - sample.computed) > 0:
+            coming.add(prefix(sample, sample.prompt_tokens - 1))
+        elif not left and sample.computed:
+            self.states.save(sample)
+        return max(left, 0)
+
+    def _release(self, sample: Sample, keep: bool = False) -> None:
+        self.states.release(sample, keep)
+        self.pool.release(sample)
 
     def _make_room(self, number: int, tokens: int) -> bool:
         sample, later = self.queue[number], reversed(range(number + 1, len(self.queue)))
         while self.pool.needed(sample, tokens) > self.pool.free:
             if not (last := next((self.queue[n] for n in later if self.queue[n].pages), None)):
                 return False
-            self.pool.release(last)
+            self._release(last)
             self.preemptions += 1
         return True
 

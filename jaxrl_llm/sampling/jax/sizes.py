@@ -22,6 +22,7 @@ class _Device(NamedTuple):
 
 _CPU, _ACCELERATOR = _Device(4, 64, 128, 16, 48, 48, 12), _Device(16, 512, 2048, 32, 64, 32, 32)
 _TPU_TABLE = 2**17  # pages of all segments, which its kernel keeps in half of the 1 MiB of scalar memory
+_TOKENS_FOR_A_STATE = 256  # of `cache_tokens`, so that one key bounds both caches
 _GROUP = 8  # queries that read a prompt together
 
 
@@ -32,6 +33,7 @@ class Sizes(NamedTuple):
     columns: int  # the pages of one sequence, at most
     prefill: Shape | None
     decode: tuple[Shape, ...]  # the largest first
+    states: int  # slots, if the model has recurrent layers
 
 
 def choose_sizes(
@@ -44,7 +46,9 @@ def choose_sizes(
         room = foreseen - new if foreseen >= max(prompt, 1) + new else room
     needed, columns = requests * (pages_for(room) + samples * (pages_for(new) + 1)), pages_for(room + new)
     pages = max(min(pages_for(cache_tokens), needed), pages_for(min(_rounded(max(prompt, 64)), room) + new))
-    return Sizes(pages, columns, *_shapes(spec, sampling, requests * samples, columns))
+    wanted = requests * samples * (3 if sampling.is_turn else 2)  # each one's own, and snapshots
+    states = min(wanted, max(4, cache_tokens // _TOKENS_FOR_A_STATE)) if spec.arch.delta else 0
+    return Sizes(pages, columns, *_shapes(spec, sampling, requests * samples, columns), states)
 
 
 def _shapes(

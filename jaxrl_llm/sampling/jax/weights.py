@@ -1,5 +1,6 @@
 """From the trainer's weights to those for decoding: merged, cast, gathered and fused once, and not for every token."""
 
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,10 +25,14 @@ def ends(spec: ModelSpec, gather: bool, params: Params) -> Decoder:
     return decoder
 
 
-def layer(spec: ModelSpec, gather: bool, params: Params, number: int) -> Layer:
-    stacks = {name: x for name, x in params.items() if name.startswith("layers.")}
-    one = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, number, 1), stacks)
-    own = jax.tree.map(lambda x: x[0], _ready(spec, gather, params | one).layers)
+def layer(spec: ModelSpec, gather: bool, mixer: str, params: Params, number: int, place: int) -> Layer:
+    """As for `Layer.one`."""
+
+    def take(name: str) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(params[name], place if name.split(".")[1] == mixer else number, 1)
+
+    one = {name: take(name) for name in params if name.startswith("layers.")}  # first, so that only it is merged
+    own = _ready(spec, gather, params | one).layers.one(mixer, 0, 0, operator.getitem)
     own.fuse(shards(spec.mesh, "heads"), None if gather else "embed")
     return own
 

@@ -1,0 +1,1 @@
+"""The parts of a layer through which tokens see each other."""

@@ -1,0 +1,161 @@
+"""The gated delta net (arXiv:2412.06464): a short convolution, and then a recurrence whose state has a fixed size.
+
+How tokens follow each other is up to the caller's `recur`: `packed` in training, and `cached` in sampling.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxrl_llm.models.architecture import Delta, ModelConfig
+from jaxrl_llm.models.kernels import delta_rule
+from jaxrl_llm.models.lookup import take_rows
+from jaxrl_llm.models.lora import Lora
+from jaxrl_llm.models.modules import Heads, Hidden, Linear, Projecting, RMSNorm, placeholder
+from jaxrl_llm.models.paged_attention import CACHE_AXES, Layout
+from jaxrl_llm.parallel.mesh import constrain, platform, spec
+
+
+class Inputs(NamedTuple):
+    channels: Float[Array, "*token key_heads channel"]  # a head's query, key and values, before the convolution
+    log_decay: Float[Array, "*token value_heads"]
+    beta: Float[Array, "*token value_heads"]
+
+
+class States(NamedTuple):
+    """One layer's cache, with a slot for each sequence."""
+
+    matrices: Float[Array, "slot key value_heads value"]
+    tails: Float[Array, "slot tap key_heads channel"]  # the last tokens' channels, the latest first
+
+
+Taps = Float[Array, "tap key_heads channel"]  # of the convolution, from a token's own back
+Recur = Callable[[Delta, Taps, Inputs], tuple[Heads, Any]]
+
+
+class _Convolution(nnx.Module):
+    def __init__(self, *shape: int) -> None:
+        self.weight = placeholder(shape)
+
+
+class GatedDeltaNet(Projecting):
+    INPUTS = "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"
+
+    def __init__(self, arch: ModelConfig, layers: int, lora: Lora | None) -> None:
+        assert arch.delta
+        self.sizes, hidden, heads = arch.delta, arch.hidden_size, arch.delta.value_heads
+        channels, values = arch.delta.key_heads * arch.delta.channels, heads * arch.delta.value_dim
+        for name, size in zip(self.INPUTS, (channels, values, heads, heads), strict=True):
+            setattr(self, name, Linear((layers, size, hidden), "heads", "embed", name=name, lora=lora))
+        self.conv1d = _Convolution(layers, channels, 1, arch.delta.taps)
+        self.A_log, self.dt_bias = placeholder((layers, heads)), placeholder((layers, heads))
+        self.norm = RMSNorm(arch.norm_epsilon, 0.0, layers, arch.delta.value_dim)
+        self.out_proj = Linear((layers, hidden, values), "embed", "heads", name="out_proj", lora=lora)
+
+    def __call__(self, x: Hidden, recur: Recur) -> tuple[Hidden, Any]:
+        def wide(value: Array) -> Array:
+            """Through the compute type, which is all that a sampler and an export have of a weight."""
+            limits = jnp.finfo(x.dtype)
+            return jax.lax.reduce_precision(value.astype(jnp.float32), limits.nexp, limits.nmant)
+
+        channels, gate, a, b = self.projections(x)
+        log_decay = -jnp.exp(wide(self.A_log[...])) * jax.nn.softplus(wide(a) + wide(self.dt_bias[...]))
+        taps = self._by_head(wide(self.conv1d.weight[...])[:, 0, ::-1].T)
+        inputs = Inputs(self._by_head(channels), log_decay, jax.nn.sigmoid(wide(b)))
+        out, kept = recur(self.sizes, taps, jax.tree.map(lambda y: constrain(y, "batch", "tokens", "heads"), inputs))
+        gated = self.norm(out).reshape(gate.shape) * jax.nn.silu(wide(gate))
+        return self.out_proj(gated.astype(x.dtype)), kept
+
+    def _by_head(self, x: Array) -> Array:
+        """Hugging Face has all the queries, then the keys, then the values."""
+        keys = self.sizes.key_heads * self.sizes.key_dim
+        parts = jnp.split(x, [keys, 2 * keys], axis=-1)
+        return jnp.concatenate([y.reshape(*x.shape[:-1], self.sizes.key_heads, -1) for y in parts], axis=-1)
+
+
+def packed(positions: Int[Array, "row token"], span_end: Int[Array, "row token"]) -> Recur:
+    """Over forests, as for `packed_attention`. The convolution and the state follow a token's ancestors."""
+
+    def of_row(sizes: Delta, taps: Taps, inputs: Inputs, parent: Array, span_end: Array) -> Array:
+        earlier, mixed = inputs.channels, inputs.channels * taps[0]
+        for tap in taps[1:]:
+            rows = take_rows(earlier.reshape(len(parent), -1), jnp.maximum(parent, 0), earlier.dtype)
+            earlier = jnp.where(parent[:, None] < 0, 0, rows).reshape(earlier.shape)
+            mixed += earlier * tap
+        return delta_rule.chunked(*_split(sizes, mixed, earlier.dtype), *inputs[1:], parent, span_end)
+
+    def recur(sizes: Delta, taps: Taps, inputs: Inputs) -> tuple[Heads, None]:
+        def local(taps: Taps, *rows: Any) -> Array:
+            each = (jax.tree.map(lambda x, n=n: x[n], rows) for n in range(len(rows[1])))
+            return jnp.stack([of_row(sizes, taps, *row) for row in each])
+
+        if (mesh := jax.sharding.get_abstract_mesh()).empty:
+            return local(taps, inputs, parent, span_end), None
+        # A row is whole on a device. Those that split its tokens share out its heads instead, if there are enough.
+        axis = "heads" if sizes.key_heads % (mesh.shape["tensor"] * mesh.shape["context"]) else "all_heads"
+        heads, whole = spec("batch", None, axis), spec("batch")
+        sharded = jax.shard_map(
+            local, in_specs=(spec(None, axis), heads, whole, whole), out_specs=heads, check_vma=False
+        )
+        return constrain(sharded(taps, inputs, parent, span_end), "batch", "tokens", "heads"), None
+
+    parent = jax.vmap(delta_rule.parents)(positions)
+    return recur
+
+
+def empty_states(sizes: Delta, slots: int, dtype: jnp.dtype) -> States:
+    matrices = jnp.zeros((slots, sizes.key_dim, sizes.value_heads, sizes.value_dim), jnp.float32)
+    return States(matrices, jnp.zeros((slots, sizes.taps - 1, sizes.key_heads, sizes.channels), dtype))
+
+
+def cached(layout: Layout, states: States, sizes: Delta, taps: Taps, inputs: Inputs) -> tuple[Heads, States]:
+    """A token at a time, so that no result depends on how a sequence was cut into batches."""
+    slots, heads = spec(*CACHE_AXES), spec("batch", None, "heads")
+    specs = slots, spec(None, "heads"), spec("batch"), heads
+    local = functools.partial(_cached_on_a_device, sizes)
+    return jax.shard_map(local, in_specs=specs, out_specs=(heads, slots), check_vma=False)(states, taps, layout, inputs)
+
+
+def _cached_on_a_device(sizes: Delta, states: States, taps: Taps, *shard: Any) -> tuple[Array, States]:
+    layout, inputs = jax.tree.map(lambda x: x[0], shard)
+    index, is_drawing = jnp.arange(count := len(layout.rows)), len(layout.table) == len(layout.rows)
+    each = min(count, 1 if platform() == "cpu" else 128 if is_drawing else 8)  # sequences at a time
+    # A sequence's tokens are side by side. Every sequence's first goes before any one's second.
+    turns = index - jax.lax.cummax(jnp.where(jnp.diff(layout.rows, prepend=-1) != 0, index, 0))
+    turns, order = jax.lax.sort_key_val(jnp.where(layout.positions < 0, count, turns), index)
+    turns, order = (jnp.pad(x, (0, each), constant_values=count) for x in (turns, order))
+
+    def some(carry: tuple[Array, Array, States]) -> tuple[Array, Array, States]:
+        done, out, states = carry
+        is_taken = jax.lax.dynamic_slice_in_dim(turns, done, each) == turns[done]
+        chosen = jnp.where(is_taken, jax.lax.dynamic_slice_in_dim(order, done, each), count)
+        own, slots = jax.tree.map(lambda x: x[chosen], inputs), layout.states[layout.rows[chosen]]
+        is_first = layout.positions[chosen, None, None, None] == 0  # its slot has another sequence's state
+        matrix, tail = (jnp.where(is_first, 0, x[slots]) for x in states)
+        window = jnp.concatenate([own.channels[:, None], tail], axis=1)
+        read, matrix = delta_rule.step(matrix, *_split(sizes, (window * taps).sum(1), tail.dtype), *own[1:])
+        read, matrix, window = jax.lax.optimization_barrier((read, matrix, window))  # or all states would be copied
+        slots = jnp.where(is_taken, slots, len(states.tails))
+        states = States(
+            *(x.at[slots].set(y, mode="drop") for x, y in zip(states, (matrix, window[:, :-1]), strict=True))
+        )
+        return done + is_taken.sum(), out.at[chosen].set(read, mode="drop"), states
+
+    out = jnp.zeros((*inputs.beta.shape, sizes.value_dim), inputs.channels.dtype)
+    _, out, states = jax.lax.while_loop(lambda carry: turns[carry[0]] < count, some, (jnp.int32(0), out, states))
+    return out[None], states
+
+
+def _split(
+    sizes: Delta, mixed: Float[Array, "token key_heads channel"], dtype: jnp.dtype
+) -> tuple[Array, Array, Array]:
+    """The queries, keys and values of each value head, from the convolution's result."""
+    q, k, v = jnp.split(jax.nn.silu(mixed), [sizes.key_dim, 2 * sizes.key_dim], axis=-1)
+    q, k = (x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+    q, k = (x.repeat(sizes.value_heads // sizes.key_heads, axis=1) for x in (q * sizes.key_dim**-0.5, k))
+    return q, k, v.reshape(len(v), -1, sizes.value_dim).astype(dtype)
