@@ -17,11 +17,13 @@ from jaxrl_llm.data.stream import SkipRow
 from jaxrl_llm.errors import UserError
 
 _CHARACTERS_PER_TOKEN = 64  # at most, so that a huge observation is cut before it is tokenised
+_FORMS_KEPT = 256
 
 
 class Dialogue:
     def __init__(self, encode: PromptEncoder) -> None:
         self.encode, self._template = encode, encode.template
+        self._checked: set[int] = set()  # hashes of the forms of chat that the template is known to show whole
 
     def opened(self, row: Row, opening: str | Messages, limit: int) -> list[int] | None:
         """The ids of the prompt that ends with an environment's first words. None if they are over `limit`."""
@@ -62,10 +64,14 @@ class Dialogue:
 
     def _rendered(self, row: Row, messages: Callable[[Callable[[str], str]], Messages]) -> str:
         """The check is of stand-ins for the environment's texts, so that what a model has it say can't end a run."""
-        try:
-            self._template.checked(row.conversation(messages(lambda _: "text")), for_reply=True)
-        except SkipRow as skip:
-            raise UserError(f"{row.where}: in an episode, {skip}.") from None
+        chat = row.conversation(messages(lambda _: "text"))
+        form = hash(repr(([x | {"tool_call_id": ""} for x in chat.messages], chat.tools, chat.template_arguments)))
+        if form not in self._checked:
+            try:
+                self._template.checked(chat, for_reply=True)
+            except SkipRow as skip:
+                raise UserError(f"{row.where}: in an episode, {skip}.") from None
+            self._checked = {form} | (self._checked if len(self._checked) < _FORMS_KEPT else set())
         return self._template.render(row.conversation(messages(self._guarded)), for_reply=True)
 
     def _guarded(self, text: str) -> str:
