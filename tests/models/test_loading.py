@@ -19,7 +19,10 @@ GEMMA, MOE = ({"model_type": name, "architectures": None} for name in ("gemma3_t
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "gpt2"}, "model_type 'gpt2'.*llama, qwen2, qwen3, qwen3_moe, mistral, ministral, gemma3_text"),
+        (
+            {"model_type": "gpt2"},
+            "model_type 'gpt2'.*llama, qwen2, qwen3, qwen3_moe, .*mistral, ministral, gemma3_text",
+        ),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "architectures"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"type": "longrope", "factor": 4.0}}, "'longrope' .*default, linear, llama3, yarn"),

@@ -40,7 +40,7 @@ def make_layout(kind, scale=1, width=4):
 
 def assert_attends(kernel, dtype, layout, heads, kv_heads, head, window):
     """What no query may see is NaN, so that reading it would show."""
-    random, (positions, rows, table, _) = np.random.default_rng(1), layout
+    random, (positions, rows, table, *_) = np.random.default_rng(1), layout
 
     def normal(*shape):
         return np.array(jnp.asarray(random.normal(size=shape), dtype), np.float32)

@@ -66,7 +66,7 @@ def test_any_value_is_written_as_strict_json(state, tmp_path):
     with jrl.Run(tmp_path, samples=0) as run:
         run.save(1, run.restore(state, data), data)
     [line] = (tmp_path / "rollouts/step-000001.jsonl").read_text("ascii").splitlines()
-    expected = {"group": 0, "row_id": 0, "reward": None, "rewards": {}, "extracted": {}, "failures": {}}
+    expected = {"group": 0, "episode": 0, "row_id": 0, "reward": None, "rewards": {}, "extracted": {}, "failures": {}}
     expected |= {"answer": [10**40, "2020-01-02", {"1": None}, "b'x'"], "prompt": "a", "completion": text}
     expected |= {"advantage": None, "finish_reason": "stop", "policy_version": 0, "prompt_ids": [1]}
     expected |= {"completion_ids": [5, 6], "loss_mask": [1, 1], "sampler_logprobs": [None, None, *logprobs[2:]]}

@@ -207,7 +207,7 @@ def test_a_generous_limit_on_lengths_takes_no_more_cache_than_is_needed_or_allow
     model_folder, monkeypatch, sampling, pages
 ):
     made, asked = sampler(model_folder, cache_tokens=4096), []
-    monkeypatch.setattr(Programs, "empty", lambda _, pages: asked.append(pages) or 1 / 0)
+    monkeypatch.setattr(Programs, "empty", lambda _, pages, states: asked.append(pages) or 1 / 0)
     made.open(100_000)
     with pytest.raises(ZeroDivisionError):
         made.generate(REQUESTS, sampling)
