@@ -147,7 +147,9 @@ def test_serve_answers_as_generate_does(model_folder, tmp_path, capsys):
     expected = json.loads(capsys.readouterr().out)["completion"][0]["content"]
     assert cli.main(["serve", str(model_folder), "--backend=jax", "--host=0.0.0.0"]) == 2
     flags = ["--backend", "jax", "--port=0", "--temperature=0", "--max-new-tokens=9", "--api-key", "secret"]
-    command = [sys.executable, "-m", "jaxrl_llm.cli", "serve", str(model_folder), *flags]
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    program = "import signal, jaxrl_llm.cli; signal.signal(2, signal.default_int_handler); jaxrl_llm.cli.run()"
+    command = [sys.executable, "-c", program, "serve", str(model_folder), *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=tiny.environment()) as server:
         try:
             line = next(x for x in server.stderr if x.startswith("Serving at"))
