@@ -15,7 +15,7 @@ from jaxrl_llm.models.mixers import delta_net
 from jaxrl_llm.sampling.jax import scheduler, sizes
 from jaxrl_llm.sampling.jax.sampler import JaxSampler
 from jaxrl_llm.sampling.sampler import DrawKey, Request, SamplingParams
-from tests import tiny
+from tests import matrix, tiny
 from tests.peers import reference
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,7 +52,9 @@ def test_logits_match_and_the_export_loads_whole(family, tmp_path):
     np.testing.assert_array_equal(their_logits(tmp_path / "export", ids), expected)
 
 
-@pytest.mark.parametrize("family", reference.FAMILIES)
+@pytest.mark.parametrize(
+    "family", matrix.cases(reference.FAMILIES, narrow=reference.FAMILIES.keys() - {"qwen3_5", "qwen3_5_multimodal"})
+)
 def test_greedy_output_is_the_same(family, tmp_path, monkeypatch):
     """From prompts that share a start, in a cache so small that a sequence has to give way."""
     folder, start = reference.write_model(tmp_path, family), np.random.default_rng(0).integers(0, 64, 150).tolist()
