@@ -36,8 +36,9 @@ def test_a_recipe_compiles_for_its_gpus_and_fits(python_with_cuda, name):
 
 
 @pytest.mark.wide
-def test_the_8b_recipe_compiles_and_fits_with_gated_delta_nets(python_with_cuda):
-    flags = ["--config=grpo_8b_h100", f"--config.model.name={MODELS / '9b_hybrid'}", "--topology=h100:8"]
+@pytest.mark.parametrize(("name", "model"), [("grpo_8b_h100", "9b_hybrid"), ("grpo_30b_a3b_h100", "35b_a3b_hybrid")])
+def test_a_recipe_fits_with_qwen3_5_of_about_its_size(python_with_cuda, name, model):
+    flags = [f"--config={name}", f"--config.model.name={MODELS / model}", *RECIPES[name][2:]]
     report = json.loads(python_with_cuda("-m", "jaxrl_llm.cli", "plan", *flags, "--compile-seconds=500", "--json"))
     assert report["fits"] and "gradient" in report["compiled"], report["not_compiled"]
     assert report["estimated"]["gradient"] == pytest.approx(report["compiled"]["gradient"], rel=0.15)
