@@ -79,7 +79,8 @@ def test_endpoint(table, model_folder):
 
 
 def test_sampler(table):
-    rows = dict(table("sampler.py", "--size=tiny", "--sequences=16", "--longest=100", "--tool-seconds=1"))
+    flags = "--sequences=16 --longest=100 --tool-seconds=1 --only lengths turns tools"
+    rows = dict(table("sampler.py --size tiny", *flags.split()))
     assert list(rows) == ["lengths", "turns", "tools"] and float(rows["tools"][0]) > float(rows["tools"][-1]) >= 1
 
 
