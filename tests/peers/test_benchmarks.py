@@ -81,7 +81,8 @@ def test_endpoint(table, model_folder):
 def test_sampler(table):
     flags = "--sequences=16 --longest=100 --tool-seconds=1 --only lengths turns tools"
     rows = dict(table("sampler.py --size tiny", *flags.split()))
-    assert list(rows) == ["lengths", "turns", "tools"] and float(rows["tools"][0]) > float(rows["tools"][-1]) >= 1
+    assert list(rows) == ["`lengths`", "`turns`", "`tools`"]
+    assert float(rows["`tools`"][0]) > float(rows["`tools`"][-1]) >= 1
 
 
 def test_memory(table, model_folder):
