@@ -7,9 +7,9 @@ from jaxrl_llm.envs.interface import ENV_TURNS, Call, Observation, Step, as_mess
 from jaxrl_llm.envs.parsers import Calls
 from jaxrl_llm.envs.session import Session
 from jaxrl_llm.errors import EpisodeError, UserError
-from jaxrl_llm.rollouts.episodes import Trajectory
+from jaxrl_llm.rollouts.episodes import Trajectory, chat_calls
 from jaxrl_llm.rollouts.harness import MultiTurn, Start
-from jaxrl_llm.rollouts.recorder import Context, Exchange, Recorder, chat_calls
+from jaxrl_llm.rollouts.recorder import Context, Exchange, Recorder
 from jaxrl_llm.sampling.sampler import Generate, Request
 
 

@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from jaxrl_llm.data.formats.conversation import Message, Messages
 from jaxrl_llm.data.formats.rows import Row
+from jaxrl_llm.envs.interface import Call
 from jaxrl_llm.envs.results import unpack
 from jaxrl_llm.rewards.interface import Scores
 
@@ -118,10 +119,7 @@ class Episode:
         """After the prompt, with tool calls as transformers' chat format has them."""
 
         def with_calls(message: dict[str, Any]) -> dict[str, Any]:
-            calls = [
-                {"type": "function", "id": id, "function": {"name": name, "arguments": arguments}}
-                for id, name, arguments in json.loads(message.get("tool_calls", "[]"))
-            ]
+            calls = chat_calls(Call(name, args, id) for id, name, args in json.loads(message.get("tool_calls", "[]")))
             return message | {"tool_calls": calls} if calls else message
 
         if not self.transcript:
@@ -133,6 +131,11 @@ class Episode:
         """Of its tools, by the call's id. An episode from a checkpoint of format 1 has none."""
         packed = self.transcript.get("results", {}) if self.transcript else {}
         return {id: unpack(text) for id, text in packed.items() if text}
+
+
+def chat_calls(calls: Iterable[Call]) -> list[dict[str, Any]]:
+    """As transformers' chat format has them."""
+    return [{"type": "function", "id": x.id, "function": {"name": x.name, "arguments": x.args}} for x in calls]
 
 
 def packed_message(message: Message) -> Message:

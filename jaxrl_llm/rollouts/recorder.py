@@ -2,11 +2,10 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxrl_llm.data.formats.conversation import Message, Messages
-from jaxrl_llm.envs.interface import Call
 from jaxrl_llm.rollouts.episodes import Trajectory, packed_message
 from jaxrl_llm.sampling.sampler import Completion
 
@@ -75,10 +74,6 @@ class Recorder:
             main.transcript["branch_tokens"] = sum(len(x.completion.ids) for x in {*taken} - {*self.last.path()})
         is_cut = ending == "tokens"
         return main._replace(finish_reason="length" if is_cut else main.finish_reason, branches=branches)
-
-
-def chat_calls(calls: Iterable[Call]) -> list[dict[str, Any]]:
-    return [{"type": "function", "id": x.id, "function": {"name": x.name, "arguments": x.args}} for x in calls]
 
 
 def _sequence(exchanges: Sequence[Exchange], fields: dict[str, Any]) -> Trajectory:

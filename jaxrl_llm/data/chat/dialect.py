@@ -43,7 +43,7 @@ class Dialect:
         if self.typed_content:
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         if self.text_arguments and "tool_calls" in message:
-            message = message | {"tool_calls": list(map(_with_text_arguments, message["tool_calls"]))}
+            message = message | {"tool_calls": list(map(with_text_arguments, message["tool_calls"]))}
         return message
 
     @classmethod
@@ -85,6 +85,6 @@ class Dialect:
         )
 
 
-def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+def with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
     function = call["function"]
     return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}

@@ -1,6 +1,5 @@
 """Writes choices as OpenAI's API does, whole or as events."""
 
-import json
 import secrets
 import time
 from collections.abc import Iterator, Sequence
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from jaxrl_llm.data.chat.dialect import with_text_arguments
 from jaxrl_llm.data.formats.conversation import Message
 from jaxrl_llm.rollouts.endpoint.requests import Query
 from jaxrl_llm.sampling.sampler import Completion
@@ -56,13 +56,10 @@ def _choice(query: Query, index: int, choice: Choice, key: str) -> dict[str, Any
     message = dict(choice.message)
     if calls := message.get("tool_calls"):
         message["content"] = message["content"] or None
-        message["tool_calls"] = [_call(x) | ({"index": n} if key == "delta" else {}) for n, x in enumerate(calls)]
+        message["tool_calls"] = [
+            with_text_arguments(x) | ({"index": n} if key == "delta" else {}) for n, x in enumerate(calls)
+        ]
     return own | {key: message}
-
-
-def _call(call: dict[str, Any]) -> dict[str, Any]:
-    function = call["function"]
-    return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
 
 
 def _ending(choice: Choice) -> dict[str, str]:

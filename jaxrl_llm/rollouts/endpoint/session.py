@@ -19,8 +19,9 @@ from jaxrl_llm.errors import UserError
 from jaxrl_llm.rollouts.endpoint.history import History
 from jaxrl_llm.rollouts.endpoint.requests import ApiError, Query
 from jaxrl_llm.rollouts.endpoint.responses import Choice
+from jaxrl_llm.rollouts.episodes import chat_calls
 from jaxrl_llm.rollouts.harness import MultiTurn
-from jaxrl_llm.rollouts.recorder import Context, Exchange, Recorder, chat_calls
+from jaxrl_llm.rollouts.recorder import Context, Exchange, Recorder
 from jaxrl_llm.sampling.sampler import Completion, DrawKey, Generate, Request, SamplingParams
 
 
@@ -144,7 +145,8 @@ class Session:
         if query.most_calls == 0:
             return reply, shown
         raw = mark + _cut(harness.dialogue.encode.tokenizer.decode(ids), query.stop)
-        calls = [call for call in found if isinstance(call, Call)] if (found := self._parser(raw, query.tools)) else []
+        found = self._parser(raw, query.tools)
+        calls = [call for call in found if isinstance(call, Call)]
         self.errors += len(found) - len(calls)
         if not calls or len(calls) < len(found):  # a malformed call stays text, for the agent to answer as it likes
             return reply, shown
