@@ -67,5 +67,9 @@ WITHOUT_REFERENCE = ("simpo", "orpo", "cpo")
 SMOOTHED = ("sigmoid", "robust", "sigmoid_norm", "simpo", "cpo")
 
 # That LoRA can adapt.
-DELTA_PROJECTIONS = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj")
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", *DELTA_PROJECTIONS)
+PROJECTIONS = (
+    *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
+    *("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj", "a_proj", "b_proj", "g_proj"),  # of delta nets
+    *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"),  # of latent attention
+    *("gate_up_proj", "per_layer_input_gate", "per_layer_projection"),
+)

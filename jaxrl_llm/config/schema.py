@@ -116,7 +116,7 @@ SCHEMA = {
     "lora.alpha": Key(0.0, "The adapter is scaled by alpha / rank; 0 is the rank.", at_least(0)),
     "lora.targets": Key(
         "all",
-        "The projections that get an adapter.",
+        "The projections that get an adapter, of those that the model has.",
         Rule(f"all, or some of {', '.join(PROJECTIONS)}", are_projections),
     ),
     "lora.base_bits": Key(0, "QLoRA: hold the frozen projections in int8 or NF4; 0 is off.", one_of(0, 4, 8)),

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, Literal, NamedTuple
 
-from jaxrl_llm.choices import DELTA_PROJECTIONS, PROJECTIONS
 from jaxrl_llm.models.rope import Rope
 
 
@@ -107,11 +106,6 @@ class ModelConfig:
     @property
     def ropes(self) -> list[Rope]:
         return list(dict.fromkeys(layer.rope for layer in self.layers if layer.rope))
-
-    @property
-    def projections(self) -> tuple[str, ...]:
-        """That LoRA can adapt."""
-        return tuple(name for name in PROJECTIONS if self.delta or name not in DELTA_PROJECTIONS)
 
     def differences(self, expected: "ModelConfig") -> list[str]:
         """In anything that changes a result."""

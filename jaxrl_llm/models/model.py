@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx, traverse_util
 from jax.sharding import Mesh
 
+from jaxrl_llm.choices import PROJECTIONS
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.architecture import ModelConfig
 from jaxrl_llm.models.decoder import Decoder
@@ -158,6 +159,12 @@ def make_spec(
 
 def weight_shapes(arch: ModelConfig, lora: Lora | None = None) -> dict[str, tuple[int, ...]]:
     return {name: weight.shape for name, weight in _outline(arch, jnp.dtype("float32"), "none", lora)[1].items()}
+
+
+def projections(arch: ModelConfig) -> tuple[str, ...]:
+    """That LoRA can adapt."""
+    adapted = {name.split(".")[-2] for name in weight_shapes(arch, Lora(1, 1.0)) if name.endswith(".lora_A")}
+    return tuple(name for name in PROJECTIONS if name in adapted)
 
 
 @functools.lru_cache(maxsize=32)

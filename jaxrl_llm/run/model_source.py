@@ -24,7 +24,7 @@ from jaxrl_llm.models.hf.names import hf_names, is_float32
 from jaxrl_llm.models.hf.pretrained import Pretrained, open_pretrained
 from jaxrl_llm.models.kernel_check import checked
 from jaxrl_llm.models.lora import Lora
-from jaxrl_llm.models.model import Model, ModelSpec, Params, make_spec
+from jaxrl_llm.models.model import Model, ModelSpec, Params, make_spec, projections
 from jaxrl_llm.parallel.compilation import enable_compilation_cache
 from jaxrl_llm.parallel.devices import compute_dtype
 from jaxrl_llm.run.checkpoints.checkpointer import Checkpoint, find_checkpoint
@@ -247,7 +247,7 @@ def lora_of(values: Mapping[str, Any], source: Pretrained) -> Lora | None:
     rank, alpha, names, bits = (values[f"lora.{key}"] for key in ("rank", "alpha", "targets", "base_bits"))
     if not rank:
         return None
-    own = source.arch.projections
+    own = projections(source.arch)
     for name in sorted({*split_list(names)} - {"all", *own}):
         raise UserError(f"lora.targets: {source.name} has no {name}. Its projections are {', '.join(own)}.")
     asked = Lora(rank, alpha or rank, tuple(x for x in own if names == "all" or x in split_list(names)), bits)
