@@ -5,7 +5,6 @@ import copy
 import functools
 import itertools
 import json
-import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,15 +20,16 @@ from jaxrl_llm.models.gather import cut, gather
 from jaxrl_llm.models.hf import hub, peft, tensor_files
 from jaxrl_llm.models.hf.config import with_scorer
 from jaxrl_llm.models.hf.families import FAMILIES
-from jaxrl_llm.models.hf.names import as_multimodal, hf_names, unstacked
+from jaxrl_llm.models.hf.names import as_multimodal, hf_names, kept_dtype, unstacked
 from jaxrl_llm.models.hf.pretrained import WEIGHTS, WEIGHTS_INDEX, Pretrained
+from jaxrl_llm.models.hf.tensor_files import ALL_DTYPES, Stored
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.weights import base_fingerprint, hf_shapes, stored_dtype
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parallel.arrays import to_host
 from jaxrl_llm.safe_text import redact
 
-Shapes = dict[str, tuple[int, ...]]
+Tensors = dict[str, Stored]
 _MAX_FILE_BYTES = 4 * 2**30
 
 
@@ -51,8 +51,8 @@ def export(
     source, model = copy.copy(model.source), model.for_jit()
     source.tokenizer, spec = tokenizer, model.spec
     chosen = jnp.promote_types(stored_dtype(source), spec.dtype) if dtype == "auto" else jnp.dtype(dtype)
-    pieces = cut(spec, chosen)
-    gathered = gather(model, pieces, chosen, own=set(pieces if hosts.is_leader() else ()))
+    pieces = cut(spec, chosen, exact=True)
+    gathered = gather(model, pieces, own=set(pieces if hosts.is_leader() else ()))
     with whole_or_nothing(storage.locate_output(folder) if isinstance(folder, str) else folder) as output:
         write_model(source, spec.arch, gathered, output, chosen, max_file_bytes)
         if spec.lora:
@@ -67,7 +67,7 @@ def write_model(
     dtype: jnp.dtype,
     max_file_bytes: int = _MAX_FILE_BYTES,
 ) -> None:
-    """`pieces` are our weights in their order, each cut along its leading axis in any way."""
+    """`pieces` are our weights in their order, each cut along its leading axis in any way, and in any type."""
     config = source.config if arch.scorer == source.stored.scorer else with_scorer(source.config, arch.scorer)
     resized = (arch.vocab_size, arch.tied_head) != (source.stored.vocab_size, source.stored.tied_head)  # by an adapter
     changes: dict[str, Any] = {"vocab_size": arch.vocab_size, "tie_word_embeddings": arch.tied_head} if resized else {}
@@ -80,9 +80,10 @@ def write_model(
         beside = [path for name in hub.PROCESSORS if (path := source.folder / name).exists()]
     with contextlib.ExitStack() as stack:
         kept = stack.enter_context(tensor_files.open_tensors(source, others=True)) if is_whole else {}
-        shapes |= {name: tuple(tensor.get_shape()) for name, tensor in kept.items()}
-        copies = (tensor[...].astype(dtype) for tensor in kept.values())
-        _write_tensors(shapes, itertools.chain(pieces, copies), output, dtype, max_file_bytes)
+        tensors = {name: Stored(shape, kept_dtype(name, dtype)) for name, shape in shapes.items()}
+        for name, tensor in kept.items():
+            tensors[name] = Stored(tuple(tensor.get_shape()), jnp.dtype(ALL_DTYPES[tensor.get_dtype()]))
+        _write_tensors(tensors, itertools.chain(pieces, (x[...] for x in kept.values())), output, max_file_bytes)
     # Whatever ended a reply in training also ends it for whoever loads the export.
     generation = source.generation_config | {"eos_token_id": list(source.stop_ids) or None}
     generation.pop("_from_model_config", None)  # would let transformers replace these by config.json's
@@ -121,43 +122,44 @@ def _write_adapter(source: Pretrained, model: Model, output: Output) -> None:
     output.write(write)
 
 
-def _write_tensors(
-    shapes: Shapes, pieces: Iterator[np.ndarray], output: Output, dtype: jnp.dtype, max_file_bytes: int
-) -> None:
-    shards = _split(shapes, max_file_bytes // dtype.itemsize)
+def _write_tensors(tensors: Tensors, pieces: Iterator[np.ndarray], output: Output, max_file_bytes: int) -> None:
+    shards = _split(tensors, max_file_bytes)
     files = dict(zip(output.shard_names(len(shards)) if len(shards) > 1 else [WEIGHTS], shards, strict=True))
-    rest = np.empty(0, dtype)  # of a piece, which may reach into the next file
+    rest = np.empty(0)  # of a piece, which may reach into the next file
     for name, shard in files.items():
-        output.write(functools.partial(_append, name, np.frombuffer(tensor_files.header(shard, dtype), np.uint8)))
-        missing = sum(map(math.prod, shard.values()))
-        while missing:
-            rest = rest if rest.size else next(pieces).reshape(-1)
-            part, rest = rest[:missing], rest[missing:]
-            output.write(functools.partial(_append, name, part))
-            missing -= part.size
+        text, starts = tensor_files.header(shard)
+        output.write(functools.partial(_write_at, name, 0, np.frombuffer(text, np.uint8)))
+        for dtype, (first, *others) in itertools.groupby(shard, lambda tensor: tensors[tensor].dtype):
+            at, end = starts[first], starts[first] + sum(shard[tensor].nbytes for tensor in (first, *others))
+            while at < end:
+                rest = rest if rest.size else next(pieces).reshape(-1)
+                part, rest = np.split(rest, [(end - at) // dtype.itemsize])
+                output.write(functools.partial(_write_at, name, at, part.astype(dtype, copy=False)))
+                at += part.size * dtype.itemsize
         if name != WEIGHTS:
             output.send_shard()
     if len(shards) > 1:
         index = {
-            "metadata": {"total_size": sum(map(math.prod, shapes.values())) * dtype.itemsize},
+            "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
             "weight_map": {tensor: name for name, shard in files.items() for tensor in shard},
         }
         output.write(lambda folder: (folder / WEIGHTS_INDEX).write_text(json.dumps(index)))
 
 
-def _split(shapes: Shapes, max_size: int) -> list[Shapes]:
+def _split(tensors: Tensors, max_bytes: int) -> list[Tensors]:
     """In their order, which is that of the pieces."""
-    shards: list[Shapes] = []
+    shards: list[Tensors] = []
     room = 0
-    for name, shape in shapes.items():
-        if math.prod(shape) > room:
+    for name, tensor in tensors.items():
+        if tensor.nbytes > room:
             shards.append({})
-            room = max_size
-        shards[-1][name] = shape
-        room -= math.prod(shape)
+            room = max_bytes
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
     return shards
 
 
-def _append(name: str, values: np.ndarray, folder: Path) -> None:
-    with (folder / name).open("ab") as file:
+def _write_at(name: str, offset: int, values: np.ndarray, folder: Path) -> None:
+    with (folder / name).open("r+b" if offset else "wb") as file:
+        file.seek(offset)
         file.write(values.view(np.uint8).data)

@@ -1,4 +1,4 @@
-"""Brings a sharded model to the host a piece at a time, as Hugging Face's weights: merged, and in one type."""
+"""Brings a sharded model to the host a piece at a time, as Hugging Face's weights: merged, and cast."""
 
 import functools
 import math
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_llm.models.hf.names import kept_dtype
 from jaxrl_llm.models.lora import Parts, merge
 from jaxrl_llm.models.model import Model, ModelSpec
 from jaxrl_llm.parallel.arrays import readable
@@ -21,27 +22,30 @@ class Piece(NamedTuple):
     first: int  # along the leading axis
     length: int
     nbytes: int
+    dtype: jnp.dtype
 
 
-def cut(spec: ModelSpec, dtype: jnp.dtype) -> list[Piece]:
+def cut(spec: ModelSpec, dtype: jnp.dtype, exact: bool = False) -> list[Piece]:
     """Along the leading axis, unless that is sharded. So the largest is one layer's matrix, or the embedding."""
     pieces = []
     for name, leaf in spec.plain.abstract.items():
-        length, row_bytes = leaf.shape[0], math.prod(leaf.shape[1:]) * dtype.itemsize
+        own = kept_dtype(name, dtype) if exact else dtype
+        length, row_bytes = leaf.shape[0], math.prod(leaf.shape[1:]) * own.itemsize
         step = max(1, _PIECE_BYTES // row_bytes) if leaf.sharding.shard_shape(leaf.shape)[0] == length else length
         for first in range(0, length, step):
             count = min(step, length - first)
-            pieces.append(Piece(name, first, count, count * row_bytes))
+            pieces.append(Piece(name, first, count, count * row_bytes, own))
     return pieces
 
 
-def gather(model: Model, pieces: Sequence[Piece], dtype: jnp.dtype, own: Container[Piece]) -> Iterator[np.ndarray]:
+def gather(model: Model, pieces: Sequence[Piece], own: Container[Piece]) -> Iterator[np.ndarray]:
     """The devices convert one piece while the last is copied. Every host takes part, and gets only its `own` values."""
     spec = model.spec
     scale = spec.lora.scale if spec.lora else 0.0
 
     def convert(piece: Piece) -> jax.Array:
-        converted = readable(_convert(spec.parts(model.params, piece.name), piece.first, piece.length, scale, dtype))
+        parts = spec.parts(model.params, piece.name)
+        converted = readable(_convert(parts, piece.first, piece.length, scale, piece.dtype))
         if piece in own:
             converted.copy_to_host_async()
         return converted
@@ -51,7 +55,7 @@ def gather(model: Model, pieces: Sequence[Piece], dtype: jnp.dtype, own: Contain
         current = ahead.block_until_ready()
         if following:
             ahead = convert(following)
-        yield np.ascontiguousarray(current) if piece in own else np.broadcast_to(dtype.type(0), current.shape)
+        yield np.ascontiguousarray(current) if piece in own else np.broadcast_to(piece.dtype.type(0), current.shape)
 
 
 @functools.partial(jax.jit, static_argnames=("count", "scale", "dtype"))

@@ -111,7 +111,7 @@ def test_each_hosts_snapshot_holds_its_part_of_the_model_and_no_more(model_folde
 
 @given(st.lists(st.integers(1, 2**25), min_size=1, max_size=30), st.integers(1, 40))
 def test_shares_are_even_whatever_the_pieces_and_no_host_waits_for_anothers(sizes, count):
-    pieces = [Piece(str(number), 0, 1, size) for number, size in enumerate(sizes)]
+    pieces = [Piece(str(number), 0, 1, size, np.dtype("float32")) for number, size in enumerate(sizes)]
     shares = snapshots.deal(pieces, range(count))
     held = [sum(bucket.size for bucket in share) for share in shares.values()]
     assert sum(held) == sum(sizes) and max(held) <= sum(sizes) / count + 2**22

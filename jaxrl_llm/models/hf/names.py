@@ -44,5 +44,10 @@ def as_multimodal(name: str) -> str:
 
 
 def is_float32(name: str) -> bool:
-    """Whether a weight or tensor is one of the few that bfloat16 checkpoints may keep wider."""
-    return name.endswith(("linear_attn.A_log", "linear_attn.dt_bias", "linear_attn.norm.weight"))
+    """Whether a weight or tensor is one of the few that are kept wide beside bfloat16 ones."""
+    return name.endswith(("A_log", "dt_bias", "linear_attn.norm.weight", "e_score_correction_bias"))
+
+
+def kept_dtype(name: str, dtype: np.dtype) -> np.dtype:
+    """Of a weight or tensor, where the others have `dtype`."""
+    return np.dtype(np.float32) if is_float32(name) else dtype

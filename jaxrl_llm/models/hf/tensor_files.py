@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -17,7 +17,17 @@ from jaxrl_llm.models.hf.families import FAMILIES
 from jaxrl_llm.models.hf.names import as_text_only
 from jaxrl_llm.models.hf.pretrained import Pretrained
 
-DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}  # of weights
+ALL_DTYPES = DTYPES | {"F64": "float64", "I64": "int64", "I32": "int32", "I8": "int8", "U8": "uint8", "BOOL": "bool"}
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @contextlib.contextmanager
@@ -80,13 +90,13 @@ def locate_tensors(path: Path) -> dict[str, range]:
     return {name: range(*(start + x for x in entry["data_offsets"])) for name, entry in entries.items()}
 
 
-def header(shapes: Mapping[str, tuple[int, ...]], dtype: np.dtype) -> bytes:
-    """All that comes before these tensors, so that they can follow one by one. The library needs them all at once."""
+def header(tensors: Mapping[str, Stored]) -> tuple[bytes, dict[str, int]]:
+    """What a file of them begins with, and where each starts, so that they can be written one by one."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    code, end = next(code for code, name in DTYPES.items() if name == dtype.name), 0
-    for name, shape in shapes.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
+    codes, end = {name: code for code, name in ALL_DTYPES.items()}, 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):  # so that each is aligned
+        start, end = end, end + tensor.nbytes
+        entries[name] = {"dtype": codes[tensor.dtype.name], "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)  # aligns the tensors
-    return len(text).to_bytes(8, "little") + text
+    text = (len(text) + (padding := -len(text) % 8)).to_bytes(8, "little") + text + b" " * padding
+    return text, {name: len(text) + entries[name]["data_offsets"][0] for name in tensors}

@@ -107,7 +107,7 @@ class SnapshotMaker:
                 frames[bucket.start].set_exception(error)
 
         pieces, waiting = in_turns(shares.values()), collections.deque[Future[None]]()
-        for piece, values in zip(pieces, gather(model.for_jit(), pieces, jnp.dtype(dtype), by_piece), strict=True):
+        for piece, values in zip(pieces, gather(model.for_jit(), pieces, by_piece), strict=True):
             for bucket in by_piece.get(piece, ()):
                 waiting.append(self._threads.submit(make_frame, bucket, values))
                 if len(waiting) > _BUCKETS_WAITING:  # each holds on to its piece
