@@ -89,9 +89,14 @@ def open_rewards(
     options: RewardConfig | None = None,
     combine: str = "sum",
     open_model: Callable[[str], RewardFunction | None] = lambda name: None,
+    is_default: bool = False,
 ) -> list[Reward]:
-    """Environments and agents have a reward of their own, which comes last, and then there need be no other."""
-    entries = listed(entries)
+    """Environments and agents have a reward of their own, which comes last, and then there need be no other.
+
+    With `is_default` nobody asked for `entries`, so they give way to that reward.
+    """
+    is_spare = is_default and harness.sets_tasks and not harness.needs_grader and "answer" not in datasets[0].columns
+    entries = () if is_spare else listed(entries)
     own = [environment_reward(combine, has_graders=bool(entries))] if isinstance(harness, Environments) else []
     own += [agent_reward()] if isinstance(harness, UserAgent) else []
     if own and not entries:
@@ -108,6 +113,7 @@ def open_rewards(
         reward.adapter.has_environments = isinstance(harness, Environments) and harness.registry.has_trls
         if not reward.data_sources or dataset.data_sources & set(reward.data_sources):
             reward.adapter.check(reward.name, dataset.columns, dataset.name)
+        reward.is_fallback = is_default and isinstance(harness, UserAgent)
         reward.name += "_function" * any(reward.name == other.name for other in own)
     for dataset in datasets if any(reward.has_gold for reward in rewards) else ():
         rows = (dataset.rows[id] for id in dataset.ids[:: -(-len(dataset.ids) // _GOLDS_CHECKED)])

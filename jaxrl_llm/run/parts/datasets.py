@@ -1,6 +1,8 @@
-"""From a config's `data` keys to its datasets."""
+"""From a config's `data` keys to its datasets, and to how their text becomes tokens."""
 
+import contextlib
 import dataclasses
+import datetime
 import functools
 import json
 import sys
@@ -9,7 +11,9 @@ from typing import NamedTuple
 
 from ml_collections import FrozenConfigDict
 
+from jaxrl_llm import storage, user_code
 from jaxrl_llm.config.keys import split_list
+from jaxrl_llm.data.chat.prompts import PromptEncoder
 from jaxrl_llm.data.formats import offline_rows
 from jaxrl_llm.data.formats.layouts import Layout, template_fields
 from jaxrl_llm.data.formats.rows import make_row
@@ -17,7 +21,9 @@ from jaxrl_llm.data.offline import Reader
 from jaxrl_llm.data.sources.dataset import Dataset, Source, load_dataset
 from jaxrl_llm.data.sources.locations import split_sources
 from jaxrl_llm.data.tasks import TASKS
+from jaxrl_llm.envs.parsers import PARSERS, users_parser
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.models.hf.pretrained import Pretrained
 from jaxrl_llm.run.parts.methods import make_method
 
 Sources = Source | Mapping[str, Source]
@@ -84,6 +90,19 @@ def with_template(reader: Reader | None, template: str) -> Reader | None:
     if not (reader and template and reader.parse is offline_rows.demonstration):
         return reader
     return reader._replace(parse=functools.partial(offline_rows.templated, template))
+
+
+def make_encoder(source: Pretrained, parser: str, date: str) -> PromptEncoder:
+    own = users_parser(user_code.load_function(parser, "env.parser")) if ":" in parser else PARSERS.get(parser)
+    day = datetime.date.fromisoformat(date)
+    return PromptEncoder(source.tokenizer, source.arch.vocab_size, source.stop_ids, own, day)
+
+
+def first_day(workdir: str) -> str:
+    with contextlib.suppress(Exception):  # a new folder has no record, and opening a faulty one names the fault
+        recorded = json.loads((storage.locate(workdir) / "config.json").read_bytes())["config"]["data"]["date"]
+        return datetime.date.fromisoformat(recorded).isoformat()
+    return datetime.date.today().isoformat()
 
 
 def _evaluation_source(name: str, train: Sources) -> str:
