@@ -51,7 +51,7 @@ def export(
     source, model = copy.copy(model.source), model.for_jit()
     source.tokenizer, spec = tokenizer, model.spec
     chosen = jnp.promote_types(stored_dtype(source), spec.dtype) if dtype == "auto" else jnp.dtype(dtype)
-    pieces = cut(spec, chosen, exact=True)
+    pieces = cut(spec, chosen)
     gathered = gather(model, pieces, own=set(pieces if hosts.is_leader() else ()))
     with whole_or_nothing(storage.locate_output(folder) if isinstance(folder, str) else folder) as output:
         write_model(source, spec.arch, gathered, output, chosen, max_file_bytes)

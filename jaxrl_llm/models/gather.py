@@ -25,11 +25,11 @@ class Piece(NamedTuple):
     dtype: jnp.dtype
 
 
-def cut(spec: ModelSpec, dtype: jnp.dtype, exact: bool = False) -> list[Piece]:
+def cut(spec: ModelSpec, dtype: jnp.dtype) -> list[Piece]:
     """Along the leading axis, unless that is sharded. So the largest is one layer's matrix, or the embedding."""
     pieces = []
     for name, leaf in spec.plain.abstract.items():
-        own = kept_dtype(name, dtype) if exact else dtype
+        own = kept_dtype(name, dtype)
         length, row_bytes = leaf.shape[0], math.prod(leaf.shape[1:]) * own.itemsize
         step = max(1, _PIECE_BYTES // row_bytes) if leaf.sharding.shard_shape(leaf.shape)[0] == length else length
         for first in range(0, length, step):

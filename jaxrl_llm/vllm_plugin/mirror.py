@@ -61,20 +61,21 @@ class _Upload:
 class Mirror:
     def __init__(self, shapes: Mapping[str, Shape], dtype: str) -> None:
         self._shapes, self._dtype, self._item_bytes = dict(shapes), dtype, wire.ITEM_BYTES[dtype]
-        self._size = sum(map(math.prod, shapes.values())) * self._item_bytes
+        room = sum(map(math.prod, shapes.values())) * wire.ITEM_BYTES["float32"]  # only what is written takes memory
         # Unlike a file in /dev/shm it is freed however the server ends, and a container's limit doesn't apply.
         name = f"jaxrl_llm-{uuid.uuid4().hex}"
         descriptor = _memory_file(name)
-        os.ftruncate(descriptor, self._size)
+        os.ftruncate(descriptor, room)
         self.location = {"path": f"/proc/{os.getpid()}/fd/{descriptor}", "name": name}
-        self._memory = memoryview(mmap.mmap(descriptor, self._size))
-        self._names, self._starts = list(shapes), [0]
+        self._memory = memoryview(mmap.mmap(descriptor, room))
+        self._tensors: Sequence[wire.Tensor] = []
+        self._starts, self._size = list[int](), 0
         self._upload: _Upload | None = None
         self.label: str | None = None  # set only while the content is whole and checked
 
-    async def announce(self, label: str, dtype: str, tensors: Sequence[tuple[str, Shape]]) -> str:
+    async def announce(self, label: str, tensors: Sequence[wire.Tensor]) -> str:
         """Checks what the next upload will hold, notes its order, and names it. No share may begin meanwhile."""
-        given = {name: tuple(shape) for name, shape in tensors}
+        given = {name: shape for name, shape, _ in tensors}
         problems = [f"{name} is missing" for name in self._shapes if name not in given]
         problems += [
             f"{name} has shape {shape}, not {self._shapes[name]}" if name in self._shapes else f"{name} is unknown"
@@ -83,22 +84,24 @@ class Mirror:
         ]
         if len(given) != len(tensors):
             problems.append("a tensor is named twice")
-        if dtype != self._dtype:
-            problems.append(f"their type is {dtype}, not {self._dtype}")
+        problems += [
+            f"{name} has type {dtype}, not {self._dtype}"
+            for name, _, dtype in tensors
+            if dtype not in (self._dtype, "float32")
+        ]
         if problems:
             more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
             raise Refusal(422, f"the weights don't fit the model that it serves: {'; '.join(problems[:5])}{more}")
         if self._upload:
             await self._upload.stop()
-        if list(given) != self._names:
+        if tensors != self._tensors:
             self.label = None
-        self._upload, self._names = _Upload(uuid.uuid4().hex, label, self.label, self._size), list(given)
-        self._starts = [0, *itertools.accumulate(math.prod(shape) * self._item_bytes for shape in given.values())]
+        *self._starts, self._size = itertools.accumulate((tensor.nbytes for tensor in tensors), initial=0)
+        self._upload, self._tensors = _Upload(uuid.uuid4().hex, label, self.label, self._size), tensors
         return self._upload.name
 
     def contents(self) -> dict[str, Any]:
-        tensors = [(name, self._shapes[name], start) for name, start in zip(self._names, self._starts, strict=False)]
-        return {"dtype": self._dtype, "tensors": tensors}
+        return {"tensors": [(*tensor, start) for tensor, start in zip(self._tensors, self._starts, strict=True)]}
 
     async def receive(
         self, name: str, label: str, base: str | None, share: range, chunks: AsyncIterator[bytes]
@@ -172,7 +175,7 @@ class Mirror:
             raise Refusal(400, f"{error}, in {self._tensors_at(header.start, header.size)}") from None
 
     def _tensors_at(self, start: int, size: int) -> str:
-        first, last = (self._names[bisect.bisect(self._starts, at) - 1] for at in (start, start + size - 1))
+        first, last = (self._tensors[bisect.bisect(self._starts, at) - 1].name for at in (start, start + size - 1))
         return first if first == last else f"{first} to {last}"
 
     def _too_large(self, share: range) -> Refusal:

@@ -61,13 +61,11 @@ class Receiver:
         if run == self._run:
             self._expiry = 0.0
 
-    async def announce(
-        self, run: str, version: int, dtype: str, tensors: Sequence[tuple[str, Shape]]
-    ) -> dict[str, Any]:
+    async def announce(self, run: str, version: int, tensors: Sequence[wire.Tensor]) -> dict[str, Any]:
         """Names the upload, and says which version of `run`'s the mirror holds, which a delta may start from."""
         async with self._lock:
             self._check_lease(run)
-            upload = await self._mirror.announce(wire.label(run, version), dtype, tensors)
+            upload = await self._mirror.announce(wire.label(run, version), tensors)
             return {"upload": upload, "holds": wire.parse_label(self._mirror.label, run)}
 
     async def stage(
@@ -112,13 +110,19 @@ def _tensor_shapes(config: transformers.PretrainedConfig) -> dict[str, Shape]:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
     shapes: dict[str, Shape] = {}
-    for name, weight in model.named_parameters():  # a tied weight comes once
+    stored = model.state_dict()
+    for name, weight in (*model.named_parameters(), *model.named_buffers()):  # a tied weight comes once
         stem, _, leaf = name.rpartition(".")
-        if stem.endswith(".experts"):  # in memory they are fused, and in files each has its own
+        # These two are fused in memory, and apart in files.
+        if stem.endswith(".mlp.experts") and config.model_type != "gpt_oss":
             parts, (count, rows, columns) = leaf.removesuffix("_proj").split("_"), weight.shape
             shapes |= {
                 f"{stem}.{n}.{x}_proj.weight": (rows // len(parts), columns) for n in range(count) for x in parts
             }
-        else:
+        elif stem.endswith(".conv1d") and config.model_type == "olmo_hybrid":
+            keys = config.linear_num_key_heads * config.linear_key_head_dim
+            for x, rows in zip("qkv", (keys, keys, len(weight) - 2 * keys), strict=True):
+                shapes[name.replace(".conv1d", f".{x}_conv1d")] = (rows, *weight.shape[1:])
+        elif name in stored:
             shapes[name] = tuple(weight.shape)
     return shapes

@@ -69,14 +69,8 @@ async def release(request: Request, run: Run) -> None:
 
 
 @router.post("/weights/{version}/announce")
-async def announce(
-    request: Request,
-    run: Run,
-    version: int,
-    dtype: Annotated[str, Body()],
-    tensors: Annotated[list[tuple[str, tuple[int, ...]]], Body()],
-) -> dict[str, Any]:
-    return await _receiver(request).announce(run, version, dtype, tensors)
+async def announce(request: Request, run: Run, version: int, tensors: list[wire.Tensor]) -> dict[str, Any]:
+    return await _receiver(request).announce(run, version, tensors)
 
 
 @router.put("/weights/{version}")

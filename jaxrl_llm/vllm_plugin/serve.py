@@ -32,7 +32,9 @@ _DEFAULTS = {
 # Development mode adds routes that change the weights. The other front end has neither our routes nor our guard.
 _FIXED = {"VLLM_SERVER_DEV_MODE": "0", "VLLM_USE_RUST_FRONTEND": "0"}
 _FIXED["VLLM_MAX_STOP_STRINGS"] = str(wire.STOP_STRINGS)
-_TEXT_MODELS = {"gemma3": "Gemma3ForCausalLM", "qwen3_5": "Qwen3_5ForCausalLM", "qwen3_5_moe": "Qwen3_5MoeForCausalLM"}
+_TEXT_MODELS = {"gemma3": "Gemma3", "gemma4": "Gemma4", "qwen3_5": "Qwen3_5", "qwen3_5_moe": "Qwen3_5Moe"}
+# transformers always routes so. vLLM does only if the config says it, and one that transformers made does not.
+_DEEPSEEK_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 
 
 def serve(flags: Sequence[str]) -> NoReturn:
@@ -43,7 +45,7 @@ def serve(flags: Sequence[str]) -> NoReturn:
             "Only to talk to a model, add --backend jax."
         )
     os.environ.update(vllm_environment())  # before the hub's client is imported
-    arguments += _text_only(arguments[1])
+    arguments += as_trained(arguments[1])
     os.execv(sys.executable, [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments])
 
 
@@ -75,27 +77,36 @@ def vllm_arguments(flags: Sequence[str]) -> list[str]:
     ]
 
 
-def _text_only(model: str) -> list[str]:
-    """Flags that serve only the language model of a multimodal one, since that is all that a trainer sends."""
+def as_trained(model: str) -> list[str]:
+    """Flags that build the model that a trainer sends: the language model alone, and not quantised."""
     import huggingface_hub
 
     try:
         file = Path(model, "config.json")
-        config = json.loads(
+        stored = json.loads(
             (file if file.exists() else Path(huggingface_hub.hf_hub_download(model, file.name))).read_bytes()
         )
-        kind = {"model_type": f"{config['model_type']}_text", "architectures": [_TEXT_MODELS[config["model_type"]]]}
-    except Exception:  # it is not one, or vLLM will say what is wrong with it
+        config, kind = dict(stored), stored["model_type"]
+        if kind in _TEXT_MODELS:
+            shared = ("dtype", "torch_dtype", "tie_word_embeddings")
+            config = stored["text_config"] | {x: stored[x] for x in shared if stored.get(x) is not None}
+            config |= {"model_type": f"{kind}_text", "architectures": [f"{_TEXT_MODELS[kind]}ForCausalLM"]}
+        if (config.get("quantization_config") or {}).get("quant_method") in ("fp8", "mxfp4"):
+            del config["quantization_config"]
+    except Exception:  # vLLM will say what is wrong with it
         return []
-    text = config["text_config"] | {
-        x: config[x] for x in ("dtype", "torch_dtype", "tie_word_embeddings") if config.get(x) is not None
-    }
-    content = json.dumps(text | kind)
+    flags = [] if config == stored else ["--load-format", "dummy"]
+    if flags:
+        print(f"The weights are random until a trainer sends its own: {model} is multimodal or quantised.", flush=True)
+    config |= _DEEPSEEK_ROUTING if kind == "deepseek_v3" else {}
+    if config == stored:
+        return []
+    content = json.dumps({x: value for x, value in config.items() if x != "auto_map"})  # that code is not in the copy
     folder = storage.cache_folder("text_configs") / hashlib.sha256(content.encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     (own := folder / f"config.{uuid.uuid4().hex}").write_text(content)
     own.replace(folder / "config.json")  # whole, since other servers may be reading it
-    return ["--hf-config-path", str(folder), "--load-format", "dummy"]
+    return ["--hf-config-path", str(folder), *flags]
 
 
 def vllm_environment(environment: Mapping[str, str] = os.environ) -> dict[str, str]:

@@ -1,16 +1,18 @@
 """How weights travel. A model is its tensors' bytes end to end, cut into buckets, each sent as one frame.
 
 A frame holds its bucket's values, or a patch to the version before. Either way its checksum is of the values.
+A tensor has the server's type or float32. Patches count in words of the server's type, so a wider value is two.
 An upload is one or more shares: runs of buckets, which several hosts send at once.
 """
 
+import math
 import struct
 import zlib
 from typing import NamedTuple, Self
 
 import numpy as np
 
-PROTOCOL = 3
+PROTOCOL = 4
 KEPT = "jaxrl_llm_kept"  # in vllm_xargs it asks for the counts of `kept.py`, and beside the logprobs it holds them
 STOP_STRINGS = 256  # the most in a request
 ROUTES = "/v1/jaxrl_llm"
@@ -24,6 +26,16 @@ HEADER_BYTES = _HEADER.size
 _SKIP = 255
 _SAMPLE = 256
 _TABLE_WIDTH = 1021  # a prime, so that columns don't line up with a tensor's
+
+
+class Tensor(NamedTuple):
+    name: str  # as in Hugging Face's files
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
 class Header(NamedTuple):

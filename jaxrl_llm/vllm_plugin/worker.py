@@ -1,16 +1,24 @@
 """In each of vLLM's workers: loads the mirror into the model. vLLM fuses and slices the tensors itself."""
 
 import dataclasses
-import math
 import mmap
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from vllm.distributed.weight_transfer import base
 from vllm.model_executor.model_loader import reload
 
-from jaxrl_llm.vllm_plugin import kept
+from jaxrl_llm.vllm_plugin import kept, wire
+
+# In a reload vLLM drops gpt-oss's stacks of experts, with only a warning. It takes them one by one, under these names.
+_GPT_OSS_EXPERTS = {
+    "gate_up_proj": "w13_weight",
+    "gate_up_proj_bias": "w13_bias",
+    "down_proj": "w2_weight",
+    "down_proj_bias": "w2_bias",
+}
 
 
 @dataclasses.dataclass
@@ -21,8 +29,7 @@ class Location(base.WeightTransferInitInfo):
 
 @dataclasses.dataclass
 class Contents(base.WeightTransferUpdateInfo):
-    dtype: str
-    tensors: list[tuple[str, list[int], int]]  # name, shape, first byte
+    tensors: list[tuple[str, tuple[int, ...], str, int]]  # name, shape, type, first byte
 
 
 class MirrorLoader(base.WeightTransferEngine):
@@ -40,11 +47,18 @@ class MirrorLoader(base.WeightTransferEngine):
         reload.start_reload(self.model)
 
     def receive_weights(self, contents: Contents) -> None:
-        dtype = getattr(torch, contents.dtype)
-        self.model.load_weights(
-            (name, torch.frombuffer(self._memory, dtype=dtype, count=math.prod(shape), offset=start).view(shape))
-            for name, shape, start in sorted(contents.tensors)  # a layer's parts together, so that it loads at once
-        )
+        self.model.load_weights(self._tensors(contents))
+
+    def _tensors(self, contents: Contents) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, shape, dtype, start in sorted(contents.tensors):  # a layer's parts together, so that it loads at once
+            size = wire.Tensor(name, shape, dtype).nbytes
+            data = torch.frombuffer(self._memory, dtype=torch.uint8, count=size, offset=start)
+            aligned = data.clone() if start % wire.ITEM_BYTES[dtype] else data
+            tensor, (stem, _, leaf) = aligned.view(getattr(torch, dtype)).view(shape), name.rpartition(".")
+            if self.model_config.hf_config.model_type == "gpt_oss" and leaf in _GPT_OSS_EXPERTS:
+                yield from ((f"{stem}.{n}.{_GPT_OSS_EXPERTS[leaf]}", expert) for n, expert in enumerate(tensor))
+            else:
+                yield name, tensor
 
     def finish_weight_update(self) -> None:
         reload.finish_reload(self.model, self.model_config, self.device)

@@ -17,9 +17,11 @@ from hypothesis import strategies as st
 
 from jaxrl_llm import ServerError, UserError, cli, fit
 from jaxrl_llm.models.gather import Piece
-from jaxrl_llm.sampling.vllm import local, snapshots
+from jaxrl_llm.models.hf.config import read_architecture
+from jaxrl_llm.sampling.vllm import checks, local, snapshots
 from jaxrl_llm.sampling.vllm.addresses import Addresses, base_url, is_loopback
 from jaxrl_llm.sampling.vllm.memory import SnapshotMemory
+from jaxrl_llm.sampling.vllm.server import ServerInfo, Unsuitable
 from jaxrl_llm.sampling.vllm.versions import Versions
 from jaxrl_llm.vllm_plugin import wire
 from tests import tiny
@@ -76,6 +78,18 @@ def test_which_addresses_are_loopback():
     assert not any(is_loopback(base_url(x, "")) for x in ("gpu-1:1", "10.0.0.127:1", "[fd00::1]:1", "127.example:1"))
 
 
+def test_a_server_is_refused_for_a_quantised_checkpoint_and_for_a_field_that_vllm_ignores():
+    qwen = tiny.CONFIG | {"model_type": "qwen3_5_text", "architectures": None, "full_attention_interval": 2}
+    same = {"instance": "", "dtype": "float32", "max_model_len": 8, "logprobs_mode": "processed_logprobs"}
+    same |= {"quantization": "fp8", "kv_cache_dtype": "auto", "kv_cache_tokens": 8, "max_replies": 1}
+    checks.check_info(ServerInfo(config=qwen, **same), arch := read_architecture(qwen), 8)  # it quantises what it gets
+    with pytest.raises(Unsuitable, match=r"quantised checkpoint \(fp8\)"):
+        checks.check_info(ServerInfo(config=qwen | {"quantization_config": {"quant_method": "fp8"}}, **same), arch, 8)
+    biased = qwen | {"attention_bias": True}
+    with pytest.raises(Unsuitable, match="ignores the model's attention_bias"):
+        checks.check_info(ServerInfo(config=biased, **same), read_architecture(biased), 8)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_a_snapshot_of_sharded_weights_is_the_models_file_and_outlives_them(model_folder, monkeypatch, dtype):
     monkeypatch.setattr("jaxrl_llm.models.gather._PIECE_BYTES", 2500)
@@ -87,8 +101,8 @@ def test_a_snapshot_of_sharded_weights_is_the_models_file_and_outlives_them(mode
     maker.capture(model.with_params(negated), 1, dtype, [0], made.append)
     for snapshot, sign in zip(made, (1, -1), strict=True):
         frames, stored = [frame.result(30) for frame in snapshot.frames.values()], tiny.tensors(model_folder)
-        assert dict(snapshot.tensors) == {name: value.shape for name, value in stored.items()}
-        expected = (sign * stored[name].astype(getattr(ml_dtypes, dtype, dtype)) for name, _ in snapshot.tensors)
+        assert set(snapshot.tensors) == {(name, value.shape, dtype) for name, value in stored.items()}
+        expected = (sign * stored[x.name].astype(getattr(ml_dtypes, dtype, dtype)) for x in snapshot.tensors)
         assert b"".join(frame.payload for frame in frames) == b"".join(x.tobytes() for x in expected)
         assert max(frame.header.size for frame in frames) == 1000
     maker.close()
@@ -102,7 +116,7 @@ def test_each_hosts_snapshot_holds_its_part_of_the_model_and_no_more(model_folde
         monkeypatch.setattr(snapshots.hosts, "index", lambda host=host: host)
         maker.capture(model, 0, "float32", [0, 2, 3], made.append)
     stored = tiny.tensors(model_folder)
-    whole = b"".join(stored[name].tobytes() for name, _ in made[0].tensors)
+    whole = b"".join(stored[x.name].tobytes() for x in made[0].tensors)
     kept = [b"".join(frame.result(30).payload for frame in snapshot.frames.values()) for snapshot in made]
     maker.close()
     assert b"".join(kept) == whole and kept == [whole[x.share.start : x.share.stop] for x in made]

@@ -32,8 +32,8 @@ class Client:
             return error.code, error.read().decode()
 
     def announce(self, version, tensors):
-        listed = [(name, value.shape) for name, value in tensors.items()]
-        status, text = self.call(f"weights/{version}/announce", {"dtype": "float32", "tensors": listed})
+        listed = [(name, value.shape, "float32") for name, value in tensors.items()]
+        status, text = self.call(f"weights/{version}/announce", listed)
         if status == 200:
             self.query = f"upload={json.loads(text)['upload']}&start=0&stop={sum(x.nbytes for x in tensors.values())}"
         return status, text

@@ -1,9 +1,11 @@
+import json
 import sys
+from pathlib import Path
 
 import pytest
 
 from jaxrl_llm import UserError
-from jaxrl_llm.vllm_plugin.serve import vllm_arguments, vllm_environment
+from jaxrl_llm.vllm_plugin.serve import as_trained, vllm_arguments, vllm_environment
 from tests import tiny
 
 
@@ -39,6 +41,18 @@ def test_no_front_end_without_the_guard_is_served(capsys):
     with pytest.raises(SystemExit, match="2"):
         vllm_arguments(["model", "--grpc"])
     assert "--grpc would serve without" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("method", "is_trainable"), [("fp8", True), ("mxfp4", True), ("awq", False)])
+def test_a_checkpoint_that_the_trainer_dequantises_is_served_unquantised(tmp_path, monkeypatch, method, is_trainable):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIG | {"quantization_config": {"quant_method": method}}))
+    flags = as_trained(str(tmp_path))
+    if is_trainable:
+        assert flags[::2] == ["--hf-config-path", "--load-format"] and flags[3] == "dummy"
+        assert json.loads(Path(flags[1], "config.json").read_text()) == tiny.CONFIG
+    else:
+        assert flags == []
 
 
 def test_without_vllm_it_says_what_to_install_and_it_never_imports_jax():

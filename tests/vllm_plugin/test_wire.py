@@ -66,8 +66,8 @@ async def chunks(body, size=97):
         yield body[start : start + size]
 
 
-def announce(mirror, label):
-    return mirror.announce(label, "bfloat16", list(SHAPES.items()))
+def announce(mirror, label, bias="bfloat16"):
+    return mirror.announce(label, [wire.Tensor("a.weight", (30, 20), "bfloat16"), wire.Tensor("a.bias", (30,), bias)])
 
 
 def upload(mirror, label, body, base=None, chunk=97):
@@ -82,8 +82,8 @@ def share(mirror, name, first, last, values=NEW):
     return mirror.receive(name, "new", None, range(2 * first, 2 * last), chunks(body))
 
 
-def held(mirror):
-    return np.fromfile(mirror.location["path"], np.uint16)
+def held(mirror, words=630):
+    return np.fromfile(mirror.location["path"], np.uint16, words)
 
 
 @pytest.fixture
@@ -121,9 +121,28 @@ def test_a_delta_from_other_weights_is_refused(mirror):
 
 def test_a_dropped_bias_is_named(mirror):
     with pytest.raises(Refusal, match=r"a\.bias is missing"):
-        asyncio.run(mirror.announce("new", "bfloat16", [("a.weight", (30, 20))]))
+        asyncio.run(mirror.announce("new", [wire.Tensor("a.weight", (30, 20), "bfloat16")]))
     with pytest.raises(Refusal, match=r"stopped short, in a\.bias"):
         upload(mirror, "new", encode(wire.whole_frame(0, NEW[:600])))
+
+
+def test_a_tensor_may_stay_float32_whole_and_in_a_delta(mirror):
+    bias = np.linspace(1, 2, 30, dtype=np.float32)
+    nudged = np.where(bias == 1, np.nextafter(bias, 2), bias)
+    old, new = (np.concatenate([OLD[:600], x.view(np.uint16)]) for x in (bias, nudged))
+
+    async def send(label, base, frame):
+        name = await announce(mirror, label, bias="float32")
+        await mirror.receive(name, label, base, range(1320), chunks(encode(frame)))
+
+    with pytest.raises(Refusal, match="the server holds None"):  # its bytes meant something else
+        asyncio.run(send("new", "old", delta(old, new)))
+    asyncio.run(send("wide", None, wire.whole_frame(0, old)))
+    asyncio.run(send("new", "wide", patch := delta(old, new)))
+    assert patch.header.is_patch and np.array_equal(held(mirror, 660)[600:].view(np.float32), nudged)
+    assert mirror.contents()["tensors"][1] == ("a.bias", (30,), "float32", 1200)
+    with pytest.raises(Refusal, match=r"a\.bias has type float16, not bfloat16"):
+        asyncio.run(announce(mirror, "next", bias="float16"))
 
 
 def test_shares_arrive_at_once_and_only_all_of_them_are_a_version(mirror):

@@ -1,13 +1,21 @@
 """A server start for each case, so too slow for every change."""
 
+import threading
+
+import jax
 import numpy as np
 import pytest
 
 from jaxrl_llm import UserError, fit
+from jaxrl_llm.sampling.sampler import SamplingParams
 from tests import tiny
 from tests.peers import reference
-from tests.vllm.servers import FAST, KEY, ROWS, RealServer, assert_on_policy, through
+from tests.vllm import servers
+from tests.vllm.proxy import Proxy
+from tests.vllm.servers import FAST, KEY, REQUESTS, ROWS, SAMPLING, RealServer, assert_on_policy, through
 from tests.vllm.test_uploads import Client
+
+SPLIT = ("qwen3_5_moe",)
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +42,45 @@ def test_windows_norms_and_experts_stay_on_policy(tmp_path, family):
     with RealServer(model, tmp_path / "log", *["--skip-load"] * (family != "mistral")) as server:
         config = through(tiny.config(model, tmp_path / "run"), server.wait().url, steps=3, mesh__expert=2, **FAST)
         assert_on_policy(fit(config, train_data=ROWS), 3)
+
+
+def nudged(model, share):
+    """With that share of the values changed, in every weight."""
+    random = np.random.default_rng(0)
+
+    def nudge(x):
+        return x + (random.normal(0, 0.1, x.shape) * (random.random(x.shape) < share)).astype(x.dtype)
+
+    return model.with_params(jax.tree.map(nudge, model.params))
+
+
+def assert_nothing_outlives_an_update(server, model):
+    """No cached prefix, no state of a running completion, and no weight that vLLM derives from others."""
+    versions, request, started = [model, other := nudged(model, 1), nudged(other, 0.05)], REQUESTS[0], threading.Event()
+    with Proxy(server.url) as proxy, servers.connect(model, proxy.url, in_flight=True) as sampler:
+        proxy.on_choice = lambda _: started.set()
+        sampler.update_weights(model, 0)
+        running = servers.submit(sampler, [request], SamplingParams(samples=1, max_new_tokens=440, temperature=0.7))
+        assert started.wait(120)
+        for version in (1, 2):
+            sampler.update_weights(versions[version], version)
+            assert (
+                servers.largest_gap(versions[version], servers.submit(sampler, REQUESTS, SAMPLING).result(120)) < 1e-3
+            )
+        [[completion]] = running.result(240)
+    assert {0, 1} <= set(completion.policy_versions) and proxy.uploads[2].size < proxy.uploads[0].size / 4
+    under = [servers.trainer_logprobs(weights, request.prompt_ids, completion.ids) for weights in versions]
+    np.testing.assert_allclose(completion.logprobs, np.choose(completion.policy_versions, under), atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_stacks_of_unlike_layers_stay_on_policy(tmp_path, family):
+    """The servers read the checkpoint where they can, so a weight that an update misses is stale, and not random."""
+    model = reference.write_model(tmp_path / "model", family)
+    with RealServer(model, tmp_path / "log", "--tensor-parallel-size", "2" if family in SPLIT else "1") as server:
+        config = through(tiny.config(model, tmp_path / "run"), server.wait().url, steps=3, **FAST)
+        assert_on_policy(fit(config, train_data=ROWS), 3)
+        assert_nothing_outlives_an_update(server, tiny.load(model))
 
 
 def test_after_twenty_deltas_a_server_equals_one_started_cold_from_the_export(config, model_folder, tmp_path):

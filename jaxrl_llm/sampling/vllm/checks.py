@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.architecture import ModelConfig
@@ -11,6 +12,11 @@ from jaxrl_llm.sampling.vllm.server import ServerInfo, Unsuitable
 
 def check_info(info: ServerInfo, arch: ModelConfig, longest: int) -> None:
     """Of every server, whenever it joins. `longest` is the most tokens that a prompt and its completion can have."""
+    if info.config.get("quantization_config"):
+        raise Unsuitable(
+            f"it was built for a quantised checkpoint ({info.quantization}), and the trainer sends unquantised "
+            "weights. Start it with `jaxrl-llm serve`, on the model that model.name names"
+        )
     try:
         theirs = read_architecture(info.config)
     except UserError as error:
@@ -19,12 +25,27 @@ def check_info(info: ServerInfo, arch: ModelConfig, longest: int) -> None:
         raise Unsuitable(
             f"it serves another model than model.name, so its logprobs can't match: {'; '.join(differences)}"
         )
+    for field, assumed in _assumed(info.config["model_type"], arch.num_layers).items():
+        if (value := info.config.get(field)) not in (None, assumed):
+            raise Unsuitable(f"vLLM ignores the model's {field} {value}, and takes {assumed}. Set rollout.backend=jax")
     if info.logprobs_mode != "processed_logprobs":
         raise Unsuitable(
             f"with --logprobs-mode {info.logprobs_mode} its logprobs ignore the temperature. Leave that flag out"
         )
     if info.max_model_len < longest:
         raise Unsuitable(too_short(info, longest))
+
+
+def _assumed(model_type: str, layers: int) -> dict[str, Any]:
+    """Fields of config.json that transformers and the trainer read, and vLLM does not."""
+    match model_type:
+        case "qwen3_5_text" | "qwen3_5_moe_text" | "olmo_hybrid":
+            return {"attention_bias": False}
+        case "deepseek_v3" | "glm4_moe_lite":
+            return {"attention_bias": False, "rope_interleave": True}
+        case "gpt_oss":
+            return {"swiglu_limit": 7.0, "layer_types": (["sliding_attention", "full_attention"] * layers)[:layers]}
+    return {}
 
 
 def too_short(info: ServerInfo, longest: int) -> str:

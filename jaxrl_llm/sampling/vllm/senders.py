@@ -74,8 +74,7 @@ class Senders:
 
         Returns the bytes that all the hosts sent.
         """
-        contents = {"dtype": snapshot.dtype, "tensors": snapshot.tensors}
-        reply, sizes = await server.post(f"weights/{snapshot.version}/announce", contents), []
+        reply, sizes = await server.post(f"weights/{snapshot.version}/announce", snapshot.tensors), []
         if reply["holds"] == snapshot.version:
             return 0
         if needed := {host: why for host, why in self._cut_off.get(server.url, {}).items() if host in snapshot.senders}:

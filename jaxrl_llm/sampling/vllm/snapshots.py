@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import dataclasses
-import math
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_llm.models.gather import Piece, cut, gather
+from jaxrl_llm.models.hf.names import kept_dtype
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.weights import hf_shapes
 from jaxrl_llm.parallel import hosts
@@ -37,8 +37,8 @@ class Snapshot:
     """This host's share of one version of the weights, in its memory. It stays sendable after the trainer moves on."""
 
     version: int
-    dtype: str
-    tensors: list[tuple[str, tuple[int, ...]]]
+    dtype: str  # the server's
+    tensors: list[wire.Tensor]
     senders: list[int]  # the hosts that have a share
     share: range  # of the model's bytes
     frames: dict[int, Future[wire.Frame]]  # by their first byte, each ready as soon as its bucket has been copied
@@ -48,7 +48,7 @@ class Snapshot:
     @property
     def nbytes(self) -> int:
         """Of all the shares."""
-        return sum(math.prod(shape) for _, shape in self.tensors) * wire.ITEM_BYTES[self.dtype]
+        return sum(tensor.nbytes for tensor in self.tensors)
 
     async def send(self, server: Server, upload: str, base: "Snapshot | None") -> int:
         """Adds the share to an upload, for a server that holds `base`. Returns the bytes sent."""
@@ -96,7 +96,8 @@ class SnapshotMaker:
             by_piece.setdefault(bucket.piece, []).append(bucket)
         share = range(own[0].start, own[-1].start + own[-1].size) if own else range(0)
         self._memory.reclaim(share.start)
-        tensors = list(hf_shapes(model.spec.arch).items())
+        shapes = hf_shapes(model.spec.arch)
+        tensors = [wire.Tensor(name, shape, kept_dtype(name, jnp.dtype(dtype)).name) for name, shape in shapes.items()]
         publish(Snapshot(version, dtype, tensors, list(shares), share, frames, self._threads))
 
         def make_frame(bucket: Bucket, piece: np.ndarray) -> None:

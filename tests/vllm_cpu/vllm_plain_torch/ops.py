@@ -179,7 +179,6 @@ def cpu_attention_with_kv_cache(
         non_causal_attention=not causal or dynamic_causal is not None,
         alibi=alibi is not None,
         softcap=softcap,
-        sinks=sinks is not None,
         quantized_cache=cache_dtype != "auto" or k_scale != 1 or v_scale != 1,
     )
     heads = torch.arange(key_cache.shape[1])[:, None]
@@ -187,7 +186,19 @@ def cpu_attention_with_kv_cache(
         where = table[rows, blocks].long(), heads, offsets
         q, k, v = query[tokens].transpose(1, 2).float(), key_cache[where].float(), value_cache[where].float()
         mixed = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+        if sinks is not None:  # a sink takes its share of the softmax, and has no value
+            scores = scale * q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT
+            mixed *= (scores.where(visible, -torch.inf).logsumexp(-1) - sinks[:, None]).sigmoid()[..., None]
         out[tokens] = mixed.transpose(1, 2).to(out.dtype)
+
+
+@op
+def mla_decode_kvcache(out, query, cache, scale, table, seq_lens):
+    """All heads share a token's one key, whose first part is its value too."""
+    for row, length in enumerate(seq_lens.tolist()):
+        positions = torch.arange(length)
+        keys = cache[table[row, positions // cache.shape[1]].long(), positions % cache.shape[1]].float()
+        out[row] = (scale * query[row].float() @ keys.T).softmax(-1) @ keys[:, : out.shape[-1]]
 
 
 @op
@@ -197,7 +208,16 @@ def prepack_moe_weight(weight, out, isa):
 
 @op
 def cpu_fused_moe(out, x, gate_up, down, gate_up_bias, down_bias, weights, chosen, weighted_already, activation, isa):
-    refuse(biases=gate_up_bias is not None or down_bias is not None, weighted_input=weighted_already)
-    refuse(**{activation: activation != "silu"})
-    gate, up = torch.einsum("tkoi,ti->tko", gate_up[chosen], x).chunk(2, -1)
-    out.copy_(torch.einsum("tkoi,tki,tk->to", down[chosen], F.silu(gate) * up, weights.to(x.dtype)))
+    refuse(weighted_input=weighted_already, **{activation: activation not in ("silu", "gelu_tanh", "swigluoai")})
+
+    def project(weight, bias, inputs):
+        return (weight[chosen] @ inputs[..., None])[..., 0] + (0 if bias is None else bias[chosen])
+
+    both = project(gate_up, gate_up_bias, x[:, None])
+    if activation == "swigluoai":
+        gate, up = both[..., ::2].clamp(max=7), both[..., 1::2].clamp(-7, 7)
+        hidden = gate * (1.702 * gate).sigmoid() * (up + 1)
+    else:
+        gate, up = both.chunk(2, -1)
+        hidden = (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+    out.copy_((project(down, down_bias, hidden) * weights[..., None]).sum(1))
