@@ -5,7 +5,7 @@ import os
 import tempfile
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS", "cpu")
-os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ["JAX_NUM_CPU_DEVICES"] = os.environ.get("TEST_DEVICES", "4")
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # Tiny programs take longer to compile than to run. Workers and child processes inherit this cache.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

@@ -1,6 +1,8 @@
 """All that the decoder needs to know of a model, whatever its family."""
 
 import dataclasses
+import functools
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from jaxrl_llm.models.rope import Rope
@@ -35,15 +37,25 @@ class Experts:
 
 
 @dataclasses.dataclass(frozen=True)
-class Delta:
-    """The gated delta nets that some layers have in place of attention."""
+class SigmoidRouter:
+    """DeepSeek-V3's (arXiv:2412.19437). A bias helps to choose the experts, from a token's best groups of them."""
 
-    layers: tuple[int, ...]
+    groups: int
+    kept_groups: int
+    scale: float  # of the chosen experts' weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Delta:
+    """A gated delta net, in place of attention."""
+
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
     taps: int  # of the convolution
+    max_beta: float = 1.0
+    is_split: bool = False  # its queries, keys and values each have a projection and a convolution
 
     @property
     def channels(self) -> int:
@@ -51,10 +63,41 @@ class Delta:
         return 2 * self.key_dim + self.value_heads // self.key_heads * self.value_dim
 
 
+@dataclasses.dataclass(frozen=True)
+class Latent:
+    """Attention whose keys and values all come from one short vector for each token."""
+
+    query_rank: int  # 0 is a plain projection
+    kv_rank: int
+    plain_dim: int  # of a query or key, beside its rotary part
+    rotary_dim: int
+    value_dim: int
+    is_interleaved: bool  # RoPE turns neighbours together, and not the two halves
+
+
+class Override(NamedTuple):
+    """Fields of a ModelConfig that have other values in some layers."""
+
+    layers: tuple[int, ...]
+    fields: tuple[tuple[str, Any], ...]
+
+
+def override(layers: Iterable[int], **fields: Any) -> tuple[Override, ...]:
+    return (Override(own, tuple(fields.items())),) if (own := tuple(layers)) else ()
+
+
+class Stack(NamedTuple):
+    """The layers whose weights have the same names and shapes. Each of those weights is one array for them all."""
+
+    layers: tuple[int, ...]
+    config: "ModelConfig"  # with their overrides, and with their count as `num_layers`
+
+
 class LayerSpec(NamedTuple):
-    mixer: str  # Hugging Face's name for its module
-    window: int = 0  # 0 is none
-    rope: Rope | None = None
+    stack: str
+    config: "ModelConfig"  # its stack's
+    window: int  # 0 is none
+    rope: Rope | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,28 +127,66 @@ class ModelConfig:
     query_scale: float = 1.0  # beside the usual 1 / sqrt(head_dim)
     rotary_share: float = 1.0  # of a head that RoPE turns, from its start
     output_gate: bool = False  # on each head of attention
-    experts: Experts | None = None
-    shared_expert_size: int = 0  # of one that every token goes through, behind a gate of its own
+    sinks: bool = False  # each head has a learnt score, which takes part in its softmax and has no value
+    value_norm: bool = False  # with no weight
+    keys_as_values: bool = False  # one projection makes both
+    kv_group: str = ""  # layers that borrow have no keys or values, and read those of their group's last that has
+    borrows_kv: bool = False
+    latent: Latent | None = None
     delta: Delta | None = None
+    experts: Experts | None = None
+    sigmoid_router: SigmoidRouter | None = None
+    shared_expert_size: int = 0  # of one that every token goes through
+    shared_expert_gate: bool = False
+    clamped_experts: tuple[float, float] | None = None  # gpt-oss's, with the slope and the limit of their SwiGLU
+    parallel_mlp_size: int = 0  # Gemma 4's experts are beside an MLP of this size, and not in its place
+    per_layer_size: int = 0  # of a token's embedding for each layer
+    layer_scalar: bool = False  # on a layer's whole output
+    logit_cap: float = 0.0
+    overrides: tuple[Override, ...] = ()  # so `delta` and `experts` say what any layer has, and these take them away
     scorer: Scorer | None = None
 
-    @property
+    @functools.cached_property
+    def stacks(self) -> dict[str, Stack]:
+        """By how their weights' names begin. Where there are several, each is named after its first layer."""
+        kinds: dict[ModelConfig, list[int]] = {}
+        for n in range(self.num_layers):
+            fields = dict(field for each in self.overrides if n in each.layers for field in each.fields)
+            kinds.setdefault(dataclasses.replace(self, **fields, overrides=()), []).append(n)
+        return {
+            f"layers.like_{own[0]}" if len(kinds) > 1 else "layers": Stack(
+                tuple(own), dataclasses.replace(kind, num_layers=len(own))
+            )
+            for kind, own in kinds.items()
+        }
+
+    @functools.cached_property
     def layers(self) -> list[LayerSpec]:
-        specs = [LayerSpec("self_attn", 0, self.rope)] * self.num_layers
-        for n in self.sliding_layers:
-            specs[n] = LayerSpec("self_attn", self.window, self.sliding_rope)
-        for n in self.delta.layers if self.delta else ():
-            specs[n] = LayerSpec("linear_attn")
-        return specs
+        specs = {}
+        for name, (layers, config) in self.stacks.items():
+            for n in layers:
+                window, rope = (self.window, self.sliding_rope) if n in self.sliding_layers else (0, self.rope)
+                specs[n] = LayerSpec(name, config, window, None if config.delta else rope)
+        return [specs[n] for n in range(self.num_layers)]
 
-    def holders(self, module: str) -> list[int]:
-        """The layers that have it, and so are in its stack."""
-        is_mixer = module in ("self_attn", "linear_attn")
-        return [n for n, layer in enumerate(self.layers) if not is_mixer or layer.mixer == module]
+    @functools.cached_property
+    def cache_owners(self) -> list[int]:
+        """For each layer, the one whose keys and values, or state, it reads."""
+        lenders = {x.config.kv_group: n for n, x in enumerate(self.layers) if not x.config.borrows_kv}
+        return [lenders[x.config.kv_group] if x.config.borrows_kv else n for n, x in enumerate(self.layers)]
 
     @property
-    def ropes(self) -> list[Rope]:
-        return list(dict.fromkeys(layer.rope for layer in self.layers if layer.rope))
+    def attention_kinds(self) -> list["ModelConfig"]:
+        return [stack.config for stack in self.stacks.values() if not stack.config.delta]
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.latent.rotary_dim if self.latent else int(self.head_dim * self.rotary_share)
+
+    @property
+    def fuses_experts(self) -> bool:
+        """Whether its files hold a layer's experts as one tensor, with their gate and up matrices joined."""
+        return bool(self.clamped_experts or self.parallel_mlp_size)
 
     def differences(self, expected: "ModelConfig") -> list[str]:
         """In anything that changes a result."""
@@ -115,19 +196,31 @@ class ModelConfig:
 
     def forward_flops(self, tokens: int, attended_pairs: int, scored_tokens: int, pairs_in_window: int = 0) -> int:
         """Matrix FLOPs of one forward pass, the LM head included. A backward pass costs twice as much."""
-        mlp, attending = 3 * self.intermediate_size, len(self.holders("self_attn"))
-        if self.experts:
-            mlp = mlp * self.experts.active + self.experts.count + 3 * self.shared_expert_size
-        attention = ((2 + self.output_gate) * self.num_heads + 2 * self.num_kv_heads) * self.head_dim
-        each = self.hidden_size * (self.num_layers * mlp + attending * attention)
+        total = scored_tokens * self.hidden_size * (1 if self.scorer else self.vocab_size)
+        for _, own, window, _ in self.layers:
+            total += tokens * (own._mixer_products + own._mlp_products + 3 * self.hidden_size * self.per_layer_size)
+            head = own.latent.plain_dim + own.rotary_dim + own.latent.value_dim if own.latent else 2 * own.head_dim
+            total += 0 if own.delta else (pairs_in_window if window else attended_pairs) * own.num_heads * head
+        return 2 * total
+
+    @property
+    def _mixer_products(self) -> int:
         if delta := self.delta:  # as a recurrence, which reads its state twice and writes it once
             projections = delta.key_heads * delta.channels + 2 * delta.value_heads * (delta.value_dim + 1)
-            each += len(delta.layers) * (
-                self.hidden_size * projections + 3 * delta.value_heads * delta.key_dim * delta.value_dim
-            )
-        pairs = attending * attended_pairs - len(self.sliding_layers) * (attended_pairs - pairs_in_window)
-        layers = tokens * each + pairs * 2 * self.num_heads * self.head_dim
-        return 2 * (layers + scored_tokens * self.hidden_size * (1 if self.scorer else self.vocab_size))
+            return self.hidden_size * projections + 3 * delta.value_heads * delta.key_dim * delta.value_dim
+        if latent := self.latent:
+            down = latent.query_rank + latent.kv_rank + latent.rotary_dim + self.num_heads * latent.value_dim
+            query = (latent.query_rank or self.hidden_size) * (latent.plain_dim + latent.rotary_dim)
+            up = query + latent.kv_rank * (latent.plain_dim + latent.value_dim)
+            return self.hidden_size * down + self.num_heads * up
+        kv_heads = 0 if self.borrows_kv else (2 - self.keys_as_values) * self.num_kv_heads
+        return self.hidden_size * ((2 + self.output_gate) * self.num_heads + kv_heads) * self.head_dim
+
+    @property
+    def _mlp_products(self) -> int:
+        active, router = (self.experts.active, self.experts.count) if self.experts else (1, 0)
+        width = active * self.intermediate_size + self.shared_expert_size + self.parallel_mlp_size
+        return self.hidden_size * (3 * width + router)
 
 
 def flat(arch: ModelConfig) -> dict[str, Any]:

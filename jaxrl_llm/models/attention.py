@@ -21,7 +21,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl_llm.models.kernels import flash
-from jaxrl_llm.models.kernels.flash import Heads, Ring
+from jaxrl_llm.models.kernels.choice import for_head
+from jaxrl_llm.models.kernels.flash import Heads, Ring, Sinks
 from jaxrl_llm.models.ops import pad_to_multiple
 from jaxrl_llm.parallel.mesh import MESH_AXES, spec
 
@@ -34,7 +35,9 @@ def packed_attention(
     kernel: str = "xla",
     window: int = 0,
     positions: Int[Array, "row token"] | None = None,
+    sinks: Sinks = None,
 ) -> Float[Array, "row token heads head"]:
+    kernel = for_head(kernel, q.shape[-1])
     module: Any = importlib.import_module(f"jaxrl_llm.models.kernels.{kernel}")  # Pallas is slow to import
     window, mesh = window if window < q.shape[1] else 0, jax.sharding.get_abstract_mesh()
     parts, tensor = (1, 1) if mesh.empty else (mesh.shape["context"], mesh.shape["tensor"])
@@ -42,23 +45,24 @@ def packed_attention(
     stride = parts if needs_whole_rows else math.gcd(parts, k.shape[2] // tensor)
     ring = Ring(MESH_AXES["tokens"], parts // stride, stride)
 
-    def attend_row(q: Heads, k: Heads, v: Heads, span_end: Array, positions: Array | None) -> Heads:
+    def attend_row(sinks: Sinks, q: Heads, k: Heads, v: Heads, span_end: Array, positions: Array | None) -> Heads:
         attend = module.attend if needs_whole_rows else functools.partial(flash.attend, module, ring)
         attend = functools.partial(attend, span_end=span_end, positions=positions, window=window)
-        return attend(q, k, v) if parts == 1 else _by_heads(attend, ring, q, k, v)
+        return attend(q, k, v, sinks) if parts == 1 else _by_heads(attend, ring, q, k, v, sinks)
 
-    def attend(*rows: Any) -> Array:
-        return jnp.stack([attend_row(*jax.tree.map(operator.itemgetter(n), rows)) for n in range(len(rows[0]))])
+    def attend(sinks: Sinks, *rows: Any) -> Array:
+        return jnp.stack([attend_row(sinks, *jax.tree.map(operator.itemgetter(n), rows)) for n in range(len(rows[0]))])
 
     inputs = q, k, v, span_end, positions if window else None
     if mesh.empty:
-        return attend(*inputs)
+        return attend(sinks, *inputs)
     heads, whole = spec("batch", "tokens", "heads"), spec("batch")
-    local = jax.shard_map(attend, in_specs=(heads, heads, heads, whole, whole), out_specs=heads, check_vma=False)
-    return local(*jax.tree.map(lambda x: pad_to_multiple(x, parts * ring.size, axis=1), inputs))[:, : q.shape[1]]
+    in_specs = spec("heads"), heads, heads, heads, whole, whole
+    padded = jax.tree.map(lambda x: pad_to_multiple(x, parts * ring.size, axis=1), inputs)
+    return jax.shard_map(attend, in_specs=in_specs, out_specs=heads, check_vma=False)(sinks, *padded)[:, : q.shape[1]]
 
 
-def _by_heads(attend: Callable[..., Heads], ring: Ring, q: Heads, k: Heads, v: Heads) -> Heads:
+def _by_heads(attend: Callable[..., Heads], ring: Ring, q: Heads, k: Heads, v: Heads, sinks: Sinks) -> Heads:
     """One exchange gives each device a stripe of the row, for one of `ring.stride` runs of the heads.
 
     For splash, key heads are repeated until they divide. The copies share out their query heads, which are
@@ -69,6 +73,9 @@ def _by_heads(attend: Callable[..., Heads], ring: Ring, q: Heads, k: Heads, v: H
     inputs = pad_to_multiple(q.reshape(by_key_head), copies, axis=2), k.repeat(copies, 1), v.repeat(copies, 1)
     by_device = (x.reshape(tokens // ring.size, ring.size * ring.stride, -1, head) for x in inputs)
     trade = functools.partial(jax.lax.all_to_all, axis_name=ring.axis, tiled=True)
-    out = attend(*(trade(x, split_axis=1, concat_axis=0)[:, 0] for x in by_device))
+    if sinks is not None:
+        by_run = pad_to_multiple(sinks.reshape(kv_heads, -1), copies, axis=1).reshape(ring.stride, -1)
+        sinks = by_run[jax.lax.axis_index(ring.axis) % ring.stride]
+    out = attend(*(trade(x, split_axis=1, concat_axis=0)[:, 0] for x in by_device), sinks)
     out = trade(out[:, None], split_axis=0, concat_axis=1).reshape(by_key_head)
     return out[:, :, : q.shape[1] // kv_heads].reshape(q.shape)

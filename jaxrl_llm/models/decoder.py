@@ -1,11 +1,9 @@
 """The decoder, of every family.
 
-How tokens see each other is up to the caller's `attend` and `recur` functions, so the same layers serve packed training
-rows and a sampler's cache.
+Calling it runs packed rows. A sampler calls the same layers itself, with mixers that read its caches.
 """
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,21 +13,24 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxrl_llm.models.architecture import ModelConfig
+from jaxrl_llm.models.architecture import LayerSpec, ModelConfig
+from jaxrl_llm.models.attention import packed_attention
 from jaxrl_llm.models.experts import Load, count_load
+from jaxrl_llm.models.head import capped
 from jaxrl_llm.models.layers import Layer
 from jaxrl_llm.models.lookup import take_rows
 from jaxrl_llm.models.lora import Lora
-from jaxrl_llm.models.mixers.attention import Mix
-from jaxrl_llm.models.mixers.delta_net import Recur
+from jaxrl_llm.models.mixers import delta_net
+from jaxrl_llm.models.mixers.attention import rotated
 from jaxrl_llm.models.modules import Heads, Hidden, Linear, RMSNorm
 from jaxrl_llm.models.ops import contract
-from jaxrl_llm.models.rope import Rope, Rotation, rotate
+from jaxrl_llm.models.pattern import scan_layers
+from jaxrl_llm.models.rope import Rotation
 from jaxrl_llm.parallel.mesh import constrain, platform
 
 Tokens = Int[Array, "shard token"]
-# (queries, keys, values, the layer's window or 0) -> (output, anything that the caller wants back from each layer)
-Attend = Callable[[Heads, Heads, Heads, int], tuple[Heads, Any]]
+PerLayer = Float[Array, "layer shard token per_layer"]
+Lent = dict[str, tuple[Heads, Heads]]  # each group's latest keys and values, for the layers that borrow them
 
 REMAT_POLICIES = {
     "none": jax.checkpoint_policies.everything_saveable,
@@ -42,13 +43,9 @@ REMAT_POLICIES = {
 }
 
 
-def rotated(attend: Attend, window: int, rotation: Rotation, query_scale: float) -> Mix:
-    return lambda q, k, v: attend(rotate(q, rotation, query_scale), rotate(k, rotation), v, window)
-
-
 class Decoded(NamedTuple):
     hidden: Hidden
-    load: Load | None
+    load: Load | None  # of the layers that have experts
 
 
 class Decoder(nnx.Module):
@@ -66,67 +63,66 @@ class Decoder(nnx.Module):
     ) -> None:
         self.arch, self.dtype, self.remat, self.attention, self.offloaded = arch, dtype, remat, attention, offloaded
         self.embed_tokens = Linear((arch.vocab_size, arch.hidden_size), "vocab", "embed")
-        self.layers = Layer(arch, lora, experts)
+        self.per_layer = _LayerEmbeddings(arch) if arch.per_layer_size else None
+        stacks = {name.rpartition(".")[2]: Layer(stack.config, lora, experts) for name, stack in arch.stacks.items()}
+        self.layers: Any = nnx.Dict(stacks) if len(stacks) > 1 else stacks["layers"]
         self.norm = RMSNorm(arch.norm_epsilon, arch.norm_offset, arch.hidden_size)
         labels = arch.scorer.labels if arch.scorer else 0
         has_lm_head = not (arch.tied_head or labels)
         self.lm_head = Linear((arch.vocab_size, arch.hidden_size), "vocab", "embed") if has_lm_head else None
         self.score = Linear((labels, arch.hidden_size), None, "embed", bias=labels > 1) if labels else None
 
-    def __call__(
-        self, tokens: Tokens, positions: Tokens, attend: Attend, uses: Tokens | None = None, recur: Recur | None = None
-    ) -> Decoded:
-        """Given how often each token counts, the experts' load is counted too.
-
-        It scans the pattern of the layers, and within that each run of one mixer. So a layer is compiled for each run.
-        """
+    def __call__(self, tokens: Tokens, positions: Tokens, span_end: Tokens, uses: Tokens | None = None) -> Decoded:
+        """Rows are forests, as for `packed_attention`. With each token's `uses`, it counts the experts' load."""
         arch, rotations = self.arch, self.rotations(positions)
-        kinds = [layer for layer in dict.fromkeys(arch.layers) if layer.rope]
-        mixes = [rotated(attend, x.window, rotations[x.rope], arch.query_scale) for x in kinds if x.rope]
+        attend = functools.partial(packed_attention, span_end=span_end, kernel=self.attention, positions=positions)
+        recur: Any = delta_net.packed(positions, span_end) if arch.delta else None
+        # A stack's layers may differ in their window and RoPE, and choose theirs as they run.
+        variants = {name: [x for x in rotations if x.stack == name] for name in arch.stacks}
         # With no remat, the backward pass would keep a copy of each layer that is taken by its index.
-        by_index = len(self.layers.mixers) > 1 or (platform() == "gpu" and self.remat != "none" and not self.offloaded)
+        by_index = len(variants) > 1 or (platform() == "gpu" and self.remat != "none" and not self.offloaded)
 
-        def apply(mixer: str, x: Hidden, inputs: tuple[Any, Int[Array, ""]]) -> tuple[Hidden, Load | None]:
-            layer, kind = inputs
-            layer = self._layer(mixer, layer) if by_index else layer
+        def apply(stack: str, x: Hidden, borrowed: Any, inputs: Any) -> tuple[Hidden, Any, Load | None]:
+            def mix(q: Heads, k: Heads | None, v: Heads | None, sinks: Array | None) -> tuple[Heads, Any]:
+                mixes = [rotated(attend, each, rotations[each]) for each in variants[stack]]
+                return jax.lax.switch(variant, mixes, q, *(borrowed or (k, v)), sinks), (k, v)
+
+            (layer, variant, own), config = inputs, arch.stacks[stack].config
+            layer = self._layer(stack, layer) if by_index else layer
             layer = jax.device_put(layer, jax.memory.Space.Device) if self.offloaded else layer
-            mix: Any = functools.partial(jax.lax.switch, kind, mixes) if mixer == "self_attn" else recur
-            x, _, routing = layer(x, mix)
-            return x, count_load(routing, uses) if routing and uses is not None else None
+            x, kept, routing = layer(x, recur if config.delta else mix, own)
+            load = count_load(routing, uses) if routing and uses is not None else None
+            return x, {config.kv_group: kept} if config.kv_group and not borrowed else {}, load
 
-        def scan(mixer: str, x: Hidden, inputs: Any) -> tuple[Hidden, Load | None]:
-            body = jax.checkpoint(functools.partial(apply, mixer), policy=REMAT_POLICIES[self.remat], prevent_cse=False)
-            return jax.lax.scan(body, x, inputs)
+        def step(stack: str, carry: tuple[Hidden, Lent], inputs: Any) -> tuple[tuple[Hidden, Lent], Load | None]:
+            (x, lent), config = carry, arch.stacks[stack].config
+            body = jax.checkpoint(functools.partial(apply, stack), policy=REMAT_POLICIES[self.remat], prevent_cse=False)
+            x, new, load = body(x, lent[config.kv_group] if config.borrows_kv else None, inputs)
+            # Copies, or the scan would take them for constants, whose gradients JAX 0.10 confuses with the weights'.
+            return (x, jax.tree.map(jnp.copy, lent) | new), load
 
-        def period(x: Hidden, inputs: Any) -> tuple[Hidden, Load | None]:
-            loads = []
-            for (mixer, _), own in zip(runs, inputs, strict=True):
-                x, load = scan(mixer, x, own)
-                loads.append(load)
-            return x, jax.tree.map(lambda *parts: jnp.concatenate(parts), *loads)
-
-        mixers = [layer.mixer for layer in arch.layers]
-        numbers = np.array([kinds.index(x) if x.rope else 0 for x in arch.layers], np.int32)
-        inputs = jnp.arange(len(mixers)) if by_index else self.layers, numbers
-        x, (size, runs) = self._scaled(self._embed(tokens)), _pattern(mixers)
-        if len(runs) == 1:
-            x, load = scan(mixers[0], x, inputs)
-        else:
-            by_run = [
-                jax.tree.map(lambda y, own=own: y.reshape(-1, size, *y.shape[1:])[:, own], inputs) for _, own in runs
-            ]
-            x, load = jax.lax.scan(period, x, by_run)
-            load = jax.tree.map(lambda y: y.reshape(len(mixers), -1), load)
+        x, embeddings = self.embed(tokens, _look_up)
+        lent = {
+            own.kv_group: (jnp.zeros((*tokens.shape, own.num_kv_heads, own.head_dim), self.dtype),) * 2
+            for own in arch.attention_kinds
+            if own.kv_group
+        }
+        numbers = np.array([variants[layer.stack].index(layer) for layer in arch.layers], np.int32)
+        inputs = jnp.arange(arch.num_layers) if by_index else self.layers, numbers, embeddings
+        (x, _), load = scan_layers(step, [layer.stack for layer in arch.layers], (x, lent), inputs)
         return Decoded(self.norm(x), load)
 
-    def rotations(self, positions: Int[Array, "*tokens"]) -> dict[Rope, Rotation]:
-        return {
-            rope: rope.rotation(int(self.arch.head_dim * self.arch.rotary_share), positions) for rope in self.arch.ropes
-        }
+    def embed(self, tokens: Tokens, look_up: Callable[..., Hidden]) -> tuple[Hidden, PerLayer | None]:
+        """With `look_up(table, tokens, dtype)`. A scale is rounded to that type, as in transformers."""
+        x = look_up(self.embed_tokens.weight[...], tokens, self.dtype) * self.arch.embedding_scale
+        return x, self.per_layer(x, lambda table: look_up(table, tokens, self.dtype)) if self.per_layer else None
 
-    def embed_few(self, tokens: Tokens) -> Hidden:
-        """For sampling, which has few tokens, and needs no gradient."""
-        return self._scaled(constrain(self.embed_tokens.weight[...][tokens].astype(self.dtype), "batch"))
+    def rotations(self, positions: Int[Array, "*tokens"]) -> dict[LayerSpec, Rotation | None]:
+        kinds = dict.fromkeys(self.arch.layers)
+        return {x: x.rope.rotation(x.config.rotary_dim, positions) if x.rope else None for x in kinds}
+
+    def stack(self, name: str) -> Layer:
+        return self.layers if name == "layers" else self.layers[name.rpartition(".")[2]]
 
     def head(self) -> Float[Array, "vocab hidden"]:
         return (self.lm_head or self.embed_tokens).weight[...]
@@ -137,32 +133,40 @@ class Decoder(nnx.Module):
         if self.score is None:
             # A gather, since JAX 0.10 can't accumulate the gradient of a static slice in place.
             row = jnp.take(self.head(), jnp.array(self.arch.scorer.token_id), axis=0)
-            return contract("std,d->st", hidden.astype(jnp.float32), row.astype(jnp.float32))
+            logits = contract("std,d->st", hidden.astype(jnp.float32), row.astype(jnp.float32))
+            return capped(logits, self.arch.logit_cap)
         logits = self.score(hidden.astype(jnp.float32))
         return logits[..., 0] if logits.shape[-1] == 1 else logits[..., 1] - logits[..., 0]
 
-    def _layer(self, mixer: str, number: Int[Array, ""]) -> Layer:
+    def _layer(self, stack: str, number: Int[Array, ""]) -> Layer:
         """A GPU adds to a layer's gradient in place only if its index is opaque. With a scan's own it copies it."""
-        number, holders = jax.lax.optimization_barrier(number), self.arch.holders(mixer)
-        place = number if len(holders) == self.arch.num_layers else jnp.sum(np.array(holders) < number)
+        number, own = jax.lax.optimization_barrier(number), self.arch.stacks[stack].layers
+        place = number if len(own) == self.arch.num_layers else jnp.sum(np.array(own) < number)
         take = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
-        return self.layers.one(mixer, number, place, take)
-
-    def _scaled(self, embeddings: Hidden) -> Hidden:
-        return embeddings * self.arch.embedding_scale  # which is rounded to their type, as in transformers
-
-    def _embed(self, tokens: Tokens) -> Hidden:
-        """Each device looks up its own columns for all rows. XLA can trade those for tokens only an axis at a time."""
-        replicas = jax.sharding.get_abstract_mesh().shape.get("data", 1)  # each sums its own gradient first
-        take = functools.partial(take_rows, self.embed_tokens.weight[...], dtype=self.dtype)
-        tokens = constrain(tokens, "replica")
-        x = jax.vmap(take)(tokens.reshape(replicas, -1)) if replicas > 1 else take(tokens.ravel())
-        x = constrain(x.reshape(*tokens.shape, -1), "replica", None, "embed")
-        return constrain(constrain(x, "replica", "tokens", "within_replica"), "batch", "tokens")
+        return jax.tree.map(lambda x: take(x, place), self.stack(stack))
 
 
-def _pattern(mixers: list[str]) -> tuple[int, list[tuple[str, slice]]]:
-    """The length of the shortest list that `mixers` repeats, and its runs of one mixer."""
-    size = next(n for n in range(1, len(mixers) + 1) if mixers == mixers[:n] * (len(mixers) // n))
-    runs = [(mixer, list(own)) for mixer, own in itertools.groupby(range(size), mixers.__getitem__)]
-    return size, [(mixer, slice(own[0], own[-1] + 1)) for mixer, own in runs]
+class _LayerEmbeddings(nnx.Module):
+    """A token's small embedding for each layer: partly looked up, and partly a projection of its usual one."""
+
+    def __init__(self, arch: ModelConfig) -> None:
+        self.size, width = arch.per_layer_size, arch.num_layers * arch.per_layer_size
+        self.embed_tokens_per_layer = Linear((arch.vocab_size, width), "vocab", "embed")
+        self.per_layer_model_projection = Linear((width, arch.hidden_size), None, "embed")
+        self.per_layer_projection_norm = RMSNorm(arch.norm_epsilon, 0.0, self.size)
+
+    def __call__(self, x: Hidden, look_up: Callable[[Array], Array]) -> PerLayer:
+        shape = *x.shape[:2], -1, self.size
+        found = look_up(self.embed_tokens_per_layer.weight[...]).reshape(shape) * self.size**0.5
+        projected = self.per_layer_model_projection(x).reshape(shape) * x.shape[-1] ** -0.5
+        both = (self.per_layer_projection_norm(projected) + found) * 0.5**0.5
+        return constrain(jnp.moveaxis(both, 2, 0), None, "batch", "tokens")
+
+
+def _look_up(table: Float[Array, "vocab size"], tokens: Tokens, dtype: jnp.dtype) -> Hidden:
+    """Each device looks up its own columns for all rows. XLA can trade those for tokens only an axis at a time."""
+    replicas = jax.sharding.get_abstract_mesh().shape.get("data", 1)  # each sums its own gradient first
+    take, tokens = functools.partial(take_rows, table, dtype=dtype), constrain(tokens, "replica")
+    x = jax.vmap(take)(tokens.reshape(replicas, -1)) if replicas > 1 else take(tokens.ravel())
+    x = constrain(x.reshape(*tokens.shape, -1), "replica", None, "embed")
+    return constrain(constrain(x, "replica", "tokens", "within_replica"), "batch", "tokens")

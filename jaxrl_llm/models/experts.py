@@ -6,7 +6,7 @@ own, and the results are summed back to where they came from.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,20 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxrl_llm.models.architecture import Experts
+from jaxrl_llm.models.architecture import Experts, SigmoidRouter
 from jaxrl_llm.models.kernels.grouped import Groups, Stack
+from jaxrl_llm.models.lookup import take_rows
 from jaxrl_llm.models.ops import contract, pad_to_multiple
 from jaxrl_llm.parallel.mesh import MESH_AXES, spec
 
-Activation = Callable[[Array], Array]
+Glu = Callable[[Array, Array], Array]  # of the gate's and the up matrix's results
+
+
+class Weights(NamedTuple):
+    gate: Stack
+    up: Stack
+    down: Stack
+    biases: tuple[Float[Array, "expert wide"], ...] = ()  # of the first two
 
 
 class Routing(NamedTuple):
@@ -35,10 +43,38 @@ class Load(NamedTuple):
     probabilities: Float[ArrayLike, "*layer expert"]
 
 
-def route(logits: Float[Array, "shard token expert"], experts: Experts) -> Routing:
-    probabilities = jax.nn.softmax(logits)
-    weights, chosen = jax.lax.top_k(probabilities, experts.active)
-    return Routing(probabilities, chosen, weights / weights.sum(-1, keepdims=True) if experts.normalize else weights)
+def route(
+    logits: Float[Array, "shard token expert"],
+    experts: Experts,
+    sigmoid: SigmoidRouter | None = None,
+    bias: Float[ArrayLike, " expert"] = 0.0,
+) -> Routing:
+    scores = jax.nn.sigmoid(logits) if sigmoid else jax.nn.softmax(logits)
+    ranked = jax.lax.stop_gradient(_in_best_groups(scores + bias, sigmoid) if sigmoid else scores)
+    chosen = jax.lax.top_k(ranked, experts.active)[1]
+    weights = jnp.take_along_axis(scores, chosen, axis=-1)
+    weights = _shares(weights) if experts.normalize else weights
+    return Routing(_shares(scores), chosen, weights * sigmoid.scale) if sigmoid else Routing(scores, chosen, weights)
+
+
+def _in_best_groups(scores: Float[Array, "*token expert"], router: SigmoidRouter) -> Float[Array, "*token expert"]:
+    """A group's score is that of its best two experts together."""
+    if router.kept_groups == router.groups:
+        return scores
+    by_group = scores.reshape(*scores.shape[:-1], router.groups, -1)
+    best = jax.lax.top_k(jax.lax.top_k(by_group, 2)[0].sum(-1), router.kept_groups)[1]
+    is_kept = jax.nn.one_hot(best, router.groups, dtype=bool).any(-2)
+    return jnp.where(is_kept[..., None], by_group, -jnp.inf).reshape(scores.shape)
+
+
+def _shares(x: Array) -> Array:
+    return x / jnp.maximum(x.sum(-1, keepdims=True), 1e-18)  # its square, in the gradient, is still a float32
+
+
+def weighted_biases(routing: Routing, biases: Float[Array, "expert hidden"]) -> Float[Array, "shard token hidden"]:
+    """What the biases of the experts' down matrices add."""
+    by_expert = (jax.nn.one_hot(routing.chosen, len(biases)) * routing.weights[..., None]).sum(-2)
+    return contract("ste,ed->std", by_expert.astype(biases.dtype), biases)
 
 
 def count_load(routing: Routing, uses: Int[Array, "shard token"]) -> Load:
@@ -69,43 +105,46 @@ def load_metrics(load: Load, active: int) -> dict[str, float]:
 
 
 def apply(
-    kernel: str, activation: Activation, x: Float[Array, "shard token hidden"], routing: Routing, *stacks: Stack
+    kernel: str, glu: Glu, x: Float[Array, "shard token hidden"], routing: Routing, stacks: Weights
 ) -> Float[Array, "shard token hidden"]:
-    """`stacks` are the experts' gate, up and down matrices."""
     mesh, inputs = jax.sharding.get_abstract_mesh(), (x, routing.chosen, routing.weights)
     devices = 1 if mesh.empty else mesh.shape["expert"]
-    through = functools.partial(_through, kernel, devices, activation)
+    through = functools.partial(_through, kernel, devices, glu)
     if mesh.empty:
-        return through(*inputs, *stacks)
-    rows, wide, narrow = spec("batch", "tokens"), spec("experts", "mlp"), spec("experts", None, "mlp")
+        return through(*inputs, stacks)
+    rows, layout = spec("batch", "tokens"), layout_of(stacks, None)
     local = jax.shard_map(
-        functools.partial(_on_a_device, through),
-        in_specs=(rows, rows, rows, wide, wide, narrow),
-        out_specs=rows,
-        check_vma=False,
+        functools.partial(_on_a_device, through), in_specs=(rows, rows, rows, layout), out_specs=rows, check_vma=False
     )
     # As values: JAX 0.12 can't add a gradient in place through this, and would try to for weights that aren't cast.
-    stacks = jax.lax.with_sharding_constraint(stacks, (wide, wide, narrow))
-    return local(*(pad_to_multiple(y, mesh.shape["context"], axis=1) for y in inputs), *stacks)[:, : x.shape[1]]
+    stacks = jax.lax.with_sharding_constraint(stacks, layout)
+    return local(*jax.tree.map(lambda y: pad_to_multiple(y, mesh.shape["context"], axis=1), inputs), stacks)[
+        :, : x.shape[1]
+    ]
 
 
-def _on_a_device(through: Callable[..., Array], x: Array, chosen: Array, weights: Array, *stacks: Stack) -> Array:
+def layout_of(stacks: Weights, embed_axis: str | None) -> Any:
+    wide, narrow = spec("experts", "mlp", embed_axis), spec("experts", embed_axis, "mlp")
+    return Weights(wide, wide, narrow, (spec("experts", "mlp"),) * len(stacks.biases))  # type: ignore[arg-type]
+
+
+def _on_a_device(through: Callable[..., Array], x: Array, chosen: Array, weights: Array, stacks: Weights) -> Array:
     axis = MESH_AXES["experts"]
     x, chosen, weights = jax.lax.all_gather((x, chosen, weights), axis, tiled=True)
-    own = through(x, chosen - jax.lax.axis_index(axis) * len(stacks[0]), weights, *stacks)
+    own = through(x, chosen - jax.lax.axis_index(axis) * len(stacks.gate), weights, stacks)
     return jax.lax.psum(jax.lax.psum_scatter(own, axis, tiled=True), MESH_AXES["mlp"])
 
 
-def _through(
-    kernel: str, devices: int, activation: Activation, x: Array, chosen: Array, weights: Array, *stacks: Stack
-) -> Array:
+def _through(kernel: str, devices: int, glu: Glu, x: Array, chosen: Array, weights: Array, stacks: Weights) -> Array:
     """A choice that is none of these experts adds nothing."""
-    gate, up, down = stacks
-    groups = Groups.of(chosen.ravel(), len(gate))
+    groups = Groups.of(chosen.ravel(), len(stacks.gate))
     multiply = functools.partial(groups.multiply, kernel, devices=devices)
     rows = groups.sort(x.reshape(-1, x.shape[-1]).repeat(chosen.shape[-1], axis=0))
-    gated, raised = (checkpoint_name(multiply(rows, stack), "experts") for stack in (gate, up))
+    wide = [checkpoint_name(multiply(rows, stack), "experts") for stack in (stacks.gate, stacks.up)]
+    for n, biases in enumerate(stacks.biases):
+        is_used = jnp.arange(len(rows)) < groups.sizes.sum()  # the other slots' gradients may be anything
+        own = take_rows(biases.astype(jnp.float32), jnp.where(is_used, groups.sort(chosen.ravel()), 0), x.dtype)
+        wide[n] += jnp.where(is_used[:, None], own, 0)
     # Weighted before the last product, whose result the backward pass then neither keeps nor computes again.
-    hidden = (activation(gated) * raised * groups.sort(weights.reshape(-1, 1))).astype(x.dtype)
-    results = groups.unsort(multiply(hidden, down))
-    return results.reshape(*weights.shape, -1).sum(-2)
+    hidden = (glu(*wide) * groups.sort(weights.reshape(-1, 1))).astype(x.dtype)
+    return groups.unsort(multiply(hidden, stacks.down)).reshape(*weights.shape, -1).sum(-2)

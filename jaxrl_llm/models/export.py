@@ -5,7 +5,7 @@ import copy
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ from jaxrl_llm.models.export_folder import Output, whole_or_nothing
 from jaxrl_llm.models.gather import cut, gather
 from jaxrl_llm.models.hf import hub, peft, tensor_files
 from jaxrl_llm.models.hf.config import with_scorer
-from jaxrl_llm.models.hf.families import FAMILIES
 from jaxrl_llm.models.hf.names import as_multimodal, hf_names, kept_dtype, unstacked
 from jaxrl_llm.models.hf.pretrained import WEIGHTS, WEIGHTS_INDEX, Pretrained
 from jaxrl_llm.models.hf.tensor_files import ALL_DTYPES, Stored
@@ -72,14 +71,13 @@ def write_model(
     resized = (arch.vocab_size, arch.tied_head) != (source.stored.vocab_size, source.stored.tied_head)  # by an adapter
     changes: dict[str, Any] = {"vocab_size": arch.vocab_size, "tie_word_embeddings": arch.tied_head} if resized else {}
     changes |= dict.fromkeys({"dtype"} | {"torch_dtype"} & config.keys(), dtype.name)
-    is_whole = FAMILIES[config["model_type"]].exports_whole and not arch.scorer
     config, shapes, beside = config | changes, hf_shapes(arch), []
-    if is_whole and (whole := source.whole_config):
-        config = whole | changes | {"text_config": (whole.get("text_config") or {}) | changes}
-        shapes = {as_multimodal(name): shape for name, shape in shapes.items()}
+    if not arch.scorer and (whole := source.whole_config):  # transformers has heads only for the language model
+        config = whole | changes | {"text_config": _loadable(whole.get("text_config") or {}) | changes}
+        shapes = dict(zip(map(_naming_in_whole(source), shapes), shapes.values(), strict=True))
         beside = [path for name in hub.PROCESSORS if (path := source.folder / name).exists()]
     with contextlib.ExitStack() as stack:
-        kept = stack.enter_context(tensor_files.open_tensors(source, others=True)) if is_whole else {}
+        kept = stack.enter_context(tensor_files.open_tensors(source, others=True)) if not arch.scorer else {}
         tensors = {name: Stored(shape, kept_dtype(name, dtype)) for name, shape in shapes.items()}
         for name, tensor in kept.items():
             tensors[name] = Stored(tuple(tensor.get_shape()), jnp.dtype(ALL_DTYPES[tensor.get_dtype()]))
@@ -89,13 +87,24 @@ def write_model(
     generation.pop("_from_model_config", None)  # would let transformers replace these by config.json's
 
     def write_the_rest(folder: Path) -> None:
-        for name, content in (("config.json", config), ("generation_config.json", generation)):
+        for name, content in (("config.json", _loadable(config)), ("generation_config.json", generation)):
             (folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
         for path in beside:
             (folder / path.name).write_bytes(path.read_bytes())
         source.tokenizer.save_pretrained(folder)
 
     output.write(write_the_rest)
+
+
+def _loadable(config: dict[str, Any]) -> dict[str, Any]:
+    """An export is not quantised, and holds no code."""
+    return {name: value for name, value in config.items() if name not in ("quantization_config", "auto_map")}
+
+
+def _naming_in_whole(source: Pretrained) -> Callable[[str], str]:
+    """Older files have `language_model.` before the whole of a name."""
+    names = (name for path in source.weight_files for name in tensor_files.locate_tensors(path))
+    return "language_model.{}".format if any(name.startswith("language_model.") for name in names) else as_multimodal
 
 
 def _write_adapter(source: Pretrained, model: Model, output: Output) -> None:

@@ -30,6 +30,7 @@ class Draws:
     )
     processor: LogitsProcessor | None = dataclasses.field(default=None, metadata={"static": True})
     context: tuple[Int[Array, "shard token"], ...] = ()  # the processor's other arguments
+    cap: float = dataclasses.field(default=0.0, metadata={"static": True})  # the model's, on its logits
 
 
 def split_hidden(hidden: Float[Array, "shard token hidden"]) -> Float[Array, "shard token hidden"]:
@@ -39,6 +40,11 @@ def split_hidden(hidden: Float[Array, "shard token hidden"]) -> Float[Array, "sh
 
 def logits(hidden: Float[Array, "shard token hidden"], weight: Weight) -> Logits:
     return constrain(project(hidden, weight, jnp.float32), "batch", None, "logits")
+
+
+def capped(values: Array, cap: float) -> Array:
+    """Squashed into (-cap, cap), unless that is 0."""
+    return cap * jnp.tanh(values / cap) if cap else values
 
 
 def logprobs_and_entropy(
@@ -123,6 +129,7 @@ def _backward(size: int, saved: tuple, cotangents: tuple[PerToken, PerToken]) ->
 
 def _scores(values: Logits, draws: Draws) -> Logits:
     """They are all finite, so that a probability of 0 times its logarithm is 0."""
+    values = capped(values, draws.cap)
     if not draws.processor:
         return values / draws.temperature
     new = jax.vmap(jax.vmap(functools.partial(processed, processor=draws.processor)))(values, *draws.context)

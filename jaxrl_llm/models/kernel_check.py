@@ -11,13 +11,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.models.architecture import LayerSpec
 from jaxrl_llm.models.attention import packed_attention
-from jaxrl_llm.models.kernels.choice import best_attention, best_paged, unmet_need
+from jaxrl_llm.models.kernels.choice import best_attention, best_paged, for_head, unmet_need
 from jaxrl_llm.models.kernels.grouped import Groups
 from jaxrl_llm.models.kernels.paged import PAGE_TOKENS, Segments
 from jaxrl_llm.models.model import ModelSpec
 from jaxrl_llm.models.ops import pad_to_multiple
-from jaxrl_llm.models.paged_attention import Layout, cache_shape, paged_attention
+from jaxrl_llm.models.paged_attention import Layout, paged_attention, paged_kernel
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parallel.compilation import compiler_options
 from jaxrl_llm.parallel.mesh import make_mesh
@@ -33,8 +34,13 @@ def checked(spec: ModelSpec, asked: str) -> ModelSpec:
     arch, tensor, place = spec.arch, spec.mesh.shape["tensor"], (spec.mesh.local_devices[0], spec.dtype)
     faults = {}
     if spec.attention != "xla":
-        trial = spec.attention, *place, arch.num_heads // tensor, arch.num_kv_heads // tensor, arch.head_dim
-        faults["attention"] = attention_fault(*trial, False) or (attention_fault(*trial, True) if arch.window else "")
+        trials = dict.fromkeys(
+            (*_trial(layer, tensor), layer.config.sinks)
+            for layer in arch.layers
+            if not layer.config.delta
+            and ((head := layer.config.head_dim) == arch.head_dim or for_head(spec.attention, head) != "xla")
+        )
+        faults["attention"] = next(filter(None, (attention_fault(spec.attention, *place, *x) for x in trials)), "")
     if arch.experts and spec.experts != "xla":
         faults["experts"] = experts_fault(spec.experts, *place, arch.intermediate_size // tensor, arch.hidden_size)
     for part, own in faults.items():
@@ -48,21 +54,26 @@ def checked(spec: ModelSpec, asked: str) -> ModelSpec:
     return spec
 
 
-def checked_paged_kernel(spec: ModelSpec) -> str:
-    """The sampler's, or XLA if that fails on any host. Every host calls this."""
-    arch, tensor = spec.arch, spec.mesh.shape["tensor"]
-    heads = arch.num_heads // tensor, arch.num_kv_heads // tensor, arch.head_dim
-    if (kernel := best_paged(spec.attention, spec.dtype, heads[1])) != "xla":
-        own = paged_fault(kernel, spec.mesh.local_devices[0], spec.dtype, *heads, bool(arch.window))
-        if fault := next(filter(None, hosts.gather(own)), ""):
-            logging.getLogger(__name__).warning("%s paged attention %s. Using xla, which is slower.", kernel, fault)
-            return "xla"
-    return kernel
+def checked_for_paging(spec: ModelSpec) -> ModelSpec:
+    """`spec`, with XLA's attention if the sampler's kernels that go with its own fail. Every host calls this."""
+    tensor = spec.mesh.shape["tensor"]
+    for layer in dict.fromkeys(x for x in spec.arch.layers if not x.config.delta):
+        if (kernel := best_paged(spec.attention, spec.dtype, layer.config, tensor)) != "xla":
+            own = paged_fault(kernel, spec.mesh.local_devices[0], spec.dtype, *_trial(layer, tensor))
+            if fault := next(filter(None, hosts.gather(own)), ""):
+                logging.getLogger(__name__).warning("%s paged attention %s. Using xla, which is slower.", kernel, fault)
+                return spec.replace(attention="xla")
+    return spec
+
+
+def _trial(layer: LayerSpec, tensor: int) -> tuple[int, int, int, bool]:
+    own = layer.config
+    return own.num_heads // tensor, own.num_kv_heads // tensor, own.head_dim, bool(layer.window)
 
 
 @functools.cache
 def attention_fault(
-    kernel: str, device: jax.Device, dtype: jnp.dtype, heads: int, kv_heads: int, head: int, slides: bool
+    kernel: str, device: jax.Device, dtype: jnp.dtype, heads: int, kv_heads: int, head: int, slides: bool, sinks: bool
 ) -> str:
     if need := unmet_need(kernel, device, dtype, head):
         return f"needs {need}. This is {dtype} on {device.device_kind}, with heads of {head}"
@@ -70,11 +81,14 @@ def attention_fault(
     index = np.arange(span_end.size)
     positions = ((index < index[:, None]) & (index[:, None] < span_end)).sum(1)[None]  # a token's ancestors
 
-    def attend(kernel: str, q: Array, k: Array, v: Array) -> Array:
-        out = packed_attention(q, k, v, jnp.asarray(span_end), kernel, 8 * unit * slides, jnp.asarray(positions))
+    def attend(kernel: str, q: Array, k: Array, v: Array, scores: Array | None = None) -> Array:
+        scores = None if scores is None else scores.astype(jnp.float32)
+        window = 8 * unit * slides
+        out = packed_attention(q, k, v, jnp.asarray(span_end), kernel, window, jnp.asarray(positions), scores)
         return out * (span_end > 0)[..., None, None]
 
-    return _fault(attend, kernel, device, dtype, [(*span_end.shape, n, head) for n in (heads, kv_heads, kv_heads)])
+    shapes = [(*span_end.shape, n, head) for n in (heads, kv_heads, kv_heads)] + [(heads,)] * sinks
+    return _fault(attend, kernel, device, dtype, shapes)
 
 
 @functools.cache
@@ -105,7 +119,7 @@ def paged_fault(
     layout = jax.tree.map(lambda x: x[None].astype(np.int32), Layout(positions, rows, table, tuple(levels)))
 
     def attend(kernel: str, cache: Array, q: Array, k: Array, v: Array) -> Array:
-        cache = pad_to_multiple(cache, cache_shape(kernel, 1, kv_heads, head)[-1], axis=3)
+        cache = pad_to_multiple(cache, paged_kernel(kernel).stored_head(head), axis=3)
         return paged_attention(kernel, layout, cache, q, k, v, 70 * slides)[0]
 
     shapes = [(table.size, PAGE_TOKENS, 2 * kv_heads, head), *((1, 8, n, head) for n in (heads, kv_heads, kv_heads))]

@@ -1,22 +1,23 @@
-"""A decoder's layers: each is a mixer and an MLP, with their norms."""
+"""A decoder's layer: a mixer and an MLP, with their norms."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
-from jaxrl_llm.models import experts
 from jaxrl_llm.models.architecture import ModelConfig
+from jaxrl_llm.models.experts import Routing
 from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.mixers.attention import Attention
 from jaxrl_llm.models.mixers.delta_net import GatedDeltaNet
-from jaxrl_llm.models.modules import Hidden, Linear, Projecting, RMSNorm
-from jaxrl_llm.models.ops import ACTIVATIONS, project
+from jaxrl_llm.models.mixers.latent import LatentAttention
+from jaxrl_llm.models.mlps import MLP, ClampedMLP, ParallelMixture, SparseMLP
+from jaxrl_llm.models.modules import Hidden, Linear, hidden_norm, placeholder
+from jaxrl_llm.models.ops import ACTIVATIONS
 from jaxrl_llm.parallel.mesh import constrain
 
-_MIXERS = {"self_attn": Attention, "linear_attn": GatedDeltaNet}
+OwnEmbeddings = Float[Array, "shard token per_layer"] | None
 # The norms before and after the mixer, and before and after the MLP.
 _NORMS = {
     "before": ("input_layernorm", "", "post_attention_layernorm", ""),
@@ -25,81 +26,59 @@ _NORMS = {
 }
 
 
-class MLP(Projecting):
-    """Or several experts, stacked on the next axis."""
-
-    INPUTS = "gate_proj", "up_proj"
-
-    def __init__(self, arch: ModelConfig, lora: Lora | None, wide: int, experts: int = 0) -> None:
-        hidden, self.activation = arch.hidden_size, arch.activation
-        stack = (arch.num_layers, experts) if experts else (arch.num_layers,)
-        outer, embed = ("experts", "expert_embed") if experts else (None, "embed")
-        self.gate_proj, self.up_proj = (
-            Linear((*stack, wide, hidden), outer, "mlp", embed, bias=arch.mlp_bias, name=name, lora=lora)
-            for name in ("gate_proj", "up_proj")
-        )
-        self.down_proj = Linear(
-            (*stack, hidden, wide), outer, embed, "mlp", bias=arch.mlp_bias, name="down_proj", lora=lora
-        )
-
-    def __call__(self, x: Hidden) -> tuple[Hidden, None]:
-        gate, up = self.projections(x)
-        gated = ACTIVATIONS[self.activation](gate) * up
-        return self.down_proj(constrain(gated, "batch", "tokens", "mlp")), None
-
-
-class SparseMLP(nnx.Module):
-    def __init__(self, arch: ModelConfig, lora: Lora | None, kernel: str) -> None:
-        assert arch.experts
-        self.options, self.kernel = arch.experts, kernel
-        self.experts = MLP(arch, lora, arch.intermediate_size, arch.experts.count)
-        if arch.shared_expert_size:
-            self.shared_expert = MLP(arch, lora, arch.shared_expert_size)
-            self.shared_expert_gate = Linear((arch.num_layers, 1, arch.hidden_size), None, "embed")
-        self.gate = Linear((arch.num_layers, arch.experts.count, arch.hidden_size), None, "embed")
-
-    def __call__(self, x: Hidden) -> tuple[Hidden, experts.Routing]:
-        routing = experts.route(project(x, self.gate.merged(x.dtype), jnp.float32), self.options)
-        own = self.experts
-        weights = (linear.merged(x.dtype) for linear in (own.gate_proj, own.up_proj, own.down_proj))
-        fed = experts.apply(self.kernel, ACTIVATIONS[own.activation], x, routing, *weights)
-        if hasattr(self, "shared_expert"):
-            fed += jax.nn.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)[0]
-        return fed, routing
-
-
 class Layer(nnx.Module):
-    """Built as all the layers, with a stack for each part that holds those which have it. `one` of them is called."""
+    """Built as a whole stack, from that stack's config. It is called with one layer's slice of each weight."""
 
     def __init__(self, arch: ModelConfig, lora: Lora | None, experts_kernel: str) -> None:
-        self.mixers, self.norms = tuple(name for name in _MIXERS if arch.holders(name)), _NORMS[arch.norms]
-        for name in self.mixers:
-            setattr(self, name, _MIXERS[name](arch, len(arch.holders(name)), lora))
-        self.mlp = SparseMLP(arch, lora, experts_kernel) if arch.experts else MLP(arch, lora, arch.intermediate_size)
+        self.mixer, self.norms = "linear_attn" if arch.delta else "self_attn", _NORMS[arch.norms]
+        mixer = GatedDeltaNet if arch.delta else LatentAttention if arch.latent else Attention
+        setattr(self, self.mixer, mixer(arch, lora))
         for name in filter(None, self.norms):
-            setattr(self, name, RMSNorm(arch.norm_epsilon, arch.norm_offset, arch.num_layers, arch.hidden_size))
+            setattr(self, name, hidden_norm(arch))
+        self.mlp: MLP | SparseMLP | ClampedMLP
+        if arch.experts and not arch.parallel_mlp_size:
+            self.mlp = (ClampedMLP if arch.clamped_experts else SparseMLP)(arch, lora, experts_kernel)
+        else:
+            self.mlp = MLP(arch, lora, arch.parallel_mlp_size or arch.intermediate_size)
+        self.mixture = ParallelMixture(arch, lora, experts_kernel) if arch.parallel_mlp_size else None
+        self.per_layer = _EmbeddingGate(arch, lora) if arch.per_layer_size else None
+        self.layer_scalar = placeholder((arch.num_layers, 1)) if arch.layer_scalar else None
 
-    def one(self, mixer: str, number: Any, place: Any, take: Callable[[Any, Any], Any]) -> Self:
-        """The layer of that `number`, which has that `place` among those with its mixer. `take` indexes a stack."""
-        layer = jax.tree.map(lambda x: x, self)
-        for name in set(self.mixers) - {mixer}:
-            delattr(layer, name)
-        for name in (mixer, "mlp", *filter(None, self.norms)):
-            index = place if name == mixer else number
-            setattr(layer, name, jax.tree.map(lambda x, index=index: take(x, index), getattr(self, name)))
-        layer.mixers = (mixer,)
-        return layer
-
-    def __call__(self, x: Hidden, mix: Callable[..., Any]) -> tuple[Hidden, Any, experts.Routing | None]:
+    def __call__(self, x: Hidden, mix: Callable[..., Any], own: OwnEmbeddings) -> tuple[Hidden, Any, Routing | None]:
         """`mix` is what its mixer takes."""
-        norms, [mixer] = [getattr(self, name) if name else lambda x: x for name in self.norms], self.mixers
-        mixed, kept = getattr(self, mixer)(norms[0](x), mix)
+        norms = [getattr(self, name) if name else lambda x: x for name in self.norms]
+        mixed, kept = getattr(self, self.mixer)(norms[0](x), mix)
         x = constrain(x + norms[1](mixed), "batch", "tokens")
         fed, routing = self.mlp(norms[2](x))
-        return constrain(x + norms[3](fed), "batch", "tokens"), kept, routing
+        fed, routing = self.mixture(x, fed) if self.mixture else (fed, routing)
+        x = x + norms[3](fed)
+        x = x + self.per_layer(x, own) if self.per_layer else x
+        x = x if self.layer_scalar is None else x * self.layer_scalar[...].astype(x.dtype)
+        return constrain(x, "batch", "tokens"), kept, routing
 
-    def fuse(self, shards: int, embed_axis: str | None) -> None:
-        """For decoding, in place, on one layer with no adapter. See `Fused`."""
-        for part in getattr(self, self.mixers[0]), self.mlp, getattr(self.mlp, "shared_expert", None):
-            if isinstance(part, Projecting):
-                part.fuse(shards, embed_axis)
+    def for_decoding(self, shards: int, is_gathered: bool) -> None:
+        """Rearranges one layer with no adapter, in place, so that nothing is done again for each token.
+
+        `shards` devices split its heads, and `is_gathered` says that none split its hidden size.
+        """
+        for part in filter(None, (getattr(self, self.mixer), self.mlp, self.mixture)):
+            part.for_decoding(shards, is_gathered)
+
+
+class _EmbeddingGate(nnx.Module):
+    """Lets in the token's embedding for this layer."""
+
+    def __init__(self, arch: ModelConfig, lora: Lora | None) -> None:
+        layers, hidden, size, self.activation = arch.num_layers, arch.hidden_size, arch.per_layer_size, arch.activation
+        self.per_layer_input_gate = Linear(
+            (layers, size, hidden), None, "embed", name="per_layer_input_gate", lora=lora
+        )
+        self.per_layer_projection = Linear(
+            (layers, hidden, size), "embed", None, name="per_layer_projection", lora=lora
+        )
+        self.post_per_layer_input_norm = hidden_norm(arch)
+
+    def __call__(self, x: Hidden, own: OwnEmbeddings) -> Hidden:
+        assert own is not None
+        gated = ACTIVATIONS[self.activation](self.per_layer_input_gate(x)) * own
+        return self.post_per_layer_input_norm(self.per_layer_projection(gated))

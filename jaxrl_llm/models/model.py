@@ -16,6 +16,7 @@ from jaxrl_llm.choices import PROJECTIONS
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.architecture import ModelConfig
 from jaxrl_llm.models.decoder import Decoder
+from jaxrl_llm.models.hf.names import is_buffer
 from jaxrl_llm.models.hf.pretrained import Pretrained
 from jaxrl_llm.models.kernels.choice import best_attention, best_experts
 from jaxrl_llm.models.lora import Lora, Parts, merge
@@ -59,7 +60,7 @@ class ModelSpec:
         return {
             name: leaf
             for name, leaf in self.abstract.items()
-            if not self.lora or ".lora_" in name or name.startswith("score.")
+            if not is_buffer(name) and (not self.lora or ".lora_" in name or name.startswith("score."))
         }
 
     @functools.cached_property
@@ -98,8 +99,9 @@ class Model:
 
     Attributes:
         spec: Its structure, its mesh and how it computes.
-        params: Its weights by name, such as `layers.mlp.up_proj.weight`. Those of the layers that have one are
-            stacked along a first axis, and a matrix is `[out, in]`.
+        params: Its weights by name, such as `layers.mlp.up_proj.weight`. The layers' are stacked along a first
+            axis, and a matrix is `[out, in]`. Where layers differ, each kind has its own stacks, which are named after
+            its first layer, as in `layers.like_3.mlp.up_proj.weight`.
         source: The files that it came from, whose config an export gets.
     """
 
@@ -109,7 +111,7 @@ class Model:
 
     @property
     def trainable(self) -> Params:
-        """The weights that get gradients: all of them, or with LoRA the adapter and any head."""
+        """The weights that get gradients: all but a few constants, or with LoRA the adapter and any head."""
         return {name: self.params[name] for name in self.spec.trainable}
 
     def with_params(self, params: Params) -> "Model":
@@ -174,11 +176,11 @@ def _outline(*arguments: Any) -> tuple[nnx.GraphDef, dict]:
 
 
 def _check_divisible(arch: ModelConfig, mesh: Mesh) -> None:
-    heads = {"num_key_value_heads": arch.num_kv_heads} | (
-        {"linear_num_key_heads": arch.delta.key_heads} if arch.delta else {}
-    )
+    kinds = [stack.config for stack in arch.stacks.values()]
+    heads = {"num_key_value_heads": math.gcd(*(x.num_kv_heads for x in arch.attention_kinds))}
+    heads |= {"linear_num_key_heads": arch.delta.key_heads} if arch.delta else {}
     split = {
-        ("tensor",): heads | {"intermediate_size": arch.intermediate_size},
+        ("tensor",): heads | {"intermediate_size": math.gcd(*(x.intermediate_size for x in kinds))},
         ("fsdp", "context", "expert"): {"hidden_size": arch.hidden_size},
         ("expert",): {"num_experts": arch.experts.count} if arch.experts else {},
     }

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxrl_llm.models.architecture import ModelConfig
 from jaxrl_llm.models.lora import Lora, Parts, merge, project_merged
 from jaxrl_llm.models.ops import project
 from jaxrl_llm.models.quantization import placeholders
@@ -73,15 +74,21 @@ class Fused(nnx.Module):
 class Projecting(nnx.Module):
     """It begins with several projections of its input."""
 
-    INPUTS: tuple[str, ...]
+    inputs: tuple[str, ...]
 
-    def fuse(self, shards: int, embed_axis: str | None) -> None:
-        self.fused = Fused([getattr(self, name) for name in self.INPUTS], shards, embed_axis)
-        for name in self.INPUTS:
+    def for_decoding(self, shards: int, is_gathered: bool) -> None:
+        self.fused = Fused([getattr(self, name) for name in self.inputs], shards, None if is_gathered else "embed")
+        for name in self.inputs:
             delattr(self, name)
 
     def projections(self, x: Hidden) -> list[Float[Array, "shard token out"]]:
-        return self.fused(x) if hasattr(self, "fused") else [getattr(self, name)(x) for name in self.INPUTS]
+        return self.fused(x) if hasattr(self, "fused") else [getattr(self, name)(x) for name in self.inputs]
+
+
+def rms_normed(x: Float[Array, "*batch size"], epsilon: float) -> Float[Array, "*batch size"]:
+    """In float32."""
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + epsilon)
 
 
 class RMSNorm(nnx.Module):
@@ -90,8 +97,11 @@ class RMSNorm(nnx.Module):
         self.epsilon, self.offset = epsilon, offset
 
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        wide, weight = x.astype(jnp.float32), self.weight[...].astype(x.dtype)
-        normed = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
+        normed, weight = rms_normed(x, self.epsilon), self.weight[...].astype(x.dtype)
         if self.offset:  # which would swallow a small weight in bfloat16
             return (normed * (self.offset + weight.astype(jnp.float32))).astype(x.dtype)
         return normed.astype(x.dtype) * weight
+
+
+def hidden_norm(arch: ModelConfig) -> RMSNorm:
+    return RMSNorm(arch.norm_epsilon, arch.norm_offset, arch.num_layers, arch.hidden_size)

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
+from jaxrl_llm.models.architecture import ModelConfig
+from jaxrl_llm.models.kernels.flash import Sinks
 from jaxrl_llm.models.kernels.paged import PAGE_TOKENS, Cache, Kernel, Reads, Segments
 from jaxrl_llm.models.modules import Heads
 from jaxrl_llm.models.ops import MASKED_SCORE, pad_to_multiple
@@ -35,19 +37,30 @@ def paged_kernel(name: str) -> Kernel:
     return module
 
 
-def cache_shape(kernel: str, pages: int, kv_heads: int, head: int) -> tuple[int, ...]:
-    return pages, PAGE_TOKENS, 2 * kv_heads, paged_kernel(kernel).stored_head(head)
+def cache_shape(kernel: str, pages: int, layer: ModelConfig, tensor: int) -> tuple[int, ...]:
+    """Latent attention has one head, which is its key and its value. Each device of `tensor` holds a copy."""
+    if layer.latent:
+        return pages, PAGE_TOKENS, tensor, layer.latent.rotary_dim + layer.latent.kv_rank
+    return pages, PAGE_TOKENS, 2 * layer.num_kv_heads, paged_kernel(kernel).stored_head(layer.head_dim)
 
 
 def paged_attention(
-    kernel: str, layout: Layout, cache: Cache, q: Heads, k: Heads, v: Heads, window: int
+    kernel: str,
+    layout: Layout,
+    cache: Cache,
+    q: Heads,
+    k: Heads | None,
+    v: Heads | None,
+    window: int,
+    sinks: Sinks = None,
 ) -> tuple[Heads, Cache]:
-    """Stores the keys and values, and then attends. So a query sees those of its own batch too."""
+    """Stores the keys and values that are given, and then attends. So a query sees those of its own batch too."""
 
-    def on_a_device(cache: Cache, *inputs: Any) -> tuple[Array, Cache]:
-        layout, q, k, v = jax.tree.map(lambda x: x[0], inputs)
-        head, (q, k, v) = q.shape[-1], (pad_to_multiple(x, cache.shape[-1], axis=2) for x in (q, k, v))
-        cache, outs, log_totals = _stored(cache, layout, k, v), [], []
+    def on_a_device(cache: Cache, sinks: Sinks, *inputs: Any) -> tuple[Array, Cache]:
+        layout, q, *new = jax.tree.map(lambda x: x[0], inputs)
+        head, (q, *new) = q.shape[-1], (pad_to_multiple(x, cache.shape[-1], axis=2) for x in (q, *new))
+        cache = _stored(cache, layout, new) if new else cache
+        outs, log_totals = ([], []) if sinks is None else ([jnp.zeros(())], [sinks])
         levels = [Reads.of(segments, layout.positions, window) for segments in layout.segments]
         results = paged_kernel(kernel).attend(q, cache, layout.table, levels, head**-0.5)
         for reads, (out, log_total) in zip(levels, results, strict=True):
@@ -57,14 +70,14 @@ def paged_attention(
             log_totals += list(jnp.where(has_keys, log_total, MASKED_SCORE))
         return _merged(outs, log_totals).astype(q.dtype)[None], cache
 
-    pages, heads = spec(*CACHE_AXES), spec("batch", None, "heads")
-    in_specs = pages, spec("batch"), heads, heads, heads
+    pages, heads, new = spec(*CACHE_AXES), spec("batch", None, "heads"), [x for x in (k, v) if x is not None]
+    in_specs = pages, spec("heads"), spec("batch"), heads, *[spec("batch") if v is None else heads] * len(new)
     return jax.shard_map(on_a_device, in_specs=in_specs, out_specs=(heads, pages), check_vma=False)(
-        cache, layout, q, k, v
+        cache, sinks, layout, q, *new
     )
 
 
-def copy_pages(caches: list[Any], copies: Int[Array, "shard copy 2"]) -> list[Any]:
+def copy_pages(caches: Any, copies: Int[Array, "shard copy 2"]) -> Any:
     """Each copy is from a page and to a page, or -1 for none. Recurrent layers' slots are copied alike."""
 
     def on_a_device(cache: Cache, copies: Array) -> Cache:
@@ -75,10 +88,10 @@ def copy_pages(caches: list[Any], copies: Int[Array, "shard copy 2"]) -> list[An
     return jax.tree.map(lambda cache: copied(cache, copies), caches)
 
 
-def _stored(cache: Cache, layout: Any, k: Array, v: Array) -> Cache:
+def _stored(cache: Cache, layout: Any, parts: list[Array]) -> Cache:
     column, offset = jnp.divmod(layout.positions, PAGE_TOKENS)
     places = jnp.where(column < 0, -1, layout.table[layout.rows, column] * PAGE_TOKENS + offset)
-    by_token, new = cache.reshape(-1, *cache.shape[2:]), jnp.stack([k, v], axis=2).reshape(-1, *cache.shape[2:])
+    by_token, new = cache.reshape(-1, *cache.shape[2:]), jnp.stack(parts, axis=2).reshape(-1, *cache.shape[2:])
     by_token = by_token.at[places].set(new, mode="drop", wrap_negative_indices=False, unique_indices=True)
     return by_token.reshape(cache.shape)
 

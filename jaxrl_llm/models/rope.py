@@ -47,9 +47,21 @@ class Rope:
         return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
 
 
+@dataclasses.dataclass(frozen=True)
+class ProportionalRope(Rope):
+    """Only the fastest `share` of the waves turn (arXiv:2410.06205)."""
+
+    share: float = 1.0
+
+    def frequencies(self, head_dim: int) -> Float[np.ndarray, " half_head"]:
+        return super().frequencies(head_dim) * (np.arange(head_dim // 2) < self.share * head_dim // 2)
+
+
 def rotate(
-    x: Float[Array, "*tokens heads head"], rotation: Rotation, scale: float = 1.0
+    x: Float[Array, "*tokens heads head"], rotation: Rotation | None, scale: float = 1.0
 ) -> Float[Array, "*tokens heads head"]:
+    if rotation is None:
+        return (scale * x.astype(jnp.float32)).astype(x.dtype)
     cos, sin = (scale * part for part in rotation)
     first, second, rest = jnp.split(x.astype(jnp.float32), [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
     parts = [first * cos - second * sin, second * cos + first * sin] + [scale * rest] * bool(rest.size)

@@ -17,7 +17,7 @@ import numpy as np
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.architecture import ModelConfig
 from jaxrl_llm.models.hf import fingerprint
-from jaxrl_llm.models.hf.names import hf_names, is_float32, stacked_axes
+from jaxrl_llm.models.hf.names import hf_names, is_float32
 from jaxrl_llm.models.hf.peft import EMBEDDING, HEAD, ROW_IDS, ROWS, Adapter, is_replaceable
 from jaxrl_llm.models.hf.pretrained import Pretrained
 from jaxrl_llm.models.hf.tensor_files import DTYPES, open_tensors
@@ -31,11 +31,8 @@ Read = Callable[[str, Index, jnp.dtype | type], np.ndarray]  # a part of one of 
 
 def hf_shapes(arch: ModelConfig, lora: Lora | None = None) -> dict[str, tuple[int, ...]]:
     """Every Hugging Face tensor, in the order in which our weights hold them."""
-    return {
-        hf_name: shape[stacked_axes(name) :]
-        for name, shape in weight_shapes(arch, lora).items()
-        for hf_name in hf_names(name, arch).flat
-    }
+    stacks = ((hf_names(name, arch), shape) for name, shape in weight_shapes(arch, lora).items())
+    return {name: shape[names.ndim :] for names, shape in stacks for name in names.flat}
 
 
 def load_weights(source: Pretrained, spec: ModelSpec, wanted: Mapping[str, Any], seed: int = 0) -> Params:
@@ -80,16 +77,17 @@ def reading(source: Pretrained, arch: ModelConfig, lora: Lora | None = None, see
         if name.startswith("score.") and not has_head:
             return _initial(name, shapes[name], seed)[index]
         if name in added or ".lora_" in name:
-            return (added[name] if name in added else _initial(name, shapes[name], seed))[index]
-        a, b = (added.get(name.replace(".weight", part)) for part in (".lora_A", ".lora_B"))
+            is_transposed = bool(arch.clamped_experts) and ".experts." in name
+            return (added[name] if name in added else _initial(name, shapes[name], seed, is_transposed))[index]
+        a, b = (added.get(name.removesuffix(".weight") + part) for part in (".lora_A", ".lora_B"))
         if scale and a is not None and b is not None:
-            return tensors[name][index].astype(np.float32) + scale * (b[index[0]] @ a[:, index[1]])
+            return tensors[name][index].astype(np.float32) + scale * (b[index[:-1]] @ a[*index[:-2], :, index[-1]])
         return tensors[name][index]
 
     def read(name: str, index: Index, dtype: jnp.dtype | type) -> np.ndarray:
-        if not (axes := stacked_axes(name)):
-            return tensor(hf_names(name, arch).item(), index).astype(dtype, copy=False)
-        names = hf_names(name, arch)[index[:axes]]
+        if not (axes := (names := hf_names(name, arch)).ndim):
+            return tensor(names.item(), index).astype(dtype, copy=False)
+        names = names[index[:axes]]
         parts = (tensor(each, index[axes:]) for each in names.flat)
         first = next(parts)
         stack = np.fromiter(itertools.chain([first], parts), np.dtype((dtype, first.shape)), names.size)  # one copy
@@ -129,12 +127,15 @@ def _sharded(read: Read, name: str, leaf: jax.ShapeDtypeStruct) -> jax.Array:
     return jax.make_array_from_callback(leaf.shape, leaf.sharding, lambda index: read(name, index or (), leaf.dtype))
 
 
-def _initial(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
-    """As torch starts a linear layer, but for B and biases, whose zeros make a new adapter change nothing."""
-    if name.endswith(("lora_B", "bias")):
+def _initial(name: str, shape: tuple[int, ...], seed: int, is_transposed: bool = False) -> np.ndarray:
+    """As torch starts a linear layer, but for biases and an adapter's second matrix, whose zeros change nothing.
+
+    That is B, or A where the weight is `[in, out]`.
+    """
+    if name.endswith(("lora_A" if is_transposed else "lora_B", "bias")):
         return np.zeros(shape, np.float32)
     random = np.random.RandomState([seed, zlib.crc32(name.encode())])
-    return (random.uniform(-1, 1, shape) / math.sqrt(shape[-1])).astype(np.float32)
+    return (random.uniform(-1, 1, shape) / math.sqrt(shape[-1 - is_transposed])).astype(np.float32)
 
 
 def _check(source: Pretrained, tensors: Mapping[str, Any]) -> None:
@@ -158,14 +159,16 @@ def _misfits(adapter: Adapter, source: Pretrained) -> list[str]:
     """An adapter may leave out layers, but not half of a pair, nor the head of a vocabulary that it has resized."""
     arch, found = source.arch, {name: value.shape for name, value in adapter.tensors.items()}
     adapted, shapes = {name.rpartition(".")[0] for name in found}, hf_shapes(arch, adapter.lora)
-    adapted |= {"lm_head"} if arch.vocab_size != source.stored.vocab_size else set()
+    adapted |= {"lm_head"} if (is_resized := arch.vocab_size != source.stored.vocab_size) else set()
     expected = {
         name: shape
         for name, shape in shapes.items()
         if name.rpartition(".")[0] in adapted
         and (".lora_" in name or name.startswith("score.") or is_replaceable(name))
     }
-    problems = []
+    problems = ["it resizes the vocabulary, but not the layers' own embeddings"] * bool(
+        is_resized and arch.per_layer_size
+    )
     for table in (EMBEDDING, HEAD):
         if (ids := adapter.tensors.get(table + ROW_IDS)) is not None:
             expected |= {table + ROW_IDS: ids.shape, table + ROWS: (len(ids), arch.hidden_size)}

@@ -20,7 +20,7 @@ from jaxrl_llm.errors import UserError
 from jaxrl_llm.models import weights
 from jaxrl_llm.models.architecture import ModelConfig, Scorer
 from jaxrl_llm.models.hf import fingerprint
-from jaxrl_llm.models.hf.names import hf_names, is_float32
+from jaxrl_llm.models.hf.names import hf_names, is_buffer, is_float32
 from jaxrl_llm.models.hf.pretrained import Pretrained, open_pretrained
 from jaxrl_llm.models.kernel_check import checked
 from jaxrl_llm.models.lora import Lora
@@ -127,7 +127,7 @@ class ModelSource:
         shapes = {name: leaf.update(dtype=dtype) for name, leaf in spec.trainable.items()}
         base, replaced = spec.lora and stored(source), set(source.adapter.replaced if source.adapter else ())
         for name, leaf in spec.abstract.items():
-            is_fixed = leaf.dtype != jnp.float32 or name.endswith(".scales")
+            is_fixed = leaf.dtype != jnp.float32 or name.endswith(".scales") or is_buffer(name)
             if name not in shapes:  # LoRA's frozen weights: quantised, the adapter's own, or as they are stored
                 shapes[name] = (
                     leaf if is_fixed or replaced & {*hf_names(name, spec.arch).flat} else leaf.update(dtype=base)
@@ -137,13 +137,12 @@ class ModelSource:
     def read(self, wanted: Shapes, seed: int = 0) -> Params:
         source, checkpoint = self.source, self.checkpoint
         trained = {name: leaf for name, leaf in wanted.items() if checkpoint and name in self.spec.trainable}
-        params: Params = {}
+        rest, params = {name: leaf for name, leaf in wanted.items() if name not in trained}, Params()
         if checkpoint and trained:
             began_from = checkpoint.fingerprint.fingerprints[START_WEIGHTS if self.role == "policy" else CRITIC_BASE]
-            if self.spec.lora and not fingerprint.matches(began_from, fingerprint.of_weights(source)):
+            if (self.spec.lora or rest) and not fingerprint.matches(began_from, fingerprint.of_weights(source)):
                 raise UserError(f"{source.key}: {checkpoint.path} began from other weights than {source.name} has now.")
             params = checkpoint.restore_weights(self.role, trained)
-        rest = {name: leaf for name, leaf in wanted.items() if name not in trained}
         return params | weights.load_weights(source, self.spec, rest, seed)
 
     def load(self, use: Literal["train", "read", "export"] = "read", seed: int = 0) -> Model:

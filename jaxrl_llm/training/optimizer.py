@@ -9,7 +9,7 @@ import optax
 from optax import contrib
 
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.models.hf.names import stacked_axes
+from jaxrl_llm.models.hf.names import is_norm, stacked_axes
 
 _ADAMS_RMS = 0.2  # of a typical update
 
@@ -123,4 +123,4 @@ def _clip(limit: float) -> optax.GradientTransformation:
 
 
 def _is_decayed(params: Any) -> dict[str, bool]:
-    return {name: not name.endswith(("norm.weight", "bias", "A_log")) for name in params}
+    return {name: name.endswith((".weight", ".lora_A", ".lora_B")) and not is_norm(name) for name in params}

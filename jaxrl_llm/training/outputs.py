@@ -8,13 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl_llm.data.batch import Batch
-from jaxrl_llm.models.attention import packed_attention
 from jaxrl_llm.models.decoder import Decoded, Decoder
 from jaxrl_llm.models.head import Draws, logprobs_and_entropy, split_hidden
 from jaxrl_llm.models.lookup import take_rows
-from jaxrl_llm.models.mixers import delta_net
 from jaxrl_llm.models.model import Model
-from jaxrl_llm.models.modules import Heads, Hidden
+from jaxrl_llm.models.modules import Hidden
 
 
 class Outputs(NamedTuple):
@@ -41,22 +39,17 @@ class Forward:
 
     @functools.cached_property
     def decoder(self) -> Decoder:
-        """The Flax module, with the weights. Its `head()` is the LM head's matrix, `[vocab, hidden]`."""
+        """The Flax module, with the weights. Its `head()` is the LM head's matrix, `[vocab, hidden]`.
+
+        Gemma 4 then squashes a logit x to `c tanh(x / c)`, where c is its `arch.logit_cap`.
+        """
         return self._model.bind()
 
     @functools.cached_property
     def decoded(self) -> Decoded:
         """Every distinct token goes through the layers once."""
         batch = self._batch
-        tokens, positions, span_end, uses = map(
-            jnp.asarray, (batch.tokens, batch.positions, batch.span_end, batch.uses)
-        )
-
-        def attend(q: Heads, k: Heads, v: Heads, window: int) -> tuple[Heads, None]:
-            return packed_attention(q, k, v, span_end, self.decoder.attention, window, positions), None
-
-        recur = delta_net.packed(positions, span_end) if self.decoder.arch.delta else None
-        return self.decoder(tokens, positions, attend, uses, recur)
+        return self.decoder(*map(jnp.asarray, (batch.tokens, batch.positions, batch.span_end, batch.uses)))
 
     @functools.cached_property
     def hidden(self) -> Hidden:
@@ -78,7 +71,8 @@ class Forward:
         batch, kept = self._batch, self._batch.kept
         context = self._processor_context() if batch.logits_processor else ()
         kept = None if kept is None else jnp.asarray(kept)
-        draws = Draws(jnp.asarray(batch.targets), batch.temperature, kept, batch.logits_processor, context)
+        cap = self.decoder.arch.logit_cap
+        draws = Draws(jnp.asarray(batch.targets), batch.temperature, kept, batch.logits_processor, context, cap)
         return Outputs(*logprobs_and_entropy(self.hidden, self.decoder.head(), draws, self.scored_count))
 
     def scores(self) -> Float[Array, "shard size"]:

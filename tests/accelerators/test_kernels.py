@@ -73,12 +73,12 @@ def test_kernels_match_xla_in_bfloat16(attention, experts, family):
     assert kernel_check.checked(model, attention) is model
 
 
-def leaks(q, k, v, span_end, **_):
-    return flash.attend(xla, flash.Ring(), q, k, v, jnp.full_like(span_end, len(q)), None, 0)
+def leaks(q, k, v, sinks, span_end, **_):
+    return flash.attend(xla, flash.Ring(), q, k, v, sinks, jnp.full_like(span_end, len(q)), None, 0)
 
 
-def loses_gradient(q, k, v, span_end, **_):
-    return flash.attend(xla, flash.Ring(), q, jax.lax.stop_gradient(k), v, span_end, None, 0)
+def loses_gradient(q, k, v, sinks, span_end, **_):
+    return flash.attend(xla, flash.Ring(), q, jax.lax.stop_gradient(k), v, sinks, span_end, None, 0)
 
 
 def crashes(*_, **__):

@@ -73,7 +73,9 @@ def test_experts(kernel, dtype):
         return jnp.einsum("stew,edw->std", gated * shares[..., None], down)
 
     assert_close(
-        lambda x, *weights: experts.apply(kernel, jax.nn.silu, x / 16, routing, *weights),
+        lambda x, *weights: experts.apply(
+            kernel, lambda gate, up: jax.nn.silu(gate) * up, x / 16, routing, experts.Weights(*weights)
+        ),
         every_expert,
         dtype,
         *((1, tokens, hidden), (count, wide, hidden), (count, wide, hidden), (count, hidden, wide)),

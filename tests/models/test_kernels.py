@@ -60,7 +60,7 @@ def visible(span_end):
     return (key == query) | (key < query) & (query < span_end[..., None, :])
 
 
-def assert_attends(attend, span_end=None, heads=6, kv_heads=2, head=8, window=0):
+def assert_attends(attend, span_end=None, heads=6, kv_heads=2, head=8, window=0, sinks=False):
     if span_end is None:
         random = np.random.default_rng(0)
         sequences = [np.r_[[n % 3] * 9, random.integers(0, 3, random.integers(2, 12))] for n in range(12)]
@@ -72,11 +72,26 @@ def assert_attends(attend, span_end=None, heads=6, kv_heads=2, head=8, window=0)
         positions = mask.sum(-1) - 1
         attend = functools.partial(attend, window=window, positions=jnp.asarray(positions))
         mask &= positions[:, :, None] - positions[:, None] < window
-    assert_same_values_and_gradients(
-        lambda q, k, v: real * attend(q, k, v, jnp.asarray(span_end)),
-        lambda q, k, v: real * jax.nn.dot_product_attention(q, k, v, mask=mask[:, None]),
-        *(random.normal(0, 2, (*span_end.shape, n, head)).astype(np.float32) for n in (heads, kv_heads, kv_heads)),
-    )
+    inputs = [random.normal(0, 2, (*span_end.shape, n, head)).astype(np.float32) for n in (heads, kv_heads, kv_heads)]
+    if sinks:
+        assert_same_values_and_gradients(
+            lambda q, k, v, sinks: real * attend(q, k, v, jnp.asarray(span_end), sinks=sinks / 8),
+            lambda q, k, v, sinks: real * with_sinks(q, k, v, sinks / 8, mask),
+            *inputs,
+            random.normal(32, 16, heads).astype(np.float32),
+        )
+    else:
+        assert_same_values_and_gradients(
+            lambda q, k, v: real * attend(q, k, v, jnp.asarray(span_end)),
+            lambda q, k, v: real * jax.nn.dot_product_attention(q, k, v, mask=mask[:, None]),
+            *inputs,
+        )
+
+
+def with_sinks(q, k, v, sinks, mask):
+    k, v = (x.repeat(q.shape[2] // k.shape[2], axis=2) for x in (k, v))
+    weights = jnp.exp(jnp.einsum("sqhd,skhd->shqk", q, k) / q.shape[-1] ** 0.5) * mask[:, None]
+    return jnp.einsum("shqk,skhd->sqhd", weights / (weights.sum(-1, keepdims=True) + jnp.exp(sinks)[:, None, None]), v)
 
 
 def forest(sequences, size):
@@ -92,6 +107,20 @@ def forest(sequences, size):
 def test_attention(block_size, window, monkeypatch):
     monkeypatch.setattr(xla, "tile", lambda tokens: block_size)
     assert_attends(packed_attention, window=window)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "window", "axes"),
+    [
+        ("xla", 5, {"context": 4}),
+        wide("triton", 0, {"tensor": 2}),
+        *(wide("splash", window, {"context": 4}) for window in (0, 9)),
+    ],
+    ids=str,
+)
+def test_sinks_take_their_share_of_each_softmax(kernel, window, axes):
+    with jax.set_mesh(tiny.mesh(**axes)):
+        assert_attends(functools.partial(packed_attention, kernel=kernel), window=window, sinks=True)
 
 
 def long_tree():
@@ -227,7 +256,7 @@ def test_mosaic_takes_the_stripes_of_a_ring():
 
 @pytest.mark.parametrize("window", [0, 7])
 def test_views_hold_every_sequence_of_the_tree(window):
-    def side_by_side(q, k, v, lengths, _):
+    def side_by_side(q, k, v, sinks, lengths, _):
         slot = jnp.arange(len(q))[:, None]
         sequence = (slot >= lengths.cumsum()).sum(1, keepdims=True)
         mask = (sequence == sequence.T) & (slot - slot.T < (window or len(q)))
@@ -235,7 +264,7 @@ def test_views_hold_every_sequence_of_the_tree(window):
         return jnp.where(slot[..., None] < lengths.sum(), out, jnp.nan)
 
     def attend(*rows, **_):
-        return views.by_sequences(side_by_side, 8, *(x[0] for x in rows))[None]
+        return views.by_sequences(side_by_side, 8, *(x[0] for x in rows[:3]), None, rows[3][0])[None]
 
     long = [[0] * 60 + [a] * 5 + [b] * 4 for a in (1, 2) for b in (3, 4)]  # one to a view, but for the last
     span_end = forest(long + [[n] * 2 for n in range(1, 19)], 125)[None]
@@ -281,7 +310,7 @@ def test_an_experts_tile_is_half_its_average_rows_however_many_devices_share_the
 
     def apply(x, stack):
         routing = experts.route(x, Experts(count=32, active=2, normalize=True))
-        return experts.apply("xla", jax.nn.silu, x, routing, stack, stack, stack)
+        return experts.apply("xla", lambda gate, up: jax.nn.silu(gate) * up, x, routing, experts.Weights(*[stack] * 3))
 
     with jax.set_mesh(tiny.mesh(expert=devices)):
         jax.eval_shape(apply, np.ones((devices, 1024 // devices, 32), np.float32), np.ones((32, 32, 32), np.float32))

@@ -11,7 +11,7 @@ from jax.experimental.pallas.ops.tpu import ragged_paged_attention as ragged
 from jaxrl_llm.models.kernel_check import paged_fault
 from jaxrl_llm.models.kernels import paged_tpu, paged_triton
 from jaxrl_llm.models.kernels.paged import PAGE_TOKENS
-from jaxrl_llm.models.paged_attention import Layout, cache_shape, paged_attention
+from jaxrl_llm.models.paged_attention import Layout, paged_attention, paged_kernel
 from jaxrl_llm.sampling.jax.scheduler import _segments
 from tests import tiny
 
@@ -60,7 +60,7 @@ def assert_attends(kernel, dtype, layout, heads, kv_heads, head, window):
         weights = np.exp(np.einsum("hd,hkd->hk", q[n], keys) / head**0.5)
         expected[n] = np.einsum("hk,hkd->hd", weights / weights.sum(1, keepdims=True), values)
 
-    shape = cache_shape(kernel, len(is_filled), kv_heads, head)
+    shape = len(is_filled), PAGE_TOKENS, 2 * kv_heads, paged_kernel(kernel).stored_head(head)
     cache = np.pad(before, [(0, 0)] * 3 + [(0, shape[-1] - head)]).reshape(shape)
     cache[~is_filled] = np.nan
     inputs = jnp.asarray(cache, dtype), *(jnp.asarray(x[None], dtype) for x in (q, k, v))

@@ -1,6 +1,7 @@
 """Tiny models made by transformers itself, and what torch computes with them."""
 
 import copy
+import re
 
 import numpy as np
 import torch
@@ -39,6 +40,34 @@ QWEN_VISION = {
     "out_hidden_size": 32,
     "patch_size": 2,
 }
+OLMO_HYBRID = {k: v for k, v in DELTA.items() if k.startswith("linear")} | {"num_hidden_layers": 4}
+OLMO_HYBRID["layer_types"] = ["linear_attention", "full_attention"] * 2
+# 32 wide, which is a block of MXFP4. A limit of 1 clamps a third of what it sees.
+GPT_OSS = WINDOW | {"head_dim": 16, "intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2}
+GPT_OSS |= {"swiglu_limit": 1.0, "rope_parameters": YARN | {"truncate": False}}
+SIGMOID = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 12, "routed_scaling_factor": 2.5}
+SIGMOID |= {"num_hidden_layers": 3, "first_k_dense_replace": 1, "n_group": 4, "topk_group": 2, "n_shared_experts": 2}
+LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+}
+DEEPSEEK = SIGMOID | LATENT | {"v_head_dim": 12, "rope_parameters": YARN | {"mscale": 1.5, "mscale_all_dim": 1.0}}
+GLM_LITE = SIGMOID | LATENT | {"q_lora_rank": None, "v_head_dim": 32, "rope_interleave": False, "attention_bias": True}
+GLM_LITE |= {"mlp_layer_types": ["sparse", "dense", "sparse"], "n_group": 1, "topk_group": 1, "norm_topk_prob": False}
+GEMMA4 = WINDOW | {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "final_logit_softcapping": 2.0,
+    "vocab_size_per_layer_input": 64,
+}
+GEMMA4 |= {"hidden_size_per_layer_input": 0, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4_SHARING = GEMMA4 | {"hidden_size_per_layer_input": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SHARING |= {"num_hidden_layers": 6, "layer_types": GEMMA4["layer_types"] * 3}
+GEMMA4_EXPERTS = GEMMA4 | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 12}
+GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_key_value_heads": 4, "num_global_key_value_heads": 2}
 FAMILIES = {
     "llama_tied": ("llama", {"tie_word_embeddings": True}),
     "llama3_rope": ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}}),
@@ -56,28 +85,46 @@ FAMILIES = {
     "qwen3_5": ("qwen3_5_text", DELTA | {"tie_word_embeddings": True}),
     "qwen3_5_moe": ("qwen3_5_moe_text", DELTA | UNEVEN | EXPERTS | {"shared_expert_intermediate_size": 20}),
     "qwen3_5_multimodal": ("qwen3_5", DELTA | {"num_hidden_layers": 3, "attention_bias": True}),
+    "olmo_hybrid": ("olmo_hybrid", OLMO_HYBRID | {"rope_parameters": {"rope_theta": None}}),
+    "gpt_oss": ("gpt_oss", GPT_OSS),
+    "glm4_moe": ("glm4_moe", SIGMOID | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True}),
+    "glm4_moe_lite": ("glm4_moe_lite", GLM_LITE),
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK),
+    "gemma4": ("gemma4_text", GEMMA4_SHARING),
+    "gemma4_moe_multimodal": ("gemma4", GEMMA4_EXPERTS | {"use_bidirectional_attention": "vision"}),
 }
+UNLIKE_LAYERS = list(FAMILIES)[list(FAMILIES).index("qwen3_5") :]
 ONE_SGD_STEP = {"steps": 1, "optimizer__name": "sgd", "optimizer__learning_rate": 0.5, "optimizer__clip_norm": 0.0}
 
 
-def write_model(folder, family):
+def write_model(folder, family, **changes):
     kind, options = FAMILIES[family]
     sizes = {
         k: v for k, v in tiny.CONFIG.items() if k.endswith(("size", "layers", "heads", "_id", "position_embeddings"))
     }
     torch.manual_seed(0)
-    fields = sizes | {"pad_token_id": None} | copy.deepcopy(options)
+    fields = sizes | {"pad_token_id": None} | copy.deepcopy(options | changes)
     if kind == "gemma3":
         fields = {"text_config": fields, "vision_config": VISION, "mm_tokens_per_image": 4}
     if kind == "qwen3_5":
         fields = {"text_config": fields, "vision_config": QWEN_VISION | {"num_position_embeddings": 4}}
+    if kind == "gemma4":
+        tower = VISION | {"num_key_value_heads": 1, "head_dim": 8, "patch_size": 2, "position_embedding_size": 4}
+        fields = {"text_config": fields | {"pad_token_id": 0}, "vision_config": tower | {"use_clipped_linears": True}}
     auto = transformers.AutoModelForImageTextToText if kind == "qwen3_5" else transformers.AutoModelForCausalLM
     model = auto.from_config(transformers.AutoConfig.for_model(kind, **fields))
     for name, weight in model.named_parameters():  # biases and norms too, which start at 0 and 1
-        is_centred = "gemma" in kind or ("qwen3_5" in kind and "linear_attn" not in name)
-        torch.nn.init.normal_(weight, mean=float(name.endswith("norm.weight") and not is_centred), std=0.15)
+        is_centred = "gemma3" in kind or ("qwen3_5" in kind and "linear_attn" not in name)
+        torch.nn.init.normal_(
+            weight, mean=float(bool(re.search(r"(norm(_.)?.weight|scale)$", name)) and not is_centred), std=0.15
+        )
         if name.endswith("A_log"):  # some heads remember for hundreds of tokens
             weight.data += torch.linspace(-5, 0, len(weight))
+    for name, buffer in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
+            torch.nn.init.normal_(
+                buffer, mean=7.0 if "bias" in name else 0.8, std=0.1
+            )  # bfloat16 has steps of 0.03 at 7
     model.generation_config.eos_token_id = tiny.STOPS
     model.save_pretrained(folder, max_shard_size="30KB")
     tiny.tokenizer().save_pretrained(folder)
@@ -89,13 +136,14 @@ def load(folder):
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values()), report
+    model.get_input_embeddings().padding_idx = None  # whose row would get no gradient
     return model.eval()
 
 
 def parameters(model):
     """Of the language model, by the names that it has alone."""
     named = ((name.replace("language_model.", ""), weight) for name, weight in model.named_parameters())
-    return {name: weight for name, weight in named if "vision_tower" not in name and "projector" not in name}
+    return {name: weight for name, weight in named if "vision" not in name and "projector" not in name}
 
 
 def logprobs_and_entropy(model, episode, temperature=1.0):
@@ -103,6 +151,10 @@ def logprobs_and_entropy(model, episode, temperature=1.0):
     logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
     distribution = torch.distributions.Categorical(logits=logits / temperature)
     return distribution.log_prob(torch.tensor(reply)), distribution.entropy()
+
+
+def their_logprobs(model, ids):
+    return logprobs_and_entropy(model, {"prompt_ids": ids[:1], "completion_ids": ids[1:]})[0]
 
 
 def assert_grpo_step(folder, result, temperature, logprob_tolerance):

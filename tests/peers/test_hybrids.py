@@ -1,50 +1,20 @@
-"""What Qwen3.5 needs beyond the tests of every family."""
+"""What models with delta nets need beyond the tests of every family."""
 
 import asyncio
 import json
 
-import jax
 import numpy as np
 import peft
 import pytest
-import safetensors.numpy
-import torch
 import transformers
 
 import jaxrl_llm
-from jaxrl_llm import Example, UserError, cli, fit
+from jaxrl_llm import UserError, fit
 from jaxrl_llm.models.hf.config import read_architecture
 from jaxrl_llm.sampling.sampler import DrawKey, Request, SamplingParams
 from tests import tiny
 from tests.peers import reference
-
-
-def their_logprobs(model, ids):
-    return reference.logprobs_and_entropy(model, {"prompt_ids": ids[:1], "completion_ids": ids[1:]})[0]
-
-
-def test_logprobs_and_the_gradient_on_a_tree_that_forks_within_and_across_chunks(tmp_path):
-    folder, random = reference.write_model(tmp_path, "qwen3_5"), np.random.default_rng(0)
-    sequences = [random.integers(64, size=150).tolist()]
-    for kept, new in (149, 2), (140, 30), (64, 5), (63, 70), (2, 3), (0, 20):
-        sequences.append(sequences[0][:kept] + random.integers(64, size=new).tolist())
-    weights = [random.normal(size=len(ids) - 1).astype(np.float32) for ids in sequences]
-    examples = [
-        Example(ids, np.arange(len(ids)) > 0, values={"w": w}) for ids, w in zip(sequences, weights, strict=True)
-    ]
-    model, theirs = tiny.load(folder, remat="matmuls"), reference.load(folder)
-
-    def loss(outputs, batch, counts):
-        return batch.reduce(outputs.logprobs * batch.values["w"], counts), {}
-
-    grads, _ = jaxrl_llm.make_grad_fn(loss, micro_tokens=1024)(model, examples)
-    expected = [their_logprobs(theirs, ids) for ids in sequences]
-    ours = np.concatenate(jaxrl_llm.logprobs(model, examples, micro_tokens=1024))
-    assert abs(ours - torch.cat(expected).detach().numpy()).max() < 1e-4
-    (torch.cat(expected) * torch.tensor(np.concatenate(weights))).mean().backward()
-    jaxrl_llm.export(model.with_params(grads), model.source.tokenizer, tmp_path / "grads")
-    expected = {name: weight.grad.numpy() for name, weight in theirs.named_parameters()}
-    assert tiny.relative_error(tiny.tensors(tmp_path / "grads"), expected) < 1e-4
+from tests.peers.reference import their_logprobs
 
 
 def test_turns_go_on_from_their_states_and_repeat_bit_for_bit_in_any_order(tmp_path):
@@ -73,52 +43,6 @@ def test_turns_go_on_from_their_states_and_repeat_bit_for_bit_in_any_order(tmp_p
         np.testing.assert_allclose(
             sampled, their_logprobs(reference.load(folder), ids).detach()[list(places)], atol=1e-4
         )
-
-
-def rewritten(folder, change):
-    tensors = change(tiny.tensors(folder))
-    for path in folder.glob("model*"):
-        path.unlink()
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    return tensors
-
-
-def test_an_export_and_a_merge_keep_the_vision_tower_and_the_prediction_heads(tmp_path):
-    folder = reference.write_model(tmp_path / "model", "qwen3_5_multimodal")
-    stored = rewritten(folder, lambda tensors: tensors | {"mtp.fc.weight": np.full((32, 64), 0.3, np.float32)})
-    (folder / "preprocessor_config.json").write_text('{"size": 3}')
-    model = tiny.load(folder)
-    jaxrl_llm.export(model, model.source.tokenizer, tmp_path / "export", max_file_bytes=40_000)
-    assert cli.main(["merge", str(folder), str(tmp_path / "export"), f"--output={tmp_path / 'merged'}"]) == 0
-    for output in tmp_path / "export", tmp_path / "merged":
-        np.testing.assert_equal(tiny.tensors(output), stored)
-        assert (output / "preprocessor_config.json").read_text() == '{"size": 3}'
-        whole, report = transformers.AutoModelForImageTextToText.from_pretrained(output, output_loading_info=True)
-        assert type(whole).__name__ == "Qwen3_5ForConditionalGeneration" and not any(report.values())
-
-
-def test_a_language_model_that_transformers_saved_alone_loads(tmp_path):
-    folder = reference.write_model(tmp_path / "whole", "qwen3_5_multimodal")
-    reference.load(folder).save_pretrained(tmp_path / "text")
-    tiny.tokenizer().save_pretrained(tmp_path / "text")
-    np.testing.assert_equal(*(jax.device_get(tiny.load(x).params) for x in (folder, tmp_path / "text")))
-
-
-def test_a_few_float32_tensors_stay_exact_and_do_not_widen_a_frozen_base(tmp_path):
-    folder = reference.write_model(tmp_path, "qwen3_5")
-    stored = rewritten(folder, lambda x: {k: v if "A_log" in k else v.astype(jax.numpy.bfloat16) for k, v in x.items()})
-    params = jaxrl_llm.load_model(folder, tiny.mesh(), lora_rank=2)[0].params
-    assert params["layers.linear_attn.out_proj.weight"].dtype == "bfloat16"
-    np.testing.assert_array_equal(params["layers.linear_attn.A_log"][0], stored["model.layers.0.linear_attn.A_log"])
-
-
-def test_experts_that_are_stored_fused_load_alike(tmp_path):
-    folder = reference.write_model(tmp_path, "qwen3_5_moe")
-    expected, fused = tiny.load(folder).params, reference.load(folder).state_dict()
-    assert any(name.endswith("experts.gate_up_proj") for name in fused)
-    rewritten(folder, lambda _: {name: weight.numpy().copy() for name, weight in fused.items()})
-    found = tiny.load(folder, expert=2, tensor=2).params
-    assert all(np.array_equal(found[name], weight) for name, weight in expected.items())
 
 
 @pytest.mark.wide

@@ -8,10 +8,8 @@ import torch
 
 from jaxrl_llm import fit
 from jaxrl_llm.models import head
-from jaxrl_llm.models.attention import packed_attention
 from jaxrl_llm.models.export import export
 from jaxrl_llm.models.hf.pretrained import open_pretrained
-from jaxrl_llm.models.mixers import delta_net
 from jaxrl_llm.sampling.jax import scheduler, sizes
 from jaxrl_llm.sampling.jax.sampler import JaxSampler
 from jaxrl_llm.sampling.sampler import DrawKey, Request, SamplingParams
@@ -19,18 +17,15 @@ from tests import matrix, tiny
 from tests.peers import reference
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Between them they have every kind of layer and of cache.
+SAMPLED = "llama_biases", "qwen2_sliding", "olmo3", "qwen3_5_moe", "olmo_hybrid", "gpt_oss", "deepseek_v3", "gemma4"
 
 
 def our_logits(model, ids):
     def run(model):
         decoder, span_end = model.bind(), jnp.full((1, len(ids)), len(ids))
-        positions = jnp.arange(len(ids))[None]
-
-        def attend(q, k, v, window):
-            return packed_attention(q, k, v, span_end, "xla", window, positions), None
-
-        hidden = decoder(jnp.array([ids]), positions, attend, recur=delta_net.packed(positions, span_end)).hidden
-        return head.logits(hidden, decoder.head())[0]
+        hidden = decoder(jnp.array([ids]), jnp.arange(len(ids))[None], span_end).hidden
+        return head.capped(head.logits(hidden, decoder.head()), decoder.arch.logit_cap)[0]
 
     with jax.set_mesh(model.spec.mesh):
         return np.asarray(jax.jit(run)(model.for_jit()))
@@ -52,9 +47,7 @@ def test_logits_match_and_the_export_loads_whole(family, tmp_path):
     np.testing.assert_array_equal(their_logits(tmp_path / "export", ids), expected)
 
 
-@pytest.mark.parametrize(
-    "family", matrix.cases(reference.FAMILIES, narrow=reference.FAMILIES.keys() - {"qwen3_5", "qwen3_5_multimodal"})
-)
+@pytest.mark.parametrize("family", matrix.cases(reference.FAMILIES, narrow=SAMPLED))
 def test_greedy_output_is_the_same(family, tmp_path, monkeypatch):
     """From prompts that share a start, in a cache so small that a sequence has to give way."""
     folder, start = reference.write_model(tmp_path, family), np.random.default_rng(0).integers(0, 64, 150).tolist()
@@ -150,6 +143,18 @@ def torch_loss(config, episodes, policy, start):
             marks=pytest.mark.wide,
         ),
         pytest.param("qwen3_5_multimodal", {"mesh__tensor": 2, "mesh__context": 2}, marks=pytest.mark.wide),
+        ("deepseek_v3", {"mesh__expert": 2, "mesh__tensor": 2, "loss__beta": 0.5}),
+        *(
+            pytest.param(family, {"mesh__context": 2, f"mesh__{axis}": 2} | changes, marks=pytest.mark.wide)
+            for family, axis, changes in [
+                ("olmo_hybrid", "data", {}),
+                ("gpt_oss", "tensor", {"loss__beta": 0.5, "memory__offload": "reference"}),
+                ("glm4_moe", "expert", {"model__remat": "matmuls"}),
+                ("glm4_moe_lite", "fsdp", {"rollout__gather_weights": False}),
+                ("gemma4", "data", {"loss__beta": 0.5, "memory__offload": "reference", "rollout__temperature": 0.7}),
+                ("gemma4_moe_multimodal", "tensor", {"model__remat": "none", "rollout__gather_weights": False}),
+            ]
+        ),
         pytest.param("qwen3_moe", {"mesh__fsdp": 2, "mesh__expert": 2, "model__remat": "none"}, marks=pytest.mark.wide),
         pytest.param("qwen3_moe_sliding", {"mesh__context": 2, "mesh__expert": 2}, marks=pytest.mark.wide),
         pytest.param("gemma3", {"mesh__tensor": 2, "model__remat": "none"}, marks=pytest.mark.wide),

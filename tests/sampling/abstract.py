@@ -5,7 +5,6 @@ import functools
 import jax
 import numpy as np
 
-from jaxrl_llm.models.kernels.choice import best_paged
 from jaxrl_llm.models.paged_attention import CACHE_AXES
 from jaxrl_llm.parallel.arrays import Packed
 from jaxrl_llm.parallel.mesh import sharding
@@ -25,16 +24,16 @@ def trace_sampler(spec, part, requests=32, samples=8, longest=2048, cache_tokens
     sampling = SamplingParams(samples=samples, max_new_tokens=longest // 2, stop_ids=(0,), is_turn=is_turn)
     arch = spec.arch
     sizes = choose_sizes(spec, cache_tokens, sampling, requests, longest, longest // 2)
-    kernel = best_paged(spec.attention, spec.dtype, arch.num_kv_heads // spec.mesh.shape["tensor"])
-    programs = Programs(spec, kernel, True)
+    programs = Programs(spec, True)
     ends = results(lambda x: weights.ends(spec, True, x), spec.abstract)
     layers, caches = {}, {}
-    for mixer in {x.mixer for x in arch.layers}:
-        layers[mixer] = results(lambda x, mixer=mixer: weights.layer(spec, True, mixer, x, 0, 0), spec.abstract)
+    for stack in arch.stacks:
+        layers[stack] = results(lambda x, stack=stack: weights.layer(spec, True, stack, x, 0), spec.abstract)
         counts = programs.shards * sizes.pages, programs.shards * sizes.states
-        cache = jax.eval_shape(functools.partial(empty_cache, spec, kernel, mixer, *counts))
-        caches[mixer] = jax.tree.map(lambda x: x.update(sharding=sharding(spec.mesh, *CACHE_AXES)), cache)
-    state = weights.Weights(ends, [layers[x.mixer] for x in arch.layers]), [caches[x.mixer] for x in arch.layers]
+        cache = jax.eval_shape(functools.partial(empty_cache, spec, stack, *counts))
+        caches[stack] = jax.tree.map(lambda x: x.update(sharding=sharding(spec.mesh, *CACHE_AXES)), cache)
+    owned = {n: caches[arch.layers[n].stack] for n in arch.cache_owners}
+    state = weights.Weights(ends, [layers[x.stack] for x in arch.layers]), owned
     shape = sizes.prefill if part == "prefill" else sizes.decode[0]
     idle = Scheduler(1, sizes.states).batch(shape, sizes.columns)
     packed = Packed.of(jax.tree.map(lambda x: np.stack([x] * programs.shards), idle))

@@ -36,7 +36,7 @@ def grpo(outputs, batch, counts):
 def trace_step(spec, batch, examples):
     """Of a model without weights."""
     fixed = fixed_of(Model(spec, spec.abstract), examples, {})
-    return make_grad_fn(grpo).programs(spec).accumulate.trace(spec.abstract, spec.abstract, fixed, batch)
+    return make_grad_fn(grpo).programs(spec).accumulate.trace(spec.trainable, spec.trainable, fixed, batch)
 
 
 def one_update(folder, examples, micro_tokens=128, accumulate_dtype="float32", **options):

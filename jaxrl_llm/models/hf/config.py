@@ -5,11 +5,11 @@ from typing import Any
 
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.architecture import ModelConfig, Scorer
-from jaxrl_llm.models.hf.families import FAMILIES, MULTIMODAL, Family, HfConfig, size
+from jaxrl_llm.models.hf.families import FAMILIES, MULTIMODAL
+from jaxrl_llm.models.hf.families.family import FULL, LINEAR, SLIDING, Family, HfConfig, size, unsupported
 from jaxrl_llm.models.ops import ACTIVATIONS
-from jaxrl_llm.models.rope import Rope
+from jaxrl_llm.models.rope import ProportionalRope, Rope
 
-_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _ROPE_TYPES = ["default", "linear", "llama3", "yarn"]
 # Fields that change what a model computes, and the one value of each that the decoder implements.
 _IMPLEMENTED: dict[str, Any] = {
@@ -22,7 +22,10 @@ _IMPLEMENTED: dict[str, Any] = {
     "decoder_sparse_step": 1,
     "mlp_only_layers": [],
     "per_layer_config": {},
-    "quantization_config": None,
+    "linear_use_gate": True,
+    "moe_layer_freq": 1,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
 }
 
 
@@ -30,17 +33,20 @@ def read_architecture(config: HfConfig) -> ModelConfig:
     config = text_config(config)
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
-        raise _unsupported("model_type", config.get("model_type"), [*FAMILIES, *MULTIMODAL])
+        raise unsupported("model_type", config.get("model_type"), [*FAMILIES, *MULTIMODAL])
     config = {**family.defaults, **config}
+    config["rope_parameters"] = config.get("rope_parameters") or family.defaults.get("rope_parameters")
     _check_implemented(config, family)
+    if config.get("quantization_config") is not None:
+        _check_quantization(config["quantization_config"])
     field = "hidden_activation" if "hidden_activation" in family.defaults else "hidden_act"
     if (activation := config.get(field) or "silu") not in list(ACTIVATIONS):
-        raise _unsupported(field, activation, list(ACTIVATIONS))
+        raise unsupported(field, activation, list(ACTIVATIONS))
     heads, layers = size(config, "num_attention_heads"), size(config, "num_hidden_layers")
     if heads % size(config, "num_key_value_heads", heads):
         raise UserError("config.json: num_attention_heads should be a multiple of num_key_value_heads.")
     types = _layer_types(config, family, layers)
-    sliding = tuple(n for n, kind in enumerate(types) if kind == _SLIDING)
+    sliding = tuple(n for n, kind in enumerate(types) if kind == SLIDING)
     common: dict[str, Any] = {
         **{name: size(config, name) for name in ("vocab_size", "hidden_size", "intermediate_size")},
         "num_layers": layers,
@@ -51,13 +57,13 @@ def read_architecture(config: HfConfig) -> ModelConfig:
         "norm_epsilon": float(config.get("rms_norm_eps", 1e-6)),
         "activation": activation,
         "tied_head": bool(config.get("tie_word_embeddings")),
-        "rope": _rope(config, family, _FULL) if _FULL in types else None,
-        "sliding_rope": _rope(config, family, _SLIDING) if sliding else None,
+        "rope": _rope(config, family, FULL) if FULL in types else None,
+        "sliding_rope": _rope(config, family, SLIDING) if sliding else None,
         "sliding_layers": sliding,
         "window": size(config, "sliding_window") if sliding else 0,
         "scorer": _scorer(config, family),
     }
-    return ModelConfig(**common | family.features({**config, "layer_types": types} if family.recurs else config))
+    return ModelConfig(**common | family.features(config | {"layer_types": types, "head_dim": common["head_dim"]}))
 
 
 def text_config(config: HfConfig) -> dict[str, Any]:
@@ -96,13 +102,13 @@ def _scorer(config: HfConfig, family: Family) -> Scorer | None:
     labels = config.get("num_labels") or len(config.get("id2label") or ())
     for kind, supported in (("sequence", 1), ("steps", 2)):
         if named == classes[kind] and labels not in (0, supported):
-            raise _unsupported("the number of labels", labels, [supported])
+            raise unsupported("the number of labels", labels, [supported])
     if named == classes["sequence"]:
         return Scorer("sequence", config.get("pad_token_id"))
     if named == classes["steps"]:
         return Scorer("steps", separator=str(config.get("step_separator", "\n")))
     if named != classes["token"]:
-        raise _unsupported("architectures", named, [name for (name,) in classes.values()])
+        raise unsupported("architectures", named, [name for (name,) in classes.values()])
     if (token := config.get("reward_token_id")) is not None and token not in range(config["vocab_size"]):
         raise UserError(f"config.json: reward_token_id should be a token's number, not {token!r}.")
     return None if token is None else Scorer("token", token)
@@ -120,20 +126,20 @@ def _classes(family: Family) -> dict[str, str]:
 def _layer_types(config: HfConfig, family: Family, layers: int) -> list[str]:
     types, supported = (
         config.get("layer_types"),
-        [_FULL] + [_SLIDING] * bool(family.slides) + [_LINEAR] * bool(family.recurs),
+        [FULL] + [SLIDING] * bool(family.slides) + [LINEAR] * bool(family.recurs),
     )
     if config.get("use_sliding_window") and not family.slides:
-        raise _unsupported("use_sliding_window", True, [False])
+        raise unsupported("use_sliding_window", True, [False])
     if types is None:
         slides = family.slides if config.get("sliding_window") is not None else None
-        is_other, other = (family.recurs, _LINEAR) if family.recurs else (slides, _SLIDING)
-        return [other if is_other and is_other(config, n) else _FULL for n in range(layers)]
+        is_other, other = (family.recurs, LINEAR) if family.recurs else (slides, SLIDING)
+        return [other if is_other and is_other(config, n) else FULL for n in range(layers)]
     if not isinstance(types, list) or len(types) != layers:
         raise UserError(f"config.json: layer_types should be a list of {layers}, one for each layer.")
     for kind in (kind for kind in types if kind not in supported):
-        raise _unsupported("layer_types", kind, supported)
-    if set(types) == {_LINEAR}:
-        raise UserError(f"config.json: layer_types should have at least one {_FULL}.")
+        raise unsupported("layer_types", kind, supported)
+    if set(types) == {LINEAR}:
+        raise UserError(f"config.json: layer_types should have at least one {FULL}.")
     return types
 
 
@@ -143,18 +149,23 @@ def _rope(config: HfConfig, family: Family, layer_type: str) -> Rope:
     try:
         if not family.sliding_theta:
             given = scaling or given
-            if _FULL in given or _SLIDING in given:
-                raise _unsupported("rope_parameters", "by layer type", ["one for all layers"])
-        elif set(given) - {_FULL, _SLIDING}:  # transformers would ignore it, in silence
-            raise _unsupported("rope_parameters", "for all layers", [f"one for {_FULL} and one for {_SLIDING}"])
-        elif layer_type == _SLIDING:
-            given = given.get(_SLIDING) or {}
+            if FULL in given or SLIDING in given:
+                raise unsupported("rope_parameters", "by layer type", ["one for all layers"])
+        elif set(given) - {FULL, SLIDING}:  # transformers would ignore it, in silence
+            raise unsupported("rope_parameters", "for all layers", [f"one for {FULL} and one for {SLIDING}"])
+        elif layer_type == SLIDING:
+            given = given.get(SLIDING) or {}
             theta = given.get("rope_theta") or family.sliding_theta(config)
         else:
-            given = (given.get(_FULL) or {}) | (scaling or {})
+            given = (given.get(FULL) or {}) | (scaling or {})
         rope = {name: value for name, value in given.items() if value is not None}
+        theta = float(rope.get("rope_theta") or theta or 10000.0)
+        if family.sliding_theta and rope.get("rope_type") == "proportional":
+            share = float(rope.pop("partial_rotary_factor", 1))
+            found: Rope = ProportionalRope(theta, "proportional", float(rope.get("factor", 1)), share=share)
+        else:
+            found = _scaled_rope(config, theta, rope)
         _check_implemented(rope, family)
-        found = _scaled_rope(config, float(rope.get("rope_theta") or theta or 10000.0), rope)
         if found.factor <= 0 or found.theta <= 0:
             raise ValueError("its factor and its rope_theta should be above 0")
         return found
@@ -185,15 +196,22 @@ def _scaled_rope(config: HfConfig, theta: float, rope: HfConfig) -> Rope:
             turns = float(rope.get("beta_slow") or 1), float(rope.get("beta_fast") or 32)
             amplitude = float(rope.get("attention_factor", amplitude))
             return Rope(theta, kind, factor, int(original), *turns, amplitude, bool(rope.get("truncate", True)))
-    raise _unsupported("rope_scaling's rope_type", kind, _ROPE_TYPES)
+    raise unsupported("rope_scaling's rope_type", kind, _ROPE_TYPES)
 
 
 def _check_implemented(fields: HfConfig, family: Family) -> None:
     """A family implements the fields that it has a default for."""
     for field, implemented in _IMPLEMENTED.items():
         if field not in family.defaults and fields.get(field) not in (None, implemented):
-            raise _unsupported(field, fields[field], [implemented])
+            raise unsupported(field, fields[field], [implemented])
 
 
-def _unsupported(field: str, value: object, supported: list[Any]) -> UserError:
-    return UserError(f"config.json: {field} {value!r} is not supported. Supported: {', '.join(map(str, supported))}.")
+def _check_quantization(fields: Any) -> None:
+    """These two are read as bfloat16."""
+    method, block = (fields.get(x) if isinstance(fields, dict) else None for x in ("quant_method", "weight_block_size"))
+    if method not in ("mxfp4", "fp8"):
+        raise unsupported("quantization_config's quant_method", method, ["mxfp4", "fp8"])
+    if block is not None and not (
+        isinstance(block, list) and [isinstance(x, int) and x > 0 for x in block] == [True] * 2
+    ):
+        raise UserError(f"config.json: weight_block_size should be two positive integers, not {block!r}.")

@@ -8,20 +8,31 @@ import numpy as np
 from jaxrl_llm.models.architecture import ModelConfig
 
 _EXPERTS = ".experts."
+_GROUPS = re.compile(r"\b(mixture|per_layer)\.")  # modules of ours, whose parts Hugging Face keeps loose
+
+
+def stack_of(name: str) -> str:
+    """The one of `ModelConfig.stacks` that a weight is in, or nothing."""
+    found = re.match(r"layers(\.like_\d+)?", name)
+    return found[0] if found else ""
 
 
 def stacked_axes(name: str) -> int:
-    """The leading axes that tell a weight's tensors apart: none, the layer, or the layer and the expert."""
+    """The leading axes that tell a weight's matrices apart: none, the layer, or the layer and the expert."""
     return name.startswith("layers.") + (_EXPERTS in name)
 
 
 def hf_names(name: str, arch: ModelConfig) -> np.ndarray:
-    """The tensors that one of our weights holds, in an array with those axes."""
-    if not stacked_axes(name):
-        return np.array(name if name.startswith(("lm_head.", "score.")) else f"model.{name}", object)
-    layers = [f"model.layers.{layer}.{name.removeprefix('layers.')}" for layer in arch.holders(name.split(".")[1])]
+    """The tensors that one of our weights holds, in an array with the leading axes that tell them apart."""
+    stack = stack_of(name)
+    own = _GROUPS.sub("", name.removeprefix(stack))
+    if not stack:
+        return np.array(own if own.startswith(("lm_head.", "score.")) else f"model.{own}", object)
+    layers = [f"model.layers.{layer}{own}" for layer in arch.stacks[stack].layers]
     if not (arch.experts and _EXPERTS in name):
         return np.array(layers, object)
+    if arch.fuses_experts:
+        return np.array([x.removesuffix(".weight") for x in layers], object)
     return np.array(
         [[x.replace(_EXPERTS, f"{_EXPERTS}{n}.") for n in range(arch.experts.count)] for x in layers], object
     )
@@ -33,14 +44,23 @@ def unstacked(name: str, arch: ModelConfig, values: np.ndarray) -> Iterator[tupl
 
 
 def as_text_only(name: str) -> str | None:
-    """What a tensor would be called in the language model alone. None for a vision tower's or a prediction head's."""
-    if re.match(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.", name):
+    """What a tensor would be called in the language model alone. None for a tower's."""
+    if re.match(r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|visual)\.", name):
         return None
     return re.sub(r"^model\.language_model\.", "model.", name.removeprefix("language_model."))
 
 
 def as_multimodal(name: str) -> str:
     return re.sub(r"^model\.", "model.language_model.", name)
+
+
+def is_norm(name: str) -> bool:
+    return bool(re.search(r"norm(_\d)?\.weight$", name))
+
+
+def is_buffer(name: str) -> bool:
+    """Whether it is one that no optimizer may change."""
+    return name.endswith(("e_score_correction_bias", "layer_scalar"))
 
 
 def is_float32(name: str) -> bool:

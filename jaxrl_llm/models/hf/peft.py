@@ -15,8 +15,8 @@ import safetensors.numpy
 from jaxrl_llm.choices import PROJECTIONS
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.architecture import ModelConfig, Scorer
-from jaxrl_llm.models.hf import hub
-from jaxrl_llm.models.hf.names import as_multimodal, as_text_only
+from jaxrl_llm.models.hf import hub, peft_experts
+from jaxrl_llm.models.hf.names import as_multimodal, as_text_only, is_norm
 from jaxrl_llm.models.lora import Lora
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -56,7 +56,7 @@ class Base(NamedTuple):
 
 
 def is_replaceable(name: str) -> bool:
-    return name in (EMBEDDING, HEAD) or name.endswith("norm.weight")
+    return name in (EMBEDDING, HEAD) or is_norm(name)
 
 
 def read_base(folder: Path) -> str:
@@ -65,9 +65,9 @@ def read_base(folder: Path) -> str:
     return hub.at_revision(str(config.get("base_model_name_or_path")), config.get("revision"))
 
 
-def read_adapter(name: str, folder: Path, is_tied: bool) -> Adapter:
-    config = hub.read_json(folder / CONFIG)
-    if config.get("target_parameters"):
+def read_adapter(name: str, folder: Path, arch: ModelConfig) -> Adapter:
+    config, is_tied = hub.read_json(folder / CONFIG), arch.tied_head
+    if config.get("target_parameters") and not arch.fuses_experts:
         raise UserError(
             f"{name}: target_parameters, as PEFT uses for fused experts, is not supported. Merge it in PEFT."
         )
@@ -89,6 +89,8 @@ def read_adapter(name: str, folder: Path, is_tied: bool) -> Adapter:
             scorer = Scorer(**json.loads(ours["scorer"])) if "scorer" in ours else None
     except (safetensors.SafetensorError, OSError, ValueError, TypeError) as error:
         raise UserError(f"{file} is not a whole safetensors file: {error}") from error
+    with hub.blaming(name):
+        tensors = peft_experts.from_peft(tensors, config.get("target_parameters") or [], arch)
     if not scorer and "score.weight" in tensors:
         scorer = Scorer("steps" if config.get("task_type") == _TASKS["steps"] else "sequence")
     targets = tuple(target for target in PROJECTIONS if any(key.endswith(f"{target}.lora_A") for key in tensors))
@@ -126,7 +128,7 @@ def _is_of(tensor: str, module: Any) -> bool:
 
 
 def write_adapter(folder: Path, base: Base, lora: Lora, arch: ModelConfig, tensors: Mapping[str, np.ndarray]) -> None:
-    scorer = arch.scorer
+    scorer, (tensors, parameters) = arch.scorer, peft_experts.to_peft(tensors, arch)
     if is_tied := arch.tied_head and EMBEDDING in tensors and not (scorer and scorer.labels):
         tensors = {**tensors, HEAD: tensors[EMBEDDING]}
     if multimodal := base.is_multimodal:
@@ -144,6 +146,7 @@ def write_adapter(folder: Path, base: Base, lora: Lora, arch: ModelConfig, tenso
         "modules_to_save": [name.removesuffix(".weight") for name in tensors if name.endswith(".weight")] or None,
         "inference_mode": True,
     } | ({"ensure_weight_tying": True} if is_tied else {})
+    config |= {"target_parameters": parameters} if parameters else {}
     metadata = {"format": "pt", "base": base.fingerprint} | ({"scorer": json.dumps(vars(scorer))} if scorer else {})
     folder.mkdir()
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")

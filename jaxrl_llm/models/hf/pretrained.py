@@ -125,7 +125,7 @@ def open_pretrained(name: str, key: str = "model.name", adapter: str = "") -> Pr
             config = _read_config(name, folder)
         with hub.blaming(name):
             arch = read_architecture(config)
-        added = peft.read_adapter(adapter, hub.locate(adapter), arch.tied_head) if adapter else None
+        added = peft.read_adapter(adapter, hub.locate(adapter), arch) if adapter else None
         whole = config if config["model_type"] in MULTIMODAL else None
         return Pretrained(name, key, folder, text_config(config), arch, added, whole, is_adapter)
 

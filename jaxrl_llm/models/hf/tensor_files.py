@@ -1,21 +1,22 @@
 """safetensors files: a header's length in 8 bytes, the header as JSON, and then each tensor's bytes."""
 
 import contextlib
-import dataclasses
 import json
 import math
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.models.hf.families import FAMILIES
+from jaxrl_llm.models.hf import hub
+from jaxrl_llm.models.hf.families import FAMILIES, MULTIMODAL
 from jaxrl_llm.models.hf.names import as_text_only
 from jaxrl_llm.models.hf.pretrained import Pretrained
+from jaxrl_llm.models.hf.stored_forms import FP8, Tensors, View, as_ours, dequantized
 
 DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}  # of weights
 ALL_DTYPES = DTYPES | {"F64": "float64", "I64": "int64", "I32": "int32", "I8": "int8", "U8": "uint8", "BOOL": "bool"}
@@ -31,55 +32,37 @@ class Stored(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_tensors(source: Pretrained, others: bool = False) -> Iterator[dict[str, Any]]:
-    """The language model's tensors by name, or else the `others`, unread until they are sliced."""
-    # A language model that was saved alone may keep the names that it had in the whole, and its prediction heads.
-    may_have_others = source.is_multimodal or FAMILIES[source.config["model_type"]].exports_whole
+def open_tensors(source: Pretrained, others: bool = False) -> Iterator[Tensors]:
+    """The tensors that we compute with, by name, or else the `others`. None is read until it is sliced."""
+    kind, stored, tensors = source.config["model_type"], Tensors(), Tensors()
     with contextlib.ExitStack() as stack:
-        tensors: dict[str, Any] = {}
         for path in source.weight_files:
             try:
                 file = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
             except (safetensors.SafetensorError, OSError) as error:
                 raise UserError(f"{source.key}: {path} is not a whole safetensors file: {error}") from error
-            for key in file.keys():  # noqa: SIM118
-                name = as_text_only(key) if may_have_others else key
-                if others != bool(name):
-                    tensors |= _by_expert(name, file.get_slice(key)) if name else {key: file.get_slice(key)}
-        yield tensors
+            own = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            stored |= own | _fp8_tensors(path, own)
+        if quantization := source.config.get("quantization_config"):
+            with hub.blaming(f"{source.key}: {source.name}"):
+                stored = dequantized(stored, quantization)
+        for key, tensor in stored.items():
+            # A language model that was saved alone may keep the names that it had in the whole.
+            name = as_text_only(key) if kind in MULTIMODAL.values() else key
+            if not name or FAMILIES[kind].is_unused(source.stored, name):
+                tensors |= {key: tensor} if others else {}
+            elif not others:
+                tensors[name] = tensor
+        yield tensors if others else as_ours(tensors, source.stored)
 
 
-@dataclasses.dataclass(frozen=True)
-class _OfExpert:
-    """Some rows of one expert in a tensor of them all."""
-
-    whole: Any
-    expert: int
-    rows: range
-
-    def get_shape(self) -> list[int]:
-        return [len(self.rows), self.whole.get_shape()[2]]
-
-    def get_dtype(self) -> str:
-        return self.whole.get_dtype()
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        first, *columns = index if isinstance(index, tuple) else (index,)
-        rows: Any = self.rows[first]
-        return self.whole[self.expert : self.expert + 1, rows.start : rows.stop, *columns][0]
-
-
-def _by_expert(name: str, tensor: Any) -> dict[str, Any]:
-    """Some checkpoints fuse a layer's experts, and their gate and up matrices."""
-    if not (fused := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)) or len(tensor.get_shape()) != 3:
-        return {name: tensor}
-    parts, (count, rows, _) = fused[2].split("_"), tensor.get_shape()
-    each = rows // len(parts)
-    return {
-        f"{fused[1]}.{expert}.{part}_proj.weight": _OfExpert(tensor, expert, range(n * each, (n + 1) * each))
-        for expert in range(count)
-        for n, part in enumerate(parts)
-    }
+def _fp8_tensors(path: Path, tensors: Tensors) -> Tensors:
+    """The library can't give numpy these."""
+    if not (shapes := {name: tuple(x.get_shape()) for name, x in tensors.items() if x.get_dtype() == FP8}):
+        return {}
+    whole, spans = np.memmap(path, jnp.float8_e4m3fn, "r"), locate_tensors(path)
+    arrays = {name: whole[spans[name].start : spans[name].stop].reshape(shape) for name, shape in shapes.items()}
+    return {name: View(x.shape, FP8, x.__getitem__) for name, x in arrays.items()}
 
 
 def locate_tensors(path: Path) -> dict[str, range]:

@@ -21,6 +21,7 @@ from jaxrl_llm.models.ops import pad_to_multiple
 
 Heads = Float[Array, "token heads head"]
 Sums = Float[Array, "heads token"]  # in float32
+Sinks = Float[Array, " heads"] | None  # a score that is in each softmax, with a value of 0
 LEAST_TOTAL = 1e-30  # for a query that sees none of the keys that a kernel is given
 
 
@@ -56,21 +57,29 @@ class Ring(NamedTuple):
 
 
 def attend(
-    kernel: Kernel, ring: Ring, q: Heads, k: Heads, v: Heads, span_end: Tokens, positions: Tokens | None, window: int
+    kernel: Kernel,
+    ring: Ring,
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    sinks: Sinks,
+    span_end: Tokens,
+    positions: Tokens | None,
+    window: int,
 ) -> Heads:
     """q, k and v are this device's stripe, and `span_end` and `positions` the whole row's."""
     tile = kernel.tile(len(q))
     span_end, positions = jax.tree.map(lambda x: pad_to_multiple(x, tile * ring.size, axis=0), (span_end, positions))
     padded = (pad_to_multiple(x, tile, axis=0) for x in (q, k, v))
-    return _attend(kernel, ring, *padded, Mask.of(span_end, positions, window))[: len(q)]
+    return _attend(kernel, ring, *padded, sinks, Mask.of(span_end, positions, window))[: len(q)]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(kernel: Kernel, ring: Ring, q: Heads, k: Heads, v: Heads, mask: Mask) -> Heads:
-    return _forward(kernel, ring, q, k, v, mask)[0]
+def _attend(kernel: Kernel, ring: Ring, q: Heads, k: Heads, v: Heads, sinks: Sinks, mask: Mask) -> Heads:
+    return _forward(kernel, ring, q, k, v, sinks, mask)[0]
 
 
-def _forward(kernel: Kernel, ring: Ring, q: Heads, k: Heads, v: Heads, mask: Mask) -> tuple[Heads, tuple]:
+def _forward(kernel: Kernel, ring: Ring, q: Heads, k: Heads, v: Heads, sinks: Sinks, mask: Mask) -> tuple[Heads, tuple]:
     def merge(sums: tuple[Heads, Sums], k: Heads, v: Heads, mask: Mask) -> tuple[Heads, Sums]:
         parts = sums, kernel.forward(q, k, v, mask)
         log_total = jnp.logaddexp(parts[0][1], parts[1][1])
@@ -81,15 +90,18 @@ def _forward(kernel: Kernel, ring: Ring, q: Heads, k: Heads, v: Heads, mask: Mas
     else:
         empty = jnp.zeros(q.shape, jnp.float32), jnp.full(q.shape[1::-1], -jnp.inf, jnp.float32)
         out, log_total = _around(ring, merge, empty, k, v, mask)
+    if sinks is not None:  # with the total that includes them, the kernel's backward pass is right as it is
+        out, log_total = out * jax.nn.sigmoid(log_total.T - sinks)[..., None], jnp.logaddexp(log_total, sinks[:, None])
     out, log_total = (checkpoint_name(x, "attention") for x in (out.astype(q.dtype), log_total))
-    return out, (q, k, v, mask, out, log_total)
+    return out, (q, k, v, sinks, mask, out, log_total)
 
 
 def _backward(kernel: Kernel, ring: Ring, saved: tuple, d_out: Heads) -> tuple[Array | None, ...]:
-    q, k, v, mask, out, log_total = saved
+    q, k, v, sinks, mask, out, log_total = saved
     of_queries = d_out, log_total, (d_out.astype(jnp.float32) * out).sum(-1).T
+    d_sinks = None if sinks is None else -(jnp.exp(sinks[:, None] - log_total) * of_queries[2]).sum(1)
     if ring.size == 1:
-        return *kernel.backward(q, k, v, mask, *of_queries), None
+        return *kernel.backward(q, k, v, mask, *of_queries), d_sinks, None
 
     def add(sums: tuple[Heads, ...], k: Heads, v: Heads, mask: Mask) -> tuple[Heads, ...]:
         """The sums for the keys follow them a turn late, so that they too travel while the kernel runs."""
@@ -97,7 +109,7 @@ def _backward(kernel: Kernel, ring: Ring, saved: tuple, d_out: Heads) -> tuple[A
         return tuple(map(jnp.add, arrived, kernel.backward(q, k, v, mask, *of_queries)))
 
     dq, *of_keys = _around(ring, add, tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v)), k, v, mask)
-    return dq.astype(q.dtype), *ring.passed_on([x.astype(k.dtype) for x in of_keys]), None
+    return dq.astype(q.dtype), *ring.passed_on([x.astype(k.dtype) for x in of_keys]), d_sinks, None
 
 
 _attend.defvjp(_forward, _backward)

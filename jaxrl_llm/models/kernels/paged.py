@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 PAGE_TOKENS = 16
-# One layer's. Each key head is followed by its value head, as the TPU's kernel wants them.
+# One layer's. Each key head is followed by its value head, as the TPU's kernel wants them. XLA's also takes
+# a single head that is both.
 Cache = Float[Array, "*shard page page_token two_kv_heads head"]
 Queries = Float[Array, "slot heads head"]
 Table = Int[Array, "row column"]  # a sequence's pages, in order

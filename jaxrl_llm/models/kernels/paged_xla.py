@@ -34,7 +34,7 @@ def _scores(q: Array, k: Array, width: int) -> Float[Array, "segment kv_heads qu
 
 
 def _attend(q: Queries, cache: Cache, table: Table, reads: Reads, scale: float) -> Parts:
-    (segments, width), kv_heads, head = reads.slots.shape, cache.shape[2] // 2, q.shape[2]
+    (segments, width), kv_heads, head = reads.slots.shape, max(cache.shape[2] // 2, 1), q.shape[2]
     (each, size), group = _tile(segments, width), q.shape[1] // kv_heads
     firsts, ends = reads.blocks(size)
     order = jnp.argsort(firsts - ends)  # those that are about as long go together, and idle ones last
@@ -42,7 +42,7 @@ def _attend(q: Queries, cache: Cache, table: Table, reads: Reads, scale: float) 
     def gathered(pages: Array) -> list[Float[Array, "segment kv_heads key head"]]:
         # Whole pages first, so that the cache is read in order. XLA would pick each head out of it in turn.
         whole = jax.lax.optimization_barrier(cache.at[pages].get(mode="promise_in_bounds"))
-        return [whole.reshape(each, size, kv_heads, 2, head)[:, :, :, side].swapaxes(1, 2) for side in (0, 1)]
+        return [whole.reshape(each, size, kv_heads, -1, head)[:, :, :, side].swapaxes(1, 2) for side in (0, -1)]
 
     def some_segments(n: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
         chosen = jax.lax.dynamic_slice_in_dim(order, n * each, each)

@@ -21,7 +21,7 @@ from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_ma
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 from jaxtyping import Array, Bool, Int
 
-from jaxrl_llm.models.kernels.flash import Heads
+from jaxrl_llm.models.kernels.flash import Heads, Sinks
 from jaxrl_llm.models.kernels.views import Lengths, by_sequences
 from jaxrl_llm.models.ops import MASKED_SCORE, pad_to_multiple
 from jaxrl_llm.parallel.mesh import platform
@@ -30,27 +30,31 @@ _LANES = 128  # a block's size is a multiple of this
 _SEQUENCES = 64  # in a view, at most
 
 
-def attend(q: Heads, k: Heads, v: Heads, span_end: Array, positions: Array | None, window: int) -> Heads:
+def attend(q: Heads, k: Heads, v: Heads, sinks: Sinks, span_end: Array, positions: Array | None, window: int) -> Heads:
     size = _LANES * min(1 if platform() == "cpu" else 4, -(-len(q) // _LANES))
     attend_row: Callable[..., Heads] = functools.partial(_tree, size)
     if window:
         attend_row = functools.partial(by_sequences, functools.partial(_sliding, size, window), _SEQUENCES)
-    return attend_row(*(pad_to_multiple(x, size, axis=0) for x in (q, k, v, span_end)))[: len(q)]
+    *padded, span_end = (pad_to_multiple(x, size, axis=0) for x in (q, k, v, span_end))
+    return attend_row(*padded, sinks, span_end)[: len(q)]
 
 
-def _tree(size: int, q: Heads, k: Heads, v: Heads, span_end: Int[Array, " token"]) -> Heads:
+def _tree(size: int, q: Heads, k: Heads, v: Heads, sinks: Sinks, span_end: Int[Array, " token"]) -> Heads:
     by_query, by_key = block_masks(span_end, size)
     options = {"is_mqa": False, "save_residuals": False, "attn_logits_soft_cap": None, "mask_function": None}
     kernel = splash.SplashAttentionKernel(by_query, by_query, by_key, **options, **_options(size))
-    return _call(kernel, q, k, v, None)
+    return _call(kernel, q, k, v, None, sinks)
 
 
-def _sliding(size: int, window: int, q: Heads, k: Heads, v: Heads, lengths: Lengths, dtype: jnp.dtype) -> Heads:
+def _sliding(
+    size: int, window: int, q: Heads, k: Heads, v: Heads, sinks: Sinks, lengths: Lengths, dtype: jnp.dtype
+) -> Heads:
     tokens, heads, _ = q.shape
     mask = masks.MultiHeadMask([masks.LocalMask((tokens, tokens), (window - 1, 0), offset=0)] * heads)
     kernel = splash.make_splash_mha_single_device(mask, **_options(size))
     sequence = (jnp.arange(tokens)[:, None] >= lengths.cumsum()).sum(1, jnp.int32)
-    return _call(kernel, q.astype(dtype), k.astype(dtype), v.astype(dtype), splash.SegmentIds(sequence, sequence))
+    q, k, v = (x.astype(dtype) for x in (q, k, v))
+    return _call(kernel, q, k, v, splash.SegmentIds(sequence, sequence), sinks)
 
 
 def _options(size: int) -> dict[str, Any]:
@@ -60,9 +64,9 @@ def _options(size: int) -> dict[str, Any]:
     return fixed | {"block_sizes": sizes, "interpret": platform() == "cpu"}
 
 
-def _call(kernel: splash.SplashAttentionKernel, q: Heads, k: Heads, v: Heads, segments: Any) -> Heads:
+def _call(kernel: splash.SplashAttentionKernel, q: Heads, k: Heads, v: Heads, segments: Any, sinks: Sinks) -> Heads:
     scaled = (q.astype(jnp.float32) * q.shape[-1] ** -0.5).astype(q.dtype)
-    inputs = *(x.swapaxes(0, 1) for x in (scaled, k, v)), segments
+    inputs = *(x.swapaxes(0, 1) for x in (scaled, k, v)), segments, sinks
     out: Any = _in_float32(kernel, *inputs) if q.dtype == jnp.float32 else kernel(*inputs)
     return out.swapaxes(0, 1)
 
@@ -106,9 +110,9 @@ def _upcoming(values: Int[Array, "n n"], wanted: Bool[Array, "n n"]) -> Int[Arra
 
 
 @jax.custom_vjp
-def _in_float32(kernel: splash.SplashAttentionKernel, q: Array, k: Array, v: Array, segments: Any) -> Array:
+def _in_float32(kernel: splash.SplashAttentionKernel, *inputs: Any) -> Array:
     """The kernels name no precision, so a TPU would multiply in bfloat16, forward and backward."""
-    return _precisely(kernel, q, k, v, segments)
+    return _precisely(kernel, *inputs)
 
 
 def _precisely(function: Callable, *arguments: object) -> Any:

@@ -7,19 +7,19 @@ known when compiling.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Int
 
-from jaxrl_llm.models.kernels.flash import Heads
+from jaxrl_llm.models.kernels.flash import Heads, Sinks
 
 Carry = TypeVar("Carry")
 Lengths = Int[Array, " sequence"]  # 0 for those not used
-# (q, k, v, lengths, the type to compute in) -> output. What it gives past the last sequence is never read.
-Kernel = Callable[[Heads, Heads, Heads, Lengths, jnp.dtype], Heads]
+# (q, k, v, sinks, lengths, the type to compute in) -> output. What it gives past the last sequence is never read.
+Kernel = Callable[[Heads, Heads, Heads, Sinks, Lengths, jnp.dtype], Heads]
 
 
 class _View(NamedTuple):
@@ -31,10 +31,12 @@ class _View(NamedTuple):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def by_sequences(kernel: Kernel, most: int, q: Heads, k: Heads, v: Heads, span_end: Int[Array, " token"]) -> Heads:
+def by_sequences(
+    kernel: Kernel, most: int, q: Heads, k: Heads, v: Heads, sinks: Sinks, span_end: Int[Array, " token"]
+) -> Heads:
     """A view holds at most `most` sequences."""
     return _for_views(
-        span_end, most, lambda view, out: out + _attend_view(kernel, view, q.dtype, q, k, v), jnp.zeros_like(q)
+        span_end, most, lambda view, out: out + _attend_view(kernel, view, q.dtype, q, k, v, sinks), jnp.zeros_like(q)
     )
 
 
@@ -43,14 +45,14 @@ def _forward(kernel: Kernel, most: int, *inputs: Array) -> tuple[Heads, tuple[Ar
 
 
 def _backward(kernel: Kernel, most: int, saved: tuple[Array, ...], d_out: Heads) -> tuple[Array | None, ...]:
-    wide = tuple(x.astype(jnp.float32) for x in saved[:3])  # so that the repeats' gradients are summed in float32
+    wide = jax.tree.map(lambda x: x.astype(jnp.float32), saved[:4])  # so that the repeats' gradients are summed so
 
     def accumulate(view: _View, sums: tuple[Array, ...]) -> tuple[Array, ...]:
         _, backward = jax.vjp(lambda *inputs: _attend_view(kernel, view, d_out.dtype, *inputs), *wide)
         return jax.tree.map(jnp.add, sums, backward(d_out))
 
-    sums = _for_views(saved[3], most, accumulate, jax.tree.map(jnp.zeros_like, wide))
-    return *(x.astype(d_out.dtype) for x in sums), None
+    sums = _for_views(saved[4], most, accumulate, jax.tree.map(jnp.zeros_like, wide))
+    return *(x.astype(d_out.dtype) for x in sums[:3]), sums[3], None
 
 
 by_sequences.defvjp(_forward, _backward)
@@ -78,7 +80,7 @@ def _for_views(span_end: Int[Array, " token"], most: int, body: Callable[[_View,
     return jax.lax.while_loop(lambda state: state[0] < is_leaf.sum(), step, (jnp.int32(0), carry))[1]
 
 
-def _attend_view(kernel: Kernel, view: _View, dtype: jnp.dtype, *inputs: Heads) -> Heads:
+def _attend_view(kernel: Kernel, view: _View, dtype: jnp.dtype, *inputs: Any) -> Heads:
     """The outputs that this view gives, and zeros."""
-    q, k, v = (x.at[view.tokens].get(mode="fill", fill_value=0) for x in inputs)
-    return kernel(q, k, v, view.lengths, dtype).at[view.slots].get(mode="fill", fill_value=0)
+    q, k, v = (x.at[view.tokens].get(mode="fill", fill_value=0) for x in inputs[:3])
+    return kernel(q, k, v, inputs[3], view.lengths, dtype).at[view.slots].get(mode="fill", fill_value=0)

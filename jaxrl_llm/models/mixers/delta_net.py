@@ -20,6 +20,8 @@ from jaxrl_llm.models.modules import Heads, Hidden, Linear, Projecting, RMSNorm,
 from jaxrl_llm.models.paged_attention import CACHE_AXES, Layout
 from jaxrl_llm.parallel.mesh import constrain, platform, spec
 
+AT_ONCE = 128  # the most states that a step of decoding works on
+
 
 class Inputs(NamedTuple):
     channels: Float[Array, "*token key_heads channel"]  # a head's query, key and values, before the convolution
@@ -44,38 +46,45 @@ class _Convolution(nnx.Module):
 
 
 class GatedDeltaNet(Projecting):
-    INPUTS = "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"
+    """Qwen has one projection and one convolution for its queries, keys and values. OLMo has three of each."""
 
-    def __init__(self, arch: ModelConfig, layers: int, lora: Lora | None) -> None:
+    def __init__(self, arch: ModelConfig, lora: Lora | None) -> None:
         assert arch.delta
-        self.sizes, hidden, heads = arch.delta, arch.hidden_size, arch.delta.value_heads
-        channels, values = arch.delta.key_heads * arch.delta.channels, heads * arch.delta.value_dim
-        for name, size in zip(self.INPUTS, (channels, values, heads, heads), strict=True):
+        layers, hidden, sizes, heads = arch.num_layers, arch.hidden_size, arch.delta, arch.delta.value_heads
+        keys, values, self.sizes = sizes.key_heads * sizes.key_dim, heads * sizes.value_dim, sizes
+        if sizes.is_split:
+            self.inputs, norm, out = tuple(f"{x}_proj" for x in "qkvgab"), "o_norm", "o_proj"
+            channels = {"q_conv1d": keys, "k_conv1d": keys, "v_conv1d": values}
+        else:
+            self.inputs, norm, out = tuple(f"in_proj_{x}" for x in ("qkv", "z", "a", "b")), "norm", "out_proj"
+            channels = {"conv1d": 2 * keys + values}
+        self.convolutions, self.outputs = tuple(channels), (norm, out)
+        for name, size in zip(self.inputs, (*channels.values(), values, heads, heads), strict=True):
             setattr(self, name, Linear((layers, size, hidden), "heads", "embed", name=name, lora=lora))
-        self.conv1d = _Convolution(layers, channels, 1, arch.delta.taps)
+        for name, size in channels.items():
+            setattr(self, name, _Convolution(layers, size, 1, sizes.taps))
         self.A_log, self.dt_bias = placeholder((layers, heads)), placeholder((layers, heads))
-        self.norm = RMSNorm(arch.norm_epsilon, 0.0, layers, arch.delta.value_dim)
-        self.out_proj = Linear((layers, hidden, values), "embed", "heads", name="out_proj", lora=lora)
+        setattr(self, norm, RMSNorm(1e-5 if sizes.is_split else arch.norm_epsilon, 0.0, layers, sizes.value_dim))
+        setattr(self, out, Linear((layers, hidden, values), "embed", "heads", name=out, lora=lora))
 
     def __call__(self, x: Hidden, recur: Recur) -> tuple[Hidden, Any]:
         def wide(value: Array) -> Array:
-            """Through the compute type, which is all that a sampler and an export have of a weight."""
+            """Through the compute type, which is all that a sampler and an export have of most weights."""
             limits = jnp.finfo(x.dtype)
             return jax.lax.reduce_precision(value.astype(jnp.float32), limits.nexp, limits.nmant)
 
-        channels, gate, a, b = self.projections(x)
-        log_decay = -jnp.exp(wide(self.A_log[...])) * jax.nn.softplus(wide(a) + wide(self.dt_bias[...]))
-        taps = self._by_head(wide(self.conv1d.weight[...])[:, 0, ::-1].T)
-        inputs = Inputs(self._by_head(channels), log_decay, jax.nn.sigmoid(wide(b)))
+        (*channels, gate, a, b), (norm, project) = self.projections(x), (getattr(self, name) for name in self.outputs)
+        log_decay = -jnp.exp(self.A_log[...]) * jax.nn.softplus(wide(a) + wide(self.dt_bias[...]))
+        taps = self._by_head([wide(getattr(self, name).weight[...])[:, 0, ::-1].T for name in self.convolutions])
+        inputs = Inputs(self._by_head(channels), log_decay, self.sizes.max_beta * jax.nn.sigmoid(wide(b)))
         out, kept = recur(self.sizes, taps, jax.tree.map(lambda y: constrain(y, "batch", "tokens", "heads"), inputs))
-        gated = self.norm(out).reshape(gate.shape) * jax.nn.silu(wide(gate))
-        return self.out_proj(gated.astype(x.dtype)), kept
+        return project((norm(out).reshape(gate.shape) * jax.nn.silu(wide(gate))).astype(x.dtype)), kept
 
-    def _by_head(self, x: Array) -> Array:
+    def _by_head(self, parts: list[Array]) -> Array:
         """Hugging Face has all the queries, then the keys, then the values."""
         keys = self.sizes.key_heads * self.sizes.key_dim
-        parts = jnp.split(x, [keys, 2 * keys], axis=-1)
-        return jnp.concatenate([y.reshape(*x.shape[:-1], self.sizes.key_heads, -1) for y in parts], axis=-1)
+        parts = parts if self.sizes.is_split else jnp.split(parts[0], [keys, 2 * keys], axis=-1)
+        return jnp.concatenate([x.reshape(*x.shape[:-1], self.sizes.key_heads, -1) for x in parts], axis=-1)
 
 
 def packed(positions: Int[Array, "row token"], span_end: Int[Array, "row token"]) -> Recur:
@@ -124,7 +133,7 @@ def cached(layout: Layout, states: States, sizes: Delta, taps: Taps, inputs: Inp
 def _cached_on_a_device(sizes: Delta, states: States, taps: Taps, *shard: Any) -> tuple[Array, States]:
     layout, inputs = jax.tree.map(lambda x: x[0], shard)
     index, is_drawing = jnp.arange(count := len(layout.rows)), len(layout.table) == len(layout.rows)
-    each = min(count, 1 if platform() == "cpu" else 128 if is_drawing else 8)  # sequences at a time
+    each = min(count, 1 if platform() == "cpu" else AT_ONCE if is_drawing else 8)  # sequences at a time
     # A sequence's tokens are side by side. Every sequence's first goes before any one's second.
     turns = index - jax.lax.cummax(jnp.where(jnp.diff(layout.rows, prepend=-1) != 0, index, 0))
     turns, order = jax.lax.sort_key_val(jnp.where(layout.positions < 0, count, turns), index)

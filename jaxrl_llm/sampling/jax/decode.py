@@ -1,7 +1,7 @@
 """A batch's pass through the model, and the loop that draws tokens, as pure functions."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,26 +9,30 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Key, UInt32
 
 from jaxrl_llm.models import head
-from jaxrl_llm.models.decoder import Decoder, rotated
-from jaxrl_llm.models.layers import Layer
+from jaxrl_llm.models.architecture import LayerSpec
+from jaxrl_llm.models.decoder import Decoder
+from jaxrl_llm.models.layers import Layer, OwnEmbeddings
 from jaxrl_llm.models.mixers import delta_net
+from jaxrl_llm.models.mixers.attention import rotated
 from jaxrl_llm.models.modules import Hidden
 from jaxrl_llm.models.paged_attention import Layout, paged_attention
 from jaxrl_llm.models.rope import Rotation
 from jaxrl_llm.parallel.arrays import Packed
+from jaxrl_llm.parallel.mesh import constrain
 from jaxrl_llm.sampling.jax.draw import Drawn, draw
 from jaxrl_llm.sampling.jax.scheduler import Batch
 from jaxrl_llm.sampling.jax.weights import Weights
 from jaxrl_llm.sampling.sampler import SamplingParams
 
 Cache = Any  # one layer's pages, or its `delta_net.States`
+Caches = dict[int, Cache]  # by the layer that writes it
 
 
 class Fixed(NamedTuple):
     """What the loop doesn't change. Inside it, XLA would compute the sines again for every head of every layer."""
 
     batch: Batch
-    rotations: list[Rotation]  # for each of the model's `ropes`, at each step
+    rotations: list[Rotation | None]  # for each kind of layer, at each step
     keys: Key[Array, "shard slot"]
 
 
@@ -44,38 +48,36 @@ class State(NamedTuple):
 class Stages:
     """Each is compiled by `jit`, so a layer is traced once. Under another jit they are parts of its one program."""
 
-    def __init__(
-        self, kernel: str, query_scale: float, jit: Callable[..., Any], while_loop: Callable[..., Any]
-    ) -> None:
+    def __init__(self, kernels: Mapping[str, str], jit: Callable[..., Any], while_loop: Callable[..., Any]) -> None:
+        """`kernels` has the paged attention of each stack."""
         # Partials, so that their programs are freed with the sampler.
         self._begin = jit(functools.partial(_begin), static_argnums=(0, 1))
         self._embed, self._draw = jit(functools.partial(_embed)), jit(functools.partial(_draw), static_argnums=0)
-        self._layer = jit(functools.partial(_layer, kernel, query_scale), static_argnums=0, donate_argnames="cache")
+        self._layer = jit(functools.partial(_layer, kernels), static_argnums=0, donate_argnames="cache")
         self._while_loop = while_loop
 
-    def prefill(self, weights: Weights, caches: list[Cache], packed: Packed) -> list[Cache]:
+    def prefill(self, weights: Weights, caches: Caches, packed: Packed) -> Caches:
         return self._through(weights, caches, *self._begin(None, 1, weights.ends, packed))[1]
 
     def decode(
-        self, sampling: SamplingParams, steps: int, weights: Weights, caches: list[Cache], fewest: Any, packed: Packed
-    ) -> tuple[list[Cache], tuple[Drawn, Array]]:
+        self, sampling: SamplingParams, steps: int, weights: Weights, caches: Caches, fewest: Any, packed: Packed
+    ) -> tuple[Caches, tuple[Drawn, Array]]:
         """Computes a batch's tokens, and then up to `steps` that are drawn, while at least `fewest` sequences go on."""
         fixed, state = self._begin(sampling, steps, weights.ends, packed)
 
-        def step(carry: tuple[list[Cache], State]) -> tuple[list[Cache], State]:
+        def step(carry: tuple[Caches, State]) -> tuple[Caches, State]:
             hidden, caches = self._through(weights, carry[0], fixed, carry[1])
             return caches, self._draw(sampling, weights.ends, fixed, carry[1], hidden, fewest)
 
         caches, state = self._while_loop(lambda carry: carry[1].goes_on, step, (caches, state))
         return caches, (state.drawn, state.counts)
 
-    def _through(self, weights: Weights, caches: list[Cache], fixed: Fixed, state: State) -> tuple[Hidden, list[Cache]]:
-        (x, rotations, layout), arch, updated = self._embed(weights.ends, fixed, state), weights.ends.arch, []
-        by_rope = dict(zip(arch.ropes, rotations, strict=True))
-        for layer, cache, (_, window, rope) in zip(weights.layers, caches, arch.layers, strict=True):
-            x, new = self._layer(window, layer, rope and by_rope[rope], layout, x, cache)
-            updated.append(new)
-        return x, updated
+    def _through(self, weights: Weights, caches: Caches, fixed: Fixed, state: State) -> tuple[Hidden, Caches]:
+        (x, embeddings, rotations, layout), arch = self._embed(weights.ends, fixed, state), weights.ends.arch
+        by_kind, caches = dict(zip(dict.fromkeys(arch.layers), rotations, strict=True)), dict(caches)
+        for spec, layer, own, n in zip(arch.layers, weights.layers, embeddings, arch.cache_owners, strict=True):
+            x, caches[n] = self._layer(spec, layer, by_kind[spec], layout, x, own, caches[n])
+        return x, caches
 
 
 def _begin(sampling: SamplingParams | None, steps: int, decoder: Decoder, packed: Packed) -> tuple[Fixed, State]:
@@ -90,23 +92,32 @@ def _begin(sampling: SamplingParams | None, steps: int, decoder: Decoder, packed
     return Fixed(batch, list(rotations.values()), keys), state
 
 
-def _embed(decoder: Decoder, fixed: Fixed, state: State) -> tuple[Hidden, list[Rotation], Layout]:
-    layout = fixed.batch.layout._replace(
-        positions=jnp.where(state.is_live, fixed.batch.layout.positions + state.step, -1)
-    )
-    return decoder.embed_few(state.tokens), jax.tree.map(lambda x: x[state.step], fixed.rotations), layout
+def _embed(decoder: Decoder, fixed: Fixed, state: State) -> tuple[Hidden, list[OwnEmbeddings], list[Rotation], Layout]:
+    positions = jnp.where(state.is_live, fixed.batch.layout.positions + state.step, -1)
+    x, per_layer = decoder.embed(state.tokens, lambda table, ids, dtype: constrain(table[ids].astype(dtype), "batch"))
+    own = [None if per_layer is None else per_layer[n] for n in range(decoder.arch.num_layers)]
+    rotations = jax.tree.map(lambda x: x[state.step], fixed.rotations)
+    return x, own, rotations, fixed.batch.layout._replace(positions=positions)
 
 
 def _layer(
-    kernel: str, scale: float, window: int, layer: Layer, rotation: Rotation, layout: Layout, x: Hidden, cache: Cache
+    kernels: Mapping[str, str],
+    spec: LayerSpec,
+    layer: Layer,
+    rotation: Rotation | None,
+    layout: Layout,
+    x: Hidden,
+    own: OwnEmbeddings,
+    cache: Cache,
 ) -> tuple[Hidden, Cache]:
-    if layer.mixers == ("linear_attn",):
-        return layer(x, functools.partial(delta_net.cached, layout, cache))[:2]
-    return layer(x, rotated(functools.partial(paged_attention, kernel, layout, cache), window, rotation, scale))[:2]
+    if spec.config.delta:
+        return layer(x, functools.partial(delta_net.cached, layout, cache), own)[:2]
+    attend = functools.partial(paged_attention, kernels[spec.stack], layout, cache)
+    return layer(x, rotated(attend, spec, rotation), own)[:2]
 
 
 def _draw(sampling: SamplingParams, decoder: Decoder, fixed: Fixed, state: State, x: Hidden, fewest: Array) -> State:
-    n, logits = state.step, head.logits(decoder.norm(x), decoder.head())
+    n, logits = state.step, head.capped(head.logits(decoder.norm(x), decoder.head()), decoder.arch.logit_cap)
     new = _draw_each(sampling, fixed.keys, logits, state.tokens, fixed.batch.drawn + n)
     drawn = jax.tree.map(lambda whole, one: jax.lax.dynamic_update_index_in_dim(whole, one, n, 2), state.drawn, new)
     has_stopped = (new.tokens[..., None] == jnp.array(sampling.stop_ids, jnp.int32)).any(-1)

@@ -11,6 +11,7 @@ from jaxrl_llm.data.packing import power_of_two
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.kernels.paged import PAGE_TOKENS
 from jaxrl_llm.parallel.arrays import delete
+from jaxrl_llm.sampling.jax.decode import Caches
 from jaxrl_llm.sampling.jax.draw import Drawn, as_completion
 from jaxrl_llm.sampling.jax.pages import pages_for
 from jaxrl_llm.sampling.jax.programs import Programs
@@ -38,7 +39,7 @@ class Engine:
         self._programs, self._weights, self._version, self._sampling = programs, weights, version, sampling
         self._sizes_for, self._sizes, self._prompt = sizes, sizes(0), 0
         self._schedulers = [Scheduler(self._sizes.pages, self._sizes.states) for _ in range(programs.shards)]
-        self._caches: list[jax.Array] = []
+        self._caches: Caches = {}
         self._homes: dict[tuple[int, ...], Scheduler] = {}  # of each episode, whose earlier turns are there
         self._ended: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
         self._smallest, self.longest = self._sizes.decode[0].slots, 0  # the tokens that it has had to grow for
@@ -108,18 +109,18 @@ class Engine:
     def _batch(self, shape: Shape) -> Any:
         return jax.tree.map(lambda *x: np.stack(x), *(x.batch(shape, self._sizes.columns) for x in self._schedulers))
 
-    def _copied(self) -> list[jax.Array]:
+    def _copied(self) -> Caches:
         """The caches, with the pages and states copied that the planned batch needs."""
         most = max(shape.segments for shape in (self._sizes.prefill, *self._sizes.decode) if shape)
         pages, states = [x.pool.end_batch() for x in self._schedulers], [x.states.end_batch() for x in self._schedulers]
-        for mixer, by_shard in ("self_attn", pages), ("linear_attn", states):
+        for by_shard in pages, states:
             if count := max(map(len, by_shard)):  # a state is large, so their copies are padded less
                 copies = np.full(
                     (len(by_shard), most if by_shard is pages else power_of_two(count, 4), 2), -1, np.int32
                 )
                 for row, own in zip(copies, by_shard, strict=True):
                     row[: len(own)] = np.reshape(own, (-1, 2))
-                self._caches = self._programs.copy(self._caches, mixer, copies)
+                self._caches = self._programs.copy(self._caches, by_shard is states, copies)
         return self._caches
 
     def _finish(self, sample: Sample) -> Iterator[tuple[int, list[Completion]]]:
@@ -133,7 +134,7 @@ class Engine:
         """For a request that is longer than was foreseen. A larger cache begins empty."""
         if sizes.pages != self._sizes.pages:
             delete(self._caches)
-            self._caches = []
+            self._caches = {}
             for scheduler in self._schedulers:
                 scheduler.restart(sizes.pages)
         self._sizes, self._smallest = sizes, sizes.decode[0].slots

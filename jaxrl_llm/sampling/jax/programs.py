@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from jaxrl_llm.models.mixers.delta_net import empty_states
+from jaxrl_llm.models.kernels.choice import best_paged
+from jaxrl_llm.models.mixers.delta_net import States, empty_states
 from jaxrl_llm.models.model import ModelSpec, Params
 from jaxrl_llm.models.paged_attention import CACHE_AXES, cache_shape, copy_pages
 from jaxrl_llm.parallel.arrays import Packed, to_devices, to_host
 from jaxrl_llm.parallel.compilation import compiler_options
-from jaxrl_llm.parallel.mesh import data_shards, sharding
-from jaxrl_llm.sampling.jax.decode import Cache, Stages
+from jaxrl_llm.parallel.mesh import data_shards, sharding, shards
+from jaxrl_llm.sampling.jax.decode import Cache, Caches, Stages
 from jaxrl_llm.sampling.jax.scheduler import Batch
 from jaxrl_llm.sampling.jax.weights import Weights, ends, layer
 from jaxrl_llm.sampling.sampler import SamplingParams
@@ -26,24 +27,22 @@ T = TypeVar("T")
 class Programs:
     """They take the host's arrays, and update the caches in place."""
 
-    def __init__(self, spec: ModelSpec, kernel: str, gather_weights: bool) -> None:
-        self.spec, self.shards, self.kernel = spec, data_shards(spec.mesh), kernel
+    def __init__(self, spec: ModelSpec, gather_weights: bool) -> None:
+        self.spec, self.shards = spec, data_shards(spec.mesh)
         self._ends = jax.jit(functools.partial(ends, spec, gather_weights))
         self._layer = jax.jit(functools.partial(layer, spec, gather_weights), static_argnums=0)
         pages, platform = sharding(spec.mesh, *CACHE_AXES), spec.mesh.devices.flat[0].platform
         jit = functools.partial(jax.jit, compiler_options=compiler_options(platform))
-        self._zeros = jax.jit(
-            functools.partial(empty_cache, spec, kernel), static_argnums=(0, 1, 2), out_shardings=pages
-        )
+        self._zeros = jax.jit(functools.partial(empty_cache, spec), static_argnums=(0, 1, 2), out_shardings=pages)
         self._copy = jit(functools.partial(copy_pages), donate_argnums=0, out_shardings=pages)
         self._prefill: Any
         self._decode: Any
         if platform == "cpu" and spec.mesh.size == 1:
             # A CPU takes far longer over a layer than to start it, so one layer is all that it needs to compile.
-            stages = Stages(self.kernel, spec.arch.query_scale, jit, _while_loop)
+            stages = Stages(paged_kernels(spec), jit, _while_loop)
             self._prefill, self._decode = stages.prefill, stages.decode
         else:
-            stages = Stages(self.kernel, spec.arch.query_scale, jax.jit, jax.lax.while_loop)
+            stages = Stages(paged_kernels(spec), jax.jit, jax.lax.while_loop)
             self._prefill = jit(stages.prefill, donate_argnames="caches", out_shardings=pages)
             layouts = pages, sharding(spec.mesh)
             self._decode = jit(stages.decode, static_argnums=(0, 1), donate_argnames="caches", out_shardings=layouts)
@@ -51,28 +50,29 @@ class Programs:
     def prepare(self, params: Params) -> Weights:
         with jax.set_mesh(self.spec.mesh):
             # Waits for each. Several CPU devices deadlock when some thirty programs queue behind one with a collective.
-            mixers = [x.mixer for x in self.spec.arch.layers]
-            layers = [
-                jax.block_until_ready(self._layer(x, params, n, mixers[:n].count(x))) for n, x in enumerate(mixers)
-            ]
-            return Weights(self._ends(params), layers)
+            layers = {
+                n: jax.block_until_ready(self._layer(name, params, place))
+                for name, stack in self.spec.arch.stacks.items()
+                for place, n in enumerate(stack.layers)
+            }
+            return Weights(self._ends(params), [layers[n] for n in sorted(layers)])
 
-    def empty(self, pages: int, states: int) -> list[Cache]:
-        return [self._zeros(x.mixer, self.shards * pages, self.shards * states) for x in self.spec.arch.layers]
+    def empty(self, pages: int, states: int) -> Caches:
+        arch, sizes = self.spec.arch, (self.shards * pages, self.shards * states)
+        return {n: self._zeros(arch.layers[n].stack, *sizes) for n in dict.fromkeys(arch.cache_owners)}
 
-    def copy(self, caches: list[Cache], mixer: str, copies: Int[np.ndarray, "shard copy 2"]) -> list[Cache]:
-        """Pages or states, in the layers that have that mixer."""
-        numbers = self.spec.arch.holders(mixer)
-        copied = dict(zip(numbers, self._call(self._copy, [caches[n] for n in numbers], uploaded=copies), strict=True))
-        return [copied.get(n, cache) for n, cache in enumerate(caches)]
+    def copy(self, caches: Caches, of_states: bool, copies: Int[np.ndarray, "shard copy 2"]) -> Caches:
+        """In the layers that have states, or else in those that have pages."""
+        own = {n: cache for n, cache in caches.items() if isinstance(cache, States) == of_states}
+        return caches | self._call(self._copy, own, uploaded=copies)
 
-    def prefill(self, weights: Weights, caches: list[Cache], batch: Batch) -> list[Cache]:
+    def prefill(self, weights: Weights, caches: Caches, batch: Batch) -> Caches:
         jax.block_until_ready(caches[0])  # so that the host plans one batch ahead, and no more
         return self._call(self._prefill, weights, caches, uploaded=Packed.of(batch))
 
     def decode(
-        self, sampling: SamplingParams, steps: int, weights: Weights, caches: list[Cache], fewest: int, batch: Batch
-    ) -> tuple[list[Cache], Any]:
+        self, sampling: SamplingParams, steps: int, weights: Weights, caches: Caches, fewest: int, batch: Batch
+    ) -> tuple[Caches, Any]:
         """With what was drawn, and each slot's count of it, on the host."""
         caches, draws = self._call(self._decode, sampling, steps, weights, caches, fewest, uploaded=Packed.of(batch))
         return caches, to_host(draws)
@@ -82,10 +82,16 @@ class Programs:
             return program(*arguments, to_devices(uploaded, sharding(self.spec.mesh, "batch")))
 
 
-def empty_cache(spec: ModelSpec, kernel: str, mixer: str, pages: int, states: int) -> Cache:
-    if spec.arch.delta and mixer == "linear_attn":
-        return empty_states(spec.arch.delta, states, spec.dtype)
-    return jnp.zeros(cache_shape(kernel, pages, spec.arch.num_kv_heads, spec.arch.head_dim), spec.dtype)
+def paged_kernels(spec: ModelSpec) -> dict[str, str]:
+    tensor = shards(spec.mesh, "heads")
+    return {name: best_paged(spec.attention, spec.dtype, x.config, tensor) for name, x in spec.arch.stacks.items()}
+
+
+def empty_cache(spec: ModelSpec, stack: str, pages: int, states: int) -> Cache:
+    """Of one of its layers."""
+    if (config := spec.arch.stacks[stack].config).delta:
+        return empty_states(config.delta, states, spec.dtype)
+    return jnp.zeros(cache_shape(paged_kernels(spec)[stack], pages, config, shards(spec.mesh, "heads")), spec.dtype)
 
 
 def _while_loop(goes_on: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T:

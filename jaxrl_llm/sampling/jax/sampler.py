@@ -12,7 +12,7 @@ from jaxrl_llm import interrupts
 from jaxrl_llm.background import event_loop
 from jaxrl_llm.envs import main_thread
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.models.kernel_check import checked_paged_kernel
+from jaxrl_llm.models.kernel_check import checked_for_paging
 from jaxrl_llm.models.model import Model, Params
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parallel.mesh import without_context
@@ -96,7 +96,7 @@ class JaxSampler:
 
     @functools.cached_property
     def _programs(self) -> Programs:
-        return Programs(self._spec, checked_paged_kernel(self._spec), self._gather_weights)
+        return Programs(checked_for_paging(self._spec), self._gather_weights)
 
     @contextlib.contextmanager
     def _engine(self, sampling: SamplingParams, requests: int) -> Iterator[Engine]:

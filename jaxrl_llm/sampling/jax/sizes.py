@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jaxrl_llm.data.packing import power_of_two
 from jaxrl_llm.models.model import ModelSpec
-from jaxrl_llm.parallel.mesh import data_shards
+from jaxrl_llm.parallel.mesh import data_shards, shards
 from jaxrl_llm.sampling.jax.pages import pages_for
 from jaxrl_llm.sampling.jax.scheduler import Shape
 from jaxrl_llm.sampling.sampler import SamplingParams
@@ -58,7 +58,8 @@ def _shapes(
     through one program, in which a token's result depends on nothing but its own sequence.
     """
     device = _CPU if spec.mesh.devices.flat[0].platform == "cpu" else _ACCELERATOR
-    group, steps = spec.arch.num_heads // spec.arch.num_kv_heads, min(device.steps, sampling.max_new_tokens)
+    group = spec.arch.num_heads // (shards(spec.mesh, "heads") if spec.arch.latent else spec.arch.num_kv_heads)
+    steps = min(device.steps, sampling.max_new_tokens)
     is_tpu = spec.attention == "splash"
     most = min(device.most, max(1, _TPU_TABLE // power_of_two(columns, 1))) if is_tpu else device.most  # segments
     if sampling.is_turn:

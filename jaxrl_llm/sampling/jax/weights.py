@@ -1,12 +1,12 @@
 """From the trainer's weights to those for decoding: merged, cast, gathered and fused once, and not for every token."""
 
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 
 from jaxrl_llm.models.decoder import Decoder
+from jaxrl_llm.models.hf.names import kept_dtype, stack_of
 from jaxrl_llm.models.layers import Layer
 from jaxrl_llm.models.model import ModelSpec, Params
 from jaxrl_llm.parallel.mesh import shards, without_fsdp
@@ -25,21 +25,17 @@ def ends(spec: ModelSpec, gather: bool, params: Params) -> Decoder:
     return decoder
 
 
-def layer(spec: ModelSpec, gather: bool, mixer: str, params: Params, number: int, place: int) -> Layer:
-    """As for `Layer.one`."""
-
-    def take(name: str) -> jax.Array:
-        return jax.lax.dynamic_slice_in_dim(params[name], place if name.split(".")[1] == mixer else number, 1)
-
-    one = {name: take(name) for name in params if name.startswith("layers.")}  # first, so that only it is merged
-    own = _ready(spec, gather, params | one).layers.one(mixer, 0, 0, operator.getitem)
-    own.fuse(shards(spec.mesh, "heads"), None if gather else "embed")
+def layer(spec: ModelSpec, gather: bool, stack: str, params: Params, place: int) -> Layer:
+    # Taken first, so that only it is merged.
+    one = {name: jax.lax.dynamic_slice_in_dim(x, place, 1) for name, x in params.items() if stack_of(name) == stack}
+    own = jax.tree.map(lambda x: x[0], _ready(spec, gather, params | one).stack(stack))
+    own.for_decoding(shards(spec.mesh, "heads"), gather)
     return own
 
 
 def _ready(spec: ModelSpec, gather: bool, params: Params) -> Decoder:
     """`gather` gives each device its FSDP peers' shards too."""
     params = jax.lax.with_sharding_constraint(params, spec.shardings)  # onto this mesh: nothing moves
-    params = {name: spec.merged(spec.parts(params, name), spec.dtype) for name in spec.plain.abstract}
+    params = {name: spec.merged(spec.parts(params, name), kept_dtype(name, spec.dtype)) for name in spec.plain.abstract}
     layouts = jax.tree.map(without_fsdp, spec.plain.shardings) if gather else spec.plain.shardings
     return spec.plain.bind(jax.lax.with_sharding_constraint(params, layouts))
