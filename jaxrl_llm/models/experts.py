@@ -118,9 +118,8 @@ def apply(
     )
     # As values: JAX 0.12 can't add a gradient in place through this, and would try to for weights that aren't cast.
     stacks = jax.lax.with_sharding_constraint(stacks, layout)
-    return local(*jax.tree.map(lambda y: pad_to_multiple(y, mesh.shape["context"], axis=1), inputs), stacks)[
-        :, : x.shape[1]
-    ]
+    padded, chosen, weights = (pad_to_multiple(y, mesh.shape["context"], axis=1) for y in inputs)
+    return local(padded, chosen, weights, stacks)[:, : x.shape[1]]
 
 
 def layout_of(stacks: Weights, embed_axis: str | None) -> Any:

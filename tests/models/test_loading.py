@@ -14,6 +14,8 @@ from tests import tiny
 
 UP = "model.layers.1.mlp.up_proj.weight"
 GEMMA, MOE = ({"model_type": name, "architectures": None} for name in ("gemma3_text", "qwen3_moe"))
+GEMMA4 = {"model_type": "gemma4_text", "architectures": None, "vocab_size_per_layer_input": 64}
+DEEPSEEK = {"model_type": "deepseek_v3", "architectures": None, "num_key_value_heads": 4, "first_k_dense_replace": 1}
 
 
 @pytest.mark.parametrize(
@@ -21,7 +23,7 @@ GEMMA, MOE = ({"model_type": name, "architectures": None} for name in ("gemma3_t
     [
         (
             {"model_type": "gpt2"},
-            "model_type 'gpt2'.*llama, qwen2, qwen3, qwen3_moe, .*mistral, ministral, gemma3_text",
+            "model_type 'gpt2'.*llama, mistral, ministral, qwen2, qwen3, qwen3_moe, .*gemma3_text",
         ),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "architectures"),
         ({"hidden_act": "gelu"}, "hidden_act"),
@@ -49,6 +51,23 @@ GEMMA, MOE = ({"model_type": name, "architectures": None} for name in ("gemma3_t
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"layer_types": ["sliding_attention", "full_attention"]}, "layer_types"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [0]}}, "weight_block_size"),
+        (DEEPSEEK | {"scoring_func": "softmax"}, "scoring_func 'softmax' .*sigmoid"),
+        (DEEPSEEK | {"topk_method": "greedy"}, "topk_method"),
+        (DEEPSEEK | {"moe_layer_freq": 2}, "moe_layer_freq"),
+        (DEEPSEEK | {"n_group": 3}, "n_group"),
+        (DEEPSEEK | {"num_key_value_heads": 2}, "num_key_value_heads 2"),
+        (DEEPSEEK | {"model_type": "glm4_moe_lite", "first_k_dense_replace": 2}, "first_k_dense_replace"),
+        (DEEPSEEK | {"model_type": "glm4_moe_lite", "mlp_layer_types": ["dense"]}, "mlp_layer_types"),
+        (GEMMA4 | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention 'all'"),
+        (GEMMA4 | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types should end"),
+        (GEMMA4 | {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        (GEMMA4 | {"per_layer_config": {"0": {"head_dim": 16}}}, "per_layer_config"),
+        (GEMMA4 | {"per_layer_config": {"1": {"sliding_window": 16}}}, "per_layer_config"),
+        (GEMMA4 | {"per_layer_config": [3]}, "per_layer_config"),
+        (GEMMA4 | {"vocab_size_per_layer_input": 32}, "vocab_size_per_layer_input"),
+        (GEMMA4 | {"model_type": "gpt_oss", "swiglu_limit": None}, "swiglu_limit"),
+        (GEMMA4 | {"model_type": "olmo_hybrid", "linear_use_gate": False}, "linear_use_gate"),
         ({"hidden_size": None}, "hidden_size"),
     ],
 )

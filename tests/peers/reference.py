@@ -64,7 +64,7 @@ GEMMA4 = WINDOW | {
     "vocab_size_per_layer_input": 64,
 }
 GEMMA4 |= {"hidden_size_per_layer_input": 0, "layer_types": ["sliding_attention", "full_attention"]}
-GEMMA4_SHARING = GEMMA4 | {"hidden_size_per_layer_input": 4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SHARING = GEMMA4 | {"hidden_size_per_layer_input": 16, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 GEMMA4_SHARING |= {"num_hidden_layers": 6, "layer_types": GEMMA4["layer_types"] * 3}
 GEMMA4_EXPERTS = GEMMA4 | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 12}
 GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_key_value_heads": 4, "num_global_key_value_heads": 2}

@@ -1,6 +1,7 @@
 """Each family in each method, under LoRA and in bfloat16; the experts' balance loss; and the real OLMo 2."""
 
 import json
+import re
 
 import numpy as np
 import peft
@@ -18,8 +19,11 @@ from tests.peers.test_exports import IDS, chat_ids, held_out_loss, load
 from tests.peers.test_transformers import our_logits, their_logits
 
 NEW = ["mistral", "gemma3", "gemma3_multimodal", "olmo2", "olmo3", "qwen3_moe"]
+NEW += ["olmo_hybrid", "gpt_oss", "glm4_moe", "deepseek_v3", "gemma4", "gemma4_moe_multimodal"]
 OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 LINEAR, YARN = {"rope_type": "linear", "factor": 8.0}, reference.YARN | {"rope_theta": 5e5}
+OLD_YARN = {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 64}
+GLOBAL_HEADS = {"global_head_dim": 8, "num_global_key_value_heads": 2}
 SIZES = {"num_hidden_layers": 12, "hidden_size": 64, "num_attention_heads": 32, "intermediate_size": 8, "vocab_size": 8}
 
 
@@ -27,6 +31,17 @@ SIZES = {"num_hidden_layers": 12, "hidden_size": 64, "num_attention_heads": 32, 
     "fields",
     [
         *({"model_type": name} for name in ("mistral", "gemma3_text", "olmo2", "olmo3", "qwen3_moe")),
+        *({"model_type": name, "head_dim": 8} for name in ("olmo_hybrid", "gpt_oss", "glm4_moe")),
+        *({"model_type": name, "num_key_value_heads": 32} for name in ("deepseek_v3", "glm4_moe_lite")),
+        *(
+            {"model_type": "olmo_hybrid", "num_hidden_layers": 3, name: None}
+            for name in ("rope_theta", "rope_parameters")
+        ),
+        {"model_type": "gpt_oss", "rope_scaling": YARN, "num_local_experts": 32, "rope_parameters": None},
+        {"model_type": "glm4_moe", "partial_rotary_factor": 1.0, "first_k_dense_replace": 3},
+        {"model_type": "deepseek_v3", "num_key_value_heads": 32, "rope_scaling": OLD_YARN},
+        {"model_type": "gemma4_text", "vocab_size_per_layer_input": 8, "num_hidden_layers": 14},
+        {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "attention_k_eq_v": True, **GLOBAL_HEADS},
         {"model_type": "mistral", "sliding_window": None, "rope_theta": 1e6},
         {"model_type": "gemma3_text", "rope_scaling": LINEAR, "rope_local_base_freq": 5.0, "sliding_window_pattern": 3},
         {"model_type": "olmo3", "rope_scaling": YARN, "rope_theta": 5e5},
@@ -47,7 +62,8 @@ def test_peft_and_merge_give_the_logits_of_a_lora_run(family, tmp_path):
     result = fit(tiny.config(folder, tmp_path / "run", optimizer__learning_rate=0.01, **offline.LORA | axes))
     assert all(line["rollout/logprob_gap"] < 1e-4 for line in result.metrics)
     unmoved = [name for name, x in tiny.tensors(result.export / "adapter").items() if not x.any()]
-    assert all(".layers.1.mlp.experts.2." in name for name in unmoved)  # which no scored token chooses
+    assert all(re.search(r"\.experts\.\d", name) for name in unmoved)  # the last layer's, which no scored token chose
+    assert len({name.rsplit(".", 3)[0] for name in unmoved}) <= 1
     merged = their_logits(result.export, IDS)
     adapted = peft.PeftModel.from_pretrained(reference.load(folder), result.export / "adapter")
     assert abs(adapted(input_ids=torch.tensor([IDS])).logits[0].detach().numpy() - merged).max() < 1e-4
@@ -57,7 +73,7 @@ def test_peft_and_merge_give_the_logits_of_a_lora_run(family, tmp_path):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("family", ["gemma3", "olmo3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gemma3", "olmo3", "qwen3_moe", "gpt_oss", "deepseek_v3", "gemma4"])
 def test_qlora_and_ppo_in_bfloat16(family, tmp_path):
     changes = offline.LORA | {"lora__base_bits": 4, "model__dtype": "bfloat16", "memory__accumulate_dtype": "bfloat16"}
     folder = reference.write_model(tmp_path / "model", family)
@@ -117,6 +133,34 @@ def test_the_balance_loss_is_that_of_the_whole_step(changes, tmp_path):
     expected = {"loss": loss.item(), "experts/balance_loss": balance.item(), "experts/idle": 0}
     expected |= {"experts/load/max": load.max(), "experts/load/min": load.min()}
     assert {name: result.metrics[-1][name] for name in expected} == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4_moe_multimodal"])
+@pytest.mark.parametrize("targets", [["experts.gate_up_proj", "experts.down_proj"], ["1.down_proj"]], ids=str)
+def test_pefts_adapter_on_fused_experts_merges_as_in_peft(family, targets, tmp_path):
+    model = reference.load(folder := reference.write_model(tmp_path / "model", family))
+    if targets == ["1.down_proj"]:
+        targets = [name for name, _ in model.named_parameters() if re.search(r"1\..*experts.down_proj$", name)]
+    options = peft.LoraConfig(r=2, lora_alpha=3, target_modules=[], target_parameters=targets, init_lora_weights=False)
+    (adapted := peft.get_peft_model(model, options)).save_pretrained(tmp_path / "adapter")
+    assert cli.main(["merge", str(tmp_path / "adapter"), f"--base={folder}", f"--output={tmp_path / 'merged'}"]) == 0
+    merged, before = reference.load(tmp_path / "merged").state_dict(), reference.load(folder).state_dict()
+    torch.testing.assert_close(merged, adapted.merge_and_unload().state_dict())
+    assert sum(not x.equal(before[name]) for name, x in merged.items()) == (4 if len(targets) == 2 else 1)
+
+
+@pytest.mark.wide
+def test_a_routers_bias_is_never_trained_and_a_checkpoint_has_it(tmp_path):
+    folder = reference.write_model(tmp_path / "model", "glm4_moe")
+    config = tiny.config(
+        folder, tmp_path / "run", "ppo", steps=1, optimizer__weight_decay=1.0, loss__balance_weight=0.1
+    )
+    fit(config)
+    result, name = fit(tiny.change(config, steps=2)), "model.layers.1.mlp.gate.e_score_correction_bias"
+    assert cli.main(["export", str(tmp_path / "run" / "2"), f"--output={tmp_path / 'again'}"]) == 0
+    assert tiny.same_weights(result.export, tmp_path / "again")
+    for output in result.export, result.workdir / "critic":
+        np.testing.assert_array_equal(tiny.tensors(output)[name], tiny.tensors(folder)[name])
 
 
 def test_no_token_is_dropped_when_all_choose_the_same_experts(tmp_path):

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.architecture import ModelConfig
+from jaxrl_llm.models.hf.names import as_text_only
 
 _WEIGHTS = "gate_up_proj", "down_proj"
 Tensors = dict[str, np.ndarray]
@@ -31,7 +32,7 @@ def to_peft(tensors: Mapping[str, np.ndarray], arch: ModelConfig) -> tuple[Tenso
 def from_peft(tensors: Mapping[str, np.ndarray], targets: Sequence[str], arch: ModelConfig) -> Tensors:
     tensors, count = dict(tensors), arch.experts.count if arch.experts else 1
     for module in _modules(tensors, arch):
-        own = [x for x in _WEIGHTS if any(f"{module}.{x}".endswith(f".{target}") for target in targets)]
+        own = [x for x in _WEIGHTS if any(f".{module}.{x}".endswith(f".{as_text_only(end)}") for end in targets)]
         for weight, wrapper in zip(own, _wrappers(module, len(own)), strict=True):
             try:
                 a, b = (tensors.pop(f"{wrapper}.lora_{x}") for x in "AB")
