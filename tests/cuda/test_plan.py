@@ -12,6 +12,9 @@ RECIPES = {  # the model, the GPUs that train, and the hardware
     "dpo_8b_h100": ("8b", 8, "--topology=h100:8"),
     "grpo_8b_h100": ("8b", 4, "--topology=h100:8"),
     "grpo_30b_a3b_h100": ("30b_a3b", 16, "--topology=h100:24", "--vllm-nodes=1"),
+    "dpo_7b_hybrid_h100": ("7b_hybrid", 8, "--topology=h100:8"),
+    "grpo_9b_hybrid_h100": ("9b_hybrid", 4, "--topology=h100:8"),
+    "grpo_35b_a3b_hybrid_h100": ("35b_a3b_hybrid", 16, "--topology=h100:24", "--vllm-nodes=1"),
     "grpo_gsm8k": ("0.5b", 1, "--topology=h100:1"),
 }
 pytestmark = pytest.mark.timeout(600)
@@ -31,14 +34,6 @@ def test_a_recipe_compiles_for_its_gpus_and_fits(python_with_cuda, name):
     assert report["compiled"].keys() == {"scoring", "gradient", "update"}, report["not_compiled"]
     gib = {phase: (report["estimated"][phase] / 2**30, size / 2**30) for phase, size in report["compiled"].items()}
     print(name, report["remat"], report["micro_tokens"], gib)
-    assert report["fits"] and report["attention"] == "mosaic" and report["mesh"]["fsdp"] == trainers
-    assert report["estimated"]["gradient"] == pytest.approx(report["compiled"]["gradient"], rel=0.15)
-
-
-@pytest.mark.wide
-@pytest.mark.parametrize(("name", "model"), [("grpo_8b_h100", "9b_hybrid"), ("grpo_30b_a3b_h100", "35b_a3b_hybrid")])
-def test_a_recipe_fits_with_qwen3_5_of_about_its_size(python_with_cuda, name, model):
-    flags = [f"--config={name}", f"--config.model.name={MODELS / model}", *RECIPES[name][2:]]
-    report = json.loads(python_with_cuda("-m", "jaxrl_llm.cli", "plan", *flags, "--compile-seconds=500", "--json"))
-    assert report["fits"] and "gradient" in report["compiled"], report["not_compiled"]
+    assert report["fits"] and report["mesh"]["fsdp"] == trainers
+    assert report["attention"] == ("triton" if model in ("9b_hybrid", "35b_a3b_hybrid") else "mosaic")  # heads of 256
     assert report["estimated"]["gradient"] == pytest.approx(report["compiled"]["gradient"], rel=0.15)

@@ -85,5 +85,10 @@ def test_sampler(table):
     assert float(rows["`tools`"][0]) > float(rows["`tools`"][-1]) >= 1
 
 
+def test_delta_net(table, model_folder):
+    flags = f"--model={model_folder}", "--tokens=128", "--sequences=8", "--repeats=1"
+    assert counts(table("delta_net.py", *flags)) == [2, 3, 3]
+
+
 def test_memory(table, model_folder):
     assert counts(table("memory.py", f"--model={model_folder}")) == [3] * 4

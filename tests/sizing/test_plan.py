@@ -4,12 +4,16 @@ import json
 import types
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 from jaxrl_llm import cli
 from jaxrl_llm.config.loading import bundled_configs
+from jaxrl_llm.models.hf.config import read_architecture
+from jaxrl_llm.models.model import make_spec
 from jaxrl_llm.parallel.devices import CHIPS, find_chip
 from jaxrl_llm.run.sizing import compiler
+from jaxrl_llm.run.sizing.estimate import cache_bytes_per_token
 from tests import tiny
 
 MODELS = tiny.ROOT / "tests" / "sizing" / "models"  # only the config.json of real models
@@ -38,12 +42,30 @@ def report(plan):
 
 
 def test_every_recipe_fits(report):
-    recipes = {"grpo_8b_h100": "h100:8", "dpo_8b_h100": "h100:8", "grpo_8b_v5e": "v5e:16x16"}
-    assert {*recipes, "grpo_30b_a3b_h100"} == {name for name in bundled_configs() if name.endswith(("_h100", "_v5e"))}
-    for name, topology in recipes.items():
-        assert report(name, topology)["fits"]
-    found = report("grpo_30b_a3b_h100", "h100:24", "--vllm-nodes=1", model__name=MODELS / "30b_a3b")
-    assert found["fits"] and found["parameters"] == 30_532_122_624  # as published
+    three_hosts = "h100:24", "--vllm-nodes=1"
+    recipes = {
+        "grpo_8b_h100": ("8b", "h100:8"),
+        "dpo_8b_h100": ("8b", "h100:8"),
+        "grpo_8b_v5e": ("8b", "v5e:16x16"),
+        "grpo_30b_a3b_h100": ("30b_a3b", *three_hosts),
+        "dpo_7b_hybrid_h100": ("7b_hybrid", "h100:8"),
+        "grpo_9b_hybrid_h100": ("9b_hybrid", "h100:8"),
+        "grpo_35b_a3b_hybrid_h100": ("35b_a3b_hybrid", *three_hosts),
+    }
+    assert recipes.keys() == {name for name in bundled_configs() if name.endswith(("_h100", "_v5e"))}
+    found = {name: report(name, *hardware, model__name=MODELS / model) for name, (model, *hardware) in recipes.items()}
+    assert all(each["fits"] for each in found.values())
+    assert found["grpo_30b_a3b_h100"]["parameters"] == 30_532_122_624  # as published
+
+
+def test_a_cache_holds_latents_and_nothing_for_layers_that_borrow():
+    def per_token(**config):
+        return cache_bytes_per_token(make_spec(read_architecture(config), tiny.mesh(), jnp.dtype("bfloat16")))
+
+    sizes = {"vocab_size": 64, "hidden_size": 7168, "intermediate_size": 8, "num_attention_heads": 128}
+    assert per_token(model_type="deepseek_v3", num_hidden_layers=61, **sizes) == 61 * (512 + 64) * 2
+    shared = {"num_hidden_layers": 18, "num_kv_shared_layers": 12, "num_key_value_heads": 1}
+    assert per_token(model_type="gemma4_text", **shared) == (5 * 256 + 512) * 2 * 2
 
 
 @pytest.mark.parametrize(
