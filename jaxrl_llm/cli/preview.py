@@ -200,6 +200,6 @@ def _first_episode(envs: Environments, row: Row) -> Iterator[str]:
     for kind, arguments in setup.arguments.items():
         tools = [name for name, (owner, _) in setup.tools.items() if owner is kind]
         yield f"  Environment {kind.name} gets {', '.join(tools) or 'text'}; its reset gets {_short.repr(arguments)}"
-    for role in ["user"] * bool(setup.text) + ["tool"] * bool(setup.tools):
-        ids = envs.dialogue.between(row, [{"role": role, "content": "OBSERVATION"}], has_stopped=True)
+    for sender in [{"role": "user"}] * bool(setup.text) + [{"role": "tool", "name": x} for x in [*setup.tools][:1]]:
+        ids = envs.dialogue.between(row, [sender | {"content": "OBSERVATION"}], envs.dialogue.encode.stop_ids)
         yield f"  Between two replies, with a mask of 0: {envs.dialogue.encode.tokenizer.decode(ids)!r}"

@@ -306,7 +306,11 @@ SCHEMA = {
     "env.parser": Key(
         "auto",
         "Finds the tool calls in a completion; auto goes by the chat template.",
-        one_of("auto", "hermes", "llama3", "qwen3_xml", or_function=True),
+        one_of(
+            *("auto", "hermes", "llama3", "qwen3_xml", "glm45", "deepseek_v3", "deepseek_v31"),
+            *("olmo3", "gemma4", "harmony"),
+            or_function=True,
+        ),
     ),
     "env.combine": Key(
         "sum", "Which turns' rewards are added to those of reward.functions: all, or the last.", one_of("sum", "last")

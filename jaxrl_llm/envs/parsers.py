@@ -1,31 +1,29 @@
-"""Finds the tool calls in a reply. A malformed one is a ToolError in its place, so that the others still run."""
+"""Finds the tool calls in a reply, in one of the syntaxes of `syntax/` or with a user's function."""
 
 import contextlib
 import json
 import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from jaxrl_llm import user_code
 from jaxrl_llm.envs.interface import Call, ToolError
+from jaxrl_llm.envs.syntax import gemma4, harmony, json_calls, olmo3, xml_calls
+from jaxrl_llm.envs.syntax.calls import DECODER, JSON_NAMES, Calls, as_call, malformed
+from jaxrl_llm.envs.syntax.json_calls import BEGIN_CALL, BEGIN_CALLS, END_CALL, END_CALLS, SEPARATOR
+from jaxrl_llm.envs.syntax.thoughts import END_THINK, ENDS
 from jaxrl_llm.errors import UserError
-
-Calls = list[Call | ToolError]
-_OPEN, _PYTHON_TAG = "<tool_call>", "<|python_tag|>"
-_STARTS_A_CALL = re.compile(r"""\{\s*["'](name|type["']\s*:\s*["']function)["']""")
-_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
-# A value may hold a tag, unless that is where it could end the value, or would follow an end that was left out.
-_VALUE = r"(?:(?!\n<parameter=|\n</function>).)*?"
-_PARAMETER = re.compile(rf"\s*<parameter=([^<>\n]+)>\n?({_VALUE})\n?</parameter>(?=\s*(<parameter=|</function>))", re.S)
-_PYTHONS = {"True": "true", "False": "false", "None": "null"}  # as a template prints them
 
 
 class Parser(NamedTuple):
     parse: Callable[[str], Calls]
-    form: str = ""  # of a call, with %s for its name and its arguments: for a chat template that knows no tools
-    start: str = "(?!)"  # a pattern for where a reply's calls begin, if that is known
+    start: str = "(?!)"  # a pattern for where the calls begin in a reply's text, if that is known
+    form: str = ""  # of a call, with its `name` or `quoted` name and its `arguments`: for a template that lacks them
+    around: str = "%s"  # all of a reply's calls
     gives_text: bool = False  # for every argument, so that only the tool's schema tells 5 from "5"
+    marks: tuple[str, ...] = ()  # tokens that stay in a reply's text, even if they are special
+    stop: str = ""  # the token with which the model waits for results, if it has one for that
 
     def words(self, reply: str) -> str:
         """What comes before its calls."""
@@ -37,61 +35,36 @@ class Parser(NamedTuple):
 
     def _outside_thoughts(self, reply: str) -> Calls:
         """A call inside a thought, which the template may have opened, is only thought of."""
-        if not reply.lstrip().startswith("<think>"):
+        if not (opening := next(filter(reply.lstrip().startswith, ENDS), "")):
             calls = self.parse(reply)
-            if reply.count("</think>") <= repr(calls).count("</think>"):  # a call's own text may hold the tag
+            if reply.count(END_THINK) <= repr(calls).count(END_THINK):  # a call's own text may hold the tag
                 return calls
-        answer = reply.partition("</think>")[2]
+        answer = reply.partition(ENDS.get(opening, END_THINK))[2]
         return self.parse(answer) if answer else []
 
 
-def hermes(reply: str) -> Calls:
-    """JSON inside <tool_call> tags, as Qwen also writes. The JSON says where it ends, since a string may hold a tag."""
-    calls: Calls = []
-    while _OPEN in reply:
-        call, reply = _read_call(reply.partition(_OPEN)[2])
-        calls.append(call)
-    return calls
+def _deepseek(parse: Callable[[str], Calls], form: str) -> Parser:
+    start, around = f"{BEGIN_CALLS}|{BEGIN_CALL}", f"{BEGIN_CALLS}%s{END_CALLS}"
+    return Parser(parse, start, BEGIN_CALL + form + END_CALL, around, marks=json_calls.DEEPSEEK_MARKS)
 
 
-def llama3(reply: str) -> Calls:
-    """A reply that is only JSON objects. One that doesn't begin like a call is an answer."""
-    is_bare = _STARTS_A_CALL.match(reply.lstrip())
-    if not (is_bare or _PYTHON_TAG in reply):
-        return []
-    rest = reply if is_bare else reply.partition(_PYTHON_TAG)[2]
-    calls: Calls = []
-    while not calls or (isinstance(calls[-1], Call) and rest.startswith("{")):
-        call, rest = _read_call(rest)
-        calls.append(call)
-        rest = rest.lstrip("; \n")
-    return calls
-
-
-def qwen3_xml(reply: str) -> Calls:
-    """<function=NAME> inside <tool_call>, with each argument's text in <parameter=NAME>. Qwen3.5 and Qwen3-Coder."""
-    calls: Calls = []
-    while _OPEN in reply:
-        reply, arguments = reply.partition(_OPEN)[2], {}
-        if function := _FUNCTION.match(reply):
-            reply = reply[function.end() :]
-            while parameter := _PARAMETER.match(reply):
-                arguments[parameter[1]], reply = parameter[2], reply[parameter.end() :]
-        if function and reply.lstrip().startswith("</function>"):
-            calls.append(_as_call({"name": function[1], "arguments": arguments}))
-        else:
-            calls.append(
-                ToolError("malformed tool call: write <function=NAME>, each <parameter=NAME>, and their ends.")
-            )
-    return calls
-
-
+_TAG, _BARE = "<tool_call>", json_calls.STARTS_A_CALL.pattern
 PARSERS = {
     "hermes": Parser(
-        hermes, '<tool_call>{"name": %s, "arguments": %s}</tool_call>', rf"{_OPEN}|{_STARTS_A_CALL.pattern}"
+        json_calls.hermes, f"{_TAG}|{_BARE}", '<tool_call>{"name": %(quoted)s, "arguments": %(arguments)s}</tool_call>'
     ),
-    "llama3": Parser(llama3, '{"name": %s, "parameters": %s}', rf"{re.escape(_PYTHON_TAG)}|{_STARTS_A_CALL.pattern}"),
-    "qwen3_xml": Parser(qwen3_xml, start=_OPEN, gives_text=True),
+    "llama3": Parser(
+        json_calls.llama3,
+        f"{re.escape(json_calls.PYTHON_TAG)}|{_BARE}",
+        '{"name": %(quoted)s, "parameters": %(arguments)s}',
+    ),
+    "qwen3_xml": Parser(xml_calls.qwen3_xml, _TAG, gives_text=True),
+    "glm45": Parser(xml_calls.glm45, _TAG, gives_text=True, stop="<|observation|>"),
+    "deepseek_v3": _deepseek(json_calls.deepseek_v3, f"function{SEPARATOR}%(name)s\n```json\n%(arguments)s\n```"),
+    "deepseek_v31": _deepseek(json_calls.deepseek_v31, f"%(name)s{SEPARATOR}%(arguments)s"),
+    "olmo3": Parser(olmo3.olmo3, olmo3.OPEN, marks=olmo3.MARKS),
+    "gemma4": Parser(gemma4.gemma4, re.escape(gemma4.OPEN), marks=gemma4.MARKS, stop="<|tool_response>"),
+    "harmony": Parser(harmony.harmony, _TAG, stop="<|call|>"),
 }
 
 
@@ -102,11 +75,11 @@ def users_parser(function: Callable[[str], Any]) -> Parser:
         try:
             found = function(reply) or []
         except (ToolError, LookupError, ValueError) as error:
-            return [ToolError(f"malformed tool call: {error}")]
+            return [malformed(str(error))]
         if not isinstance(found, list) or not all(isinstance(call, tuple | Mapping) for call in found):
             raise UserError(f"env.parser returned {reprlib.repr(found)}. Return a list of Call(name, args).")
         return [
-            _as_call(dict(zip(("name", "arguments"), x, strict=False)) if isinstance(x, tuple) else x) for x in found
+            as_call(dict(zip(("name", "arguments"), x, strict=False)) if isinstance(x, tuple) else x) for x in found
         ]
 
     return Parser(parse)
@@ -114,7 +87,8 @@ def users_parser(function: Callable[[str], Any]) -> Parser:
 
 def describe(tools: Sequence[Mapping[str, Any]], parser: Parser | None) -> str:
     listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-    how = f"\nTo call one, write {parser.form % ('NAME', '{...}')}" if parser and parser.form else ""
+    example = {"name": "NAME", "quoted": "NAME", "arguments": "{...}"}
+    how = f"\nTo call one, write {parser.around % (parser.form % example)}" if parser and parser.form else ""
     return f"You can call these tools:\n{listed}{how}"
 
 
@@ -122,10 +96,14 @@ def spelt_out(message: dict[str, Any], parser: Parser | None) -> dict[str, Any]:
     """With its tool_calls in its text, as the parser reads them."""
     if not (parser and parser.form):
         return message
-    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
-    texts = [parser.form % tuple(json.dumps(x, ensure_ascii=False) for x in call) for call in calls]
+
+    def spelt(function: dict[str, Any]) -> str:
+        quoted, arguments = (json.dumps(function[key], ensure_ascii=False) for key in ("name", "arguments"))
+        return parser.form % {"name": function["name"], "quoted": quoted, "arguments": arguments}
+
+    calls = parser.around % "\n".join(spelt(call["function"]) for call in message["tool_calls"])
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, [message["content"].rstrip("\n"), *texts]))}
+    return rest | {"content": "\n".join(filter(None, [message["content"].rstrip("\n"), calls]))}
 
 
 def _typed(call: Call, tools: Sequence[Mapping[str, Any]]) -> Call:
@@ -150,41 +128,9 @@ def _typed(call: Call, tools: Sequence[Mapping[str, Any]]) -> Call:
         if "string" in types or any(text in listed(get(x, "enum")) for x in options):
             return text
         with contextlib.suppress(ValueError, RecursionError):
-            return _DECODER.decode(_PYTHONS.get(text.strip(), text))
+            return DECODER.decode(JSON_NAMES.get(text.strip(), text))
         return text
 
     schema = next((x["function"].get("parameters") for x in tools if x["function"].get("name") == call.name), None)
-    typed = _as_call({"name": call.name, "arguments": {name: value(name, text) for name, text in call.args.items()}})
+    typed = as_call({"name": call.name, "arguments": {name: value(name, text) for name, text in call.args.items()}})
     return typed if isinstance(typed, Call) else call
-
-
-def _read_call(text: str) -> tuple[Call | ToolError, str]:
-    """And the text after it."""
-    try:
-        value, end = _DECODER.raw_decode(text := text.lstrip())
-    except (ValueError, RecursionError) as error:
-        return ToolError(f"malformed tool call: its JSON is invalid ({getattr(error, 'msg', 'too large')})."), text
-    return _as_call(value), text[end:]
-
-
-def _as_call(value: Any) -> Call | ToolError:
-    if not isinstance(value, Mapping) or not isinstance(value.get("name"), str):
-        return ToolError('malformed tool call: it must be an object with a "name".')
-    arguments = value.get("arguments", value.get("parameters"))
-    try:
-        arguments = _DECODER.decode(arguments) if isinstance(arguments, str) else arguments  # as OpenAI's API has them
-        # Calls go into checkpoints and to other hosts, which take neither lone surrogates nor much nesting.
-        text = json.dumps([value["name"], {} if arguments is None else arguments], ensure_ascii=False, allow_nan=False)
-        name, arguments = json.loads(text.encode(errors="replace"))
-    except (TypeError, ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        return ToolError("malformed tool call: its arguments must be an object.")
-    return Call(name, arguments)
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise json.JSONDecodeError(f"{name} is not a number", name, 0)
-
-
-_DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)  # code comes with raw line breaks

@@ -12,10 +12,10 @@ from typing import Any
 
 from jaxrl_llm.envs import main_thread, snapshots, trl
 from jaxrl_llm.envs.interface import Call, EnvConfig, Observation, Step, ToolError, as_messages, read_opening, read_step
-from jaxrl_llm.envs.parsers import Calls
 from jaxrl_llm.envs.pool import Full, Lease
 from jaxrl_llm.envs.registry import EnvSpec, EpisodeSpec
 from jaxrl_llm.envs.results import ToolResult
+from jaxrl_llm.envs.syntax.calls import Calls
 from jaxrl_llm.envs.tools import check_arguments
 from jaxrl_llm.errors import EpisodeError, UserError, did_you_mean, is_outage
 from jaxrl_llm.runners.threads import Threads

@@ -9,13 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxrl_llm import sandbox
+from jaxrl_llm.envs.syntax.thoughts import opened_thought
 from jaxrl_llm.errors import UserError, did_you_mean
 from jaxrl_llm.rewards.adapters import RewardAdapter
 from jaxrl_llm.rewards.code import passes_tests
 from jaxrl_llm.rewards.graders import GRADERS
 from jaxrl_llm.rewards.interface import RewardConfig, RewardInput, Score
 from jaxrl_llm.rewards.judge import Judge
-from jaxrl_llm.rewards.notation import after_thought, opens_thought
+from jaxrl_llm.rewards.notation import after_thought
 from jaxrl_llm.rewards.scoring import Reward, Scoring, close_rewards
 from jaxrl_llm.runners.processes import Processes
 from jaxrl_llm.runners.threads import Threads
@@ -107,7 +108,7 @@ class BuiltIn:
                 columns=row,
                 group=index,
                 is_finished=len(ids) < self._max_tokens,
-                is_thinking=isinstance(prompt, str) and opens_thought(prompt),
+                is_thinking=isinstance(prompt, str) and bool(opened_thought(prompt)),
                 max_tokens=self._max_tokens,
             )
         return [scores[self.__name__].value for scores in Scoring([self._reward]).finish(items)]

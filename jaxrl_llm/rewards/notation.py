@@ -23,11 +23,6 @@ def marked_answer(text: str) -> str:
     return last_boxed(text) or text.strip()
 
 
-def opens_thought(prompt: str) -> bool:
-    """Some chat templates do, so that the completion holds only the closing mark."""
-    return prompt.rstrip().endswith("<think>")
-
-
 def after_thought(text: str, is_thinking: bool = False) -> str | None:
     """All of a text that has no thought. None if one never closes; with `is_thinking`, one was open at its start."""
     _, is_closed, answer = text.rpartition("</think>")

@@ -2,10 +2,11 @@
 
 from jaxrl_llm.data.chat.dialect import call_id
 from jaxrl_llm.data.chat.dialogue import cleaned, each_text
-from jaxrl_llm.data.formats.conversation import END_THINK, Messages
+from jaxrl_llm.data.formats.conversation import Messages
 from jaxrl_llm.envs.interface import ENV_TURNS, Call, Observation, Step, as_messages
-from jaxrl_llm.envs.parsers import Calls
 from jaxrl_llm.envs.session import Session
+from jaxrl_llm.envs.syntax.calls import Calls
+from jaxrl_llm.envs.syntax.thoughts import END_THINK, THINK
 from jaxrl_llm.errors import EpisodeError, UserError
 from jaxrl_llm.rollouts.episodes import Trajectory, chat_calls
 from jaxrl_llm.rollouts.harness import MultiTurn, Start
@@ -66,10 +67,10 @@ class EnvAgent:
             [completion] = await generate(Request(ids, key, min(left, harness.turn_tokens(sampling))))
             text = harness.decoder.text(completion.ids, self._start.prompt.continued)
             exchange = recorder.add(Exchange(context, completion, {"role": "assistant", "content": text}, key.turn))
-            has_stopped = completion.ids[-1] in sampling.stop_ids  # after a stop string the turn is still open
+            stop = {completion.ids[-1]} & {*sampling.stop_ids}  # none after a stop string, where the turn is open
             if self._opening is None:
                 return "failure", []
-            if not (step := await self._step(exchange, harness.opened_thought(ids), has_stopped)):
+            if not (step := await self._step(exchange, harness.opened_thought(ids), bool(stop))):
                 return "answer", []
             self._rewards.append(step.reward)
             observation = [
@@ -80,7 +81,7 @@ class EnvAgent:
                 return "done" if step.done else "time", observation
             if len(recorder.exchanges) >= (self._session.spec.max_turns or harness.config.max_turns or ENV_TURNS):
                 return "turns", observation
-            context = Context(exchange, harness.dialogue.between(row, observation, has_stopped), observation)
+            context = Context(exchange, harness.dialogue.between(row, observation, stop), observation)
             if (left := left - len(completion.ids) - len(context.ids)) <= 0:
                 return "tokens", observation
 
@@ -89,7 +90,7 @@ class EnvAgent:
         calls = self._calls(mark, ids[: len(ids) - has_stopped])
         if made := [call for call in calls if isinstance(call, Call)]:
             exchange.reply["tool_calls"] = chat_calls(made)
-        step = await self._session.answer(mark * (END_THINK not in text) + text, calls)
+        step = await self._session.answer(THINK * bool(mark and END_THINK not in text) + text, calls)
         self._start.monitor.check_session(self._row.where, self._session)
         return step
 

@@ -8,11 +8,10 @@ from typing import NamedTuple, Self
 
 from jaxrl_llm.data.chat.dialogue import Dialogue
 from jaxrl_llm.data.chat.prompts import Prompt
-from jaxrl_llm.data.formats.conversation import THINK
 from jaxrl_llm.data.formats.rows import Row
 from jaxrl_llm.data.limits import LONGEST
 from jaxrl_llm.envs.interface import EnvConfig
-from jaxrl_llm.rewards.notation import opens_thought
+from jaxrl_llm.envs.syntax.thoughts import opened_thought
 from jaxrl_llm.rollouts.episodes import Trajectory
 from jaxrl_llm.rollouts.monitor import Monitor
 from jaxrl_llm.rollouts.stops import StopStrings
@@ -120,7 +119,7 @@ class MultiTurn(Harness):
 
     def opened_thought(self, context: list[int]) -> str:
         """The mark, if the template wrote it. Without it, a thought that never closes would pass for an answer."""
-        return THINK * opens_thought(self.dialogue.encode.tokenizer.decode(context[-16:]))
+        return opened_thought(self.dialogue.encode.tokenizer.decode(context[-16:]))
 
     @functools.cached_property
     def decoder(self) -> TextDecoder:

@@ -8,9 +8,9 @@ from typing import Any
 
 from jaxrl_llm.data.chat.dialogue import with_opening
 from jaxrl_llm.data.chat.prompts import Prompt
+from jaxrl_llm.envs.syntax.thoughts import opened_thought
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.rewards.interface import RewardInput, Score, Scores
-from jaxrl_llm.rewards.notation import opens_thought
 from jaxrl_llm.rewards.scoring import Reward, Scoring
 from jaxrl_llm.rewards.totals import total_by_token, totals
 from jaxrl_llm.rollouts.episodes import Episode, Trajectory
@@ -52,7 +52,7 @@ class EpisodeRunner:
 
     def reward_inputs(self, episodes: Sequence[Episode], first: int = 0) -> dict[int, RewardInput]:
         """`first` is the place of the first of them in their batch."""
-        is_thinking = functools.cache(lambda *ids: opens_thought(self.tokenizer.decode(list(ids))))
+        is_thinking = functools.cache(lambda *ids: bool(opened_thought(self.tokenizer.decode(list(ids)))))
         return {
             index: RewardInput(
                 prompt=episode.row.prompt,
@@ -67,7 +67,7 @@ class EpisodeRunner:
                 group=index // self.sampling.samples,
                 is_finished=episode.finish_reason != "length",
                 is_training=self.is_training,
-                is_thinking=is_thinking(*episode.prompt_ids[-16:]),
+                is_thinking=is_thinking(*_before_the_last_turn(episode)),
                 max_tokens=self.harness.room(self.sampling, len(episode.prompt_ids)),
                 decode=functools.partial(self._as_seen, episode),
             )
@@ -126,3 +126,10 @@ class EpisodeRunner:
         return self.tokenizer.decode(episode.prompt_ids), self.tokenizer.decode(
             episode.prompt_ids + episode.completion_ids
         )
+
+
+def _before_the_last_turn(episode: Episode) -> list[int]:
+    """A few ids. A template may open a thought only in the prompt, or only after a tool's result."""
+    ends = episode.transcript["turn_ends"][:-1] if episode.transcript else []
+    start = episode.loss_mask.index(1, ends[-1] + 1) if ends else 0
+    return (episode.prompt_ids[-16:] + episode.completion_ids[max(0, start - 16) : start])[-16:]

@@ -4,17 +4,23 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-_THOUGHT = {"<think>", "</think>"}
+from jaxrl_llm.envs.parsers import PARSERS
+from jaxrl_llm.envs.syntax.thoughts import END_THINK, THINK, channel_in
+
+_MARKS = {THINK, END_THINK, *(mark for parser in PARSERS.values() for mark in parser.marks)}
 _HEAD_TOKENS = 8  # that show how a completion joins its prompt
 
 
 class TextDecoder:
-    """Leaves out special tokens, but for the marks around a thought: some tokenizers count those as special."""
+    """Leaves out special tokens, but for the marks of thoughts and calls. A thought's channel becomes <think> tags."""
 
     def __init__(self, tokenizer: Any) -> None:
-        special = {x.content: token for token, x in tokenizer.added_tokens_decoder.items() if x.special}
-        self._hidden = {token for text, token in special.items() if text not in _THOUGHT}
-        self._has_special_marks = bool(special.keys() & _THOUGHT)
+        added = tokenizer.added_tokens_decoder
+        channel = channel_in({x.content for x in added.values()})
+        marks, self._with_tags = ({*_MARKS, *channel.marks}, channel.with_tags) if channel else (_MARKS, str)
+        special = {x.content: token for token, x in added.items() if x.special}
+        self._hidden = {token for text, token in special.items() if text not in marks}
+        self._has_special_marks = bool(special.keys() & marks)
         # With BPE, transformers only adds a check of each id in Python. The backend uses all cores, without the GIL.
         is_bpe = hasattr(tokenizer, "backend_tokenizer") and type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
         self._decode_batch = tokenizer.backend_tokenizer.decode_batch if is_bpe else tokenizer.batch_decode
@@ -24,7 +30,7 @@ class TextDecoder:
 
     def texts(self, completions: Sequence[tuple[list[int], Sequence[int]]]) -> list[str]:
         """Each is a completion's ids, and its prompt's if that is a string, which it continues."""
-        found = self._decode([ids for ids, _ in completions]) if completions else []
+        found = map(self._with_tags, self._decode([ids for ids, _ in completions]) if completions else [])
         return [" " * self._loses_space(*completion) + x for completion, x in zip(completions, found, strict=True)]
 
     def _loses_space(self, ids: list[int], continued: Sequence[int]) -> bool:

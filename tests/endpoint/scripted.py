@@ -51,9 +51,12 @@ def chat(client, *messages, **options):
 class Scripted:
     """`policy` gets a prompt's text. It returns text, which is spelt a byte a token and gets a stop token, or ids."""
 
-    def __init__(self, policy=lambda text: "sun", tokens=None, max_prompt_tokens=2000, max_new_tokens=200, **limits):
+    def __init__(
+        self, policy=lambda text: "sun", tokens=None, max_prompt_tokens=2000, max_new_tokens=200, stops=(), **limits
+    ):
         self.tokenizer, self._policy, self.requests = tokens or tokenizer(), policy, []
-        self._stops, self._longest, self._new = (self.tokenizer.eos_token_id,), max_prompt_tokens, max_new_tokens
+        self._stops = stops or (self.tokenizer.eos_token_id,)
+        self._longest, self._new = max_prompt_tokens, max_new_tokens
         self._config = EnvConfig(**{"max_turns": 32, "max_failures": 1.0} | limits)
 
     def ids(self, text):

@@ -8,6 +8,7 @@ import transformers
 
 from jaxrl_llm.data.chat.dialogue import Dialogue
 from jaxrl_llm.data.chat.prompts import Prompt, PromptEncoder
+from jaxrl_llm.data.formats.layouts import Layout
 from jaxrl_llm.data.formats.rows import make_row
 from jaxrl_llm.envs.interface import EnvConfig
 from jaxrl_llm.envs.registry import EnvRegistry
@@ -43,9 +44,11 @@ def call(name, arguments="{}"):
 
 
 class Scripted:
-    def __init__(self, env=(), tools=(), tokens=None, arguments=None, parser=None, max_new_tokens=2000, **limits):
+    def __init__(
+        self, env=(), tools=(), tokens=None, arguments=None, parser=None, max_new_tokens=2000, stops=(), **limits
+    ):
         self.tokenizer = tokens or tokenizer()
-        stops = (self.tokenizer.eos_token_id,)
+        stops = stops or (self.tokenizer.eos_token_id,)
         self._encode = PromptEncoder(self.tokenizer, len(self.tokenizer), stops, parser)
         registry = EnvRegistry(env if isinstance(env, list | tuple | dict) else [env], tools, arguments)
         self.envs = Environments(Dialogue(self._encode), EnvConfig(**limits), 500, registry=registry)
@@ -63,7 +66,9 @@ class Scripted:
 
     def run_all(self, completions, rows=({},), samples=1, by_inbox=False):
         """Every episode gives the same completions. One that is text ends with the stop token; ids are as they are."""
-        rows = [self.envs.prepare(make_row(n, f"row {n}", {"prompt": "Go."} | x)) for n, x in enumerate(rows)]
+        rows = [
+            self.envs.prepare(Layout().read(make_row, n, f"row {n}", {"prompt": "Go."} | x)) for n, x in enumerate(rows)
+        ]
         prompts = [Prompt(row, self._encode(row), row.id) for row in rows]
         runner = EpisodeRunner(self._sampling(samples=samples), 0, 0, self.tokenizer, [], [], True, self.envs)
         agents, concurrency = runner.agents(prompts), self.envs.config.concurrency

@@ -109,8 +109,8 @@ def test_a_call_is_read_and_answered_as_the_template_has_it(name, reply):
 
 
 def test_a_style_of_calls_that_no_parser_reads_is_refused():
-    with pytest.raises(UserError, match=r"writes a tool call as .*<arg_key>text.*Set env\.parser"):
-        table_for("glm4moe", tools=[add]).run("a")
+    with pytest.raises(UserError, match=r"writes a tool call as .*tool_call_start.*Set env\.parser"):
+        table_for("lfm2_2_5", tools=[add]).run("a")
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_coder"])

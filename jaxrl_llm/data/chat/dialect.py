@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from jaxrl_llm.data.formats.conversation import END_THINK, THINK, Conversation, Message
+from jaxrl_llm.data.formats.conversation import Conversation, Message
+from jaxrl_llm.envs.syntax.thoughts import END_THINK, THINK, Channel
 from jaxrl_llm.errors import UserError
 
 _SCHEMA = {"type": "object", "properties": {"text": {"type": "string", "description": "Text."}}, "required": []}
@@ -37,7 +38,11 @@ class Dialect:
     reasoning: bool = False  # it shows `reasoning_content`
     opening: str = f"{THINK}\n"  # of a thought
     closing: str = f"\n{END_THINK}\n\n"
+    channel: Channel | None = None  # on which the model thinks, if not between tags
     plain_chat: str = ""  # with the tokens that begin and end turns
+    turn_ends: str = ""  # what ends a chat, after a user's words and after a reply's
+    before_user: str = ""  # what comes between a reply and a user's words
+    before_result: str = ""  # and between a finished call and its result
 
     def spelt(self, message: Message) -> Message:
         if self.typed_content:
@@ -47,7 +52,7 @@ class Dialect:
         return message
 
     @classmethod
-    def probe(cls, apply: Callable[[Conversation, bool, "Dialect"], str]) -> "Dialect":
+    def probe(cls, apply: Callable[[Conversation, bool, "Dialect"], str], channel: Channel | None) -> "Dialect":
         found = cls()
 
         def text(*messages: Message, tools: bool = False, for_reply: bool = False, **spelling: Any) -> str:
@@ -71,6 +76,9 @@ class Dialect:
         head, has_reasoning, rest = text(_USER, _REPLY | {"reasoning_content": "probe_why"}).partition("probe_why")
         if not has_reasoning:
             head = prompt if (prompt := text(_USER, for_reply=True)).rstrip().endswith(THINK) else cls.opening
+        opening = tag[0] if (tag := re.search(r"[<\[][^<\[]*$", head)) else cls.opening
+        closing = rest.partition("probe_assistant")[0] if has_reasoning else cls.closing
+        answered, asked_again = text(_USER, _REPLY), text(_USER, _REPLY, _USER, for_reply=True)
         return dataclasses.replace(
             found,
             systems=max(text(*[_SYSTEM] * n, _USER).count("probe_system") for n in (1, 2)),
@@ -78,10 +86,14 @@ class Dialect:
             written_call=written_call(),
             results=lone_results or "probe_result" in called,
             lone_results=lone_results,
-            reasoning=bool(has_reasoning),
-            opening=tag[0] if (tag := re.search(r"[<\[][^<\[]*$", head)) else cls.opening,
-            closing=rest.partition("probe_assistant")[0] if has_reasoning else cls.closing,
-            plain_chat=text(_SYSTEM, _USER) + text(_USER, _REPLY, _USER, for_reply=True) + text(_USER, _REPLY),
+            reasoning=bool(has_reasoning or channel),  # Gemma 4's first templates show it only beside a call
+            opening=channel.opening if channel else opening,
+            closing=channel.closing if channel else closing,
+            channel=channel,
+            plain_chat=text(_SYSTEM, _USER) + asked_again + answered,
+            turn_ends=text(_USER).partition("probe_user")[2] + answered.partition("probe_assistant")[2],
+            before_user=asked_again.partition("probe_assistant")[2],
+            before_result=called[len(text(_USER, calling(cls.CALL[1]), tools=True)) :],
         )
 
 

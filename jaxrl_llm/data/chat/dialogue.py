@@ -4,7 +4,7 @@ Earlier turns are never rendered again: a template may rewrite them, and their t
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from jaxrl_llm.data.chat.dialect import calling
@@ -14,6 +14,7 @@ from jaxrl_llm.data.formats.conversation import Messages
 from jaxrl_llm.data.formats.rows import Row
 from jaxrl_llm.data.limits import Limit
 from jaxrl_llm.data.stream import SkipRow
+from jaxrl_llm.envs.syntax.thoughts import HARMONY
 from jaxrl_llm.errors import UserError
 
 _CHARACTERS_PER_TOKEN = 64  # at most, so that a huge observation is cut before it is tokenised
@@ -34,8 +35,10 @@ class Dialogue:
         ids = self.encode.with_bos(self.encode.plain(row, text))
         return ids if len(ids) <= limit else None
 
-    def between(self, row: Row, observations: Messages, has_stopped: bool, limit: Limit | None = None) -> list[int]:
-        """From the end of a reply to the start of the next. A reply that was cut short gets the template's end."""
+    def between(self, row: Row, observations: Messages, stop: Collection[int], limit: Limit | None = None) -> list[int]:
+        """From the end of a reply to the start of the next. The reply's `stop` token stands in for the template's end
+        of a turn, which one that was cut short gets.
+        """
         dialect, result = self._template.dialect, observations[0] if observations else {}
         needs_a_call = result.get("role") == "tool" and dialect.results and not dialect.lone_results
         reply = calling({"text": MARK}, result.get("name", "error")) if needs_a_call else {"content": MARK}
@@ -47,9 +50,13 @@ class Dialogue:
 
         ids = self.encode.following(row, "\n", self._rendered(row, chat).rpartition(MARK)[2], limit)
         end = next((n for n, token in enumerate(ids) if token in self.encode.stop_ids), None)
-        if end is None or (self.encode.tokenizer.decode(ids[:end]).strip() and not needs_a_call):
-            return ids
-        return ids[end + 1 :] if has_stopped else ids[end * needs_a_call :]
+        decode = self.encode.tokenizer.decode
+        if end is None or (decode(ids[:end]).strip() and not needs_a_call):
+            # gpt-oss's template ends an earlier reply as it does a thought, and only the last with a stop token.
+            return ids[1:] if stop and dialect.channel is HARMONY and decode(ids[:1]) == HARMONY.end else ids
+        # GLM stops by naming who speaks next. If it named the wrong one, the right one is still needed.
+        is_ended = ids[end] in stop or (stop and decode([ids[end]]) in dialect.turn_ends)
+        return ids[end + 1 :] if is_ended else ids[end * needs_a_call :]
 
     def clipped(self, row: Row, text: str, limit: int) -> str:
         """Keeps both ends, in `limit` tokens and a note."""

@@ -13,9 +13,7 @@ from typing import Any
 from jaxrl_llm.data.chat.coverage import first_missing, is_plainly_in
 from jaxrl_llm.data.chat.dialect import Dialect, call_id
 from jaxrl_llm.data.formats.conversation import (
-    END_THINK,
     ROLES,
-    THINK,
     Conversation,
     Message,
     Messages,
@@ -26,6 +24,7 @@ from jaxrl_llm.data.formats.conversation import (
 from jaxrl_llm.data.formats.rows import shared_start
 from jaxrl_llm.data.stream import SkipRow
 from jaxrl_llm.envs.parsers import PARSERS, Call, Parser, describe, spelt_out
+from jaxrl_llm.envs.syntax.thoughts import END_THINK, HARMONY, THINK, channel_in, opened_thought
 from jaxrl_llm.errors import UserError
 
 # Lone surrogates, which no text holds. A BREAK goes inside what is to stay text though it looks like a token.
@@ -52,17 +51,22 @@ class ChatTemplate:
 
     @functools.cached_property
     def dialect(self) -> Dialect:
-        return Dialect.probe(self._apply)
+        return Dialect.probe(self._apply, channel_in(str(self._tokenizer.chat_template)))
 
     @functools.cached_property
     def parser(self) -> Parser:
         """By default the one that reads a call as the template writes it."""
-        if parser := self._parser:
-            return parser
-        raise UserError(
-            f"The model's chat template writes a tool call as {self.dialect.written_call!r}, which none of "
-            f"{', '.join(PARSERS)} reads. Set env.parser to file.py:function."
-        )
+        if not (parser := self._parser):
+            raise UserError(
+                f"The model's chat template writes a tool call as {self.dialect.written_call!r}, which none of "
+                f"{', '.join(PARSERS)} reads. Set env.parser to file.py:function."
+            )
+        if parser.stop in self._added and parser.stop not in self._stops:
+            raise UserError(
+                f"The model ends its tool calls with {parser.stop}, which is not a stop token, so it would make up the "
+                f"results. Add {self._added[parser.stop]} to eos_token_id in its generation_config.json."
+            )
+        return parser
 
     def render(self, chat: Conversation, for_reply: bool = False) -> str:
         """Unchecked, so it takes whatever a model or an environment wrote."""
@@ -70,7 +74,7 @@ class ChatTemplate:
 
     def checked(self, chat: Conversation, for_reply: bool = False) -> str:
         """Raises SkipRow unless all of the chat's text is in what it returns."""
-        self._check_roles(chat := self._without_stops(chat))
+        self._check_roles(chat := self._as_meant(chat))
         text = self.render(chat, for_reply)
         if missing := self._missing(chat, text, lambda other: self.render(other, for_reply)):
             raise _left_out(missing)
@@ -78,18 +82,18 @@ class ChatTemplate:
 
     def last_turn(self, chat: Conversation) -> tuple[str, str]:
         """The sampler's prompt for the last message, and the text that a model would write after it. As `checked`."""
-        self._check_roles(chat := self._without_stops(chat))
+        self._check_roles(chat := self._as_meant(chat))
         content = chat.messages[-1]["content"]
         if content.lstrip().startswith(THINK) and END_THINK not in content:
             raise SkipRow("a reply's thought is never closed")
         lost = ""
-        for write in (self._as_rendered, self._spliced):
+        for write in (self._as_rendered, self._on_channels if self.dialect.channel else self._spliced):
             prompt, reply = write(self._adapted(chat))
             is_whole = write == self._as_rendered and reply  # which takes one rendering, and not two
             again = self.render if is_whole else lambda other: "".join(write(self._adapted(other)))  # noqa: B023
             missing = self._missing(chat, prompt + reply, again)
-            if not missing and (write == self._spliced or _has_one_thought(prompt, reply, chat.messages[-1])):
-                return prompt, reply
+            if not missing and (write != self._as_rendered or _has_one_thought(prompt, reply, chat.messages[-1])):
+                return prompt, self._ended(reply, chat.messages[-1])
             lost = lost or missing * bool(reply)
         raise _left_out(lost or missing)
 
@@ -125,9 +129,34 @@ class ChatTemplate:
         space = head[len(head.rstrip(" ")) :] * (not prompt[-1:].isspace())
         return prompt, (space + "".join(thought[:3]) * bool(thought.reasoning and has_room) + answer) * bool(found)
 
+    def _on_channels(self, chat: Conversation) -> tuple[str, str]:
+        """gpt-oss's template drops earlier thoughts once there is an answer. Gemma 4's may drop the turn's own, or the
+        empty one that its prompt had. So the thought is written here, and the rest as in a chat's first reply.
+        """
+        (*earlier, turn), dialect = chat.messages, self.dialect
+        prompt, reasoning = self._apply(chat.of(earlier), True), turn.get("reasoning_content", "")
+        asked, empty = {"role": "user", "content": "?"}, dialect.opening + dialect.closing.lstrip()
+        bare = {key: value for key, value in turn.items() if key != "reasoning_content"}
+        start = self._apply(chat.of([asked]), True).removesuffix(empty).removesuffix(dialect.opening)
+        if not (whole := self._apply(chat.of([asked, bare]), False)).startswith(start):
+            return prompt, ""
+        rest = whole[len(start) :].removeprefix(empty)
+        if opened_thought(prompt):
+            return prompt, (reasoning + dialect.closing if reasoning else dialect.closing.lstrip()) + rest
+        has_room = reasoning and not prompt.endswith(empty)
+        return prompt, (dialect.opening + reasoning + dialect.closing) * bool(has_room) + rest
+
+    def _ended(self, reply: str, turn: Message) -> str:
+        """GLM's turns have no end of their own: the model stops with the token that begins the next."""
+        following = self.dialect.before_result if "tool_calls" in turn else self.dialect.before_user
+        has_stop = not reply or any(stop in reply for stop in self._stops)
+        return reply if has_stop else reply + next(filter(following.startswith, self._stops), "")
+
     def _adapted(self, chat: Conversation) -> Conversation:
         dialect, tools = self.dialect, each_string(self._guards["user"], chat.tools)
         messages = [self._adapted_message(message) for message in _with_calls_paired(chat.messages)]
+        if dialect.channel is HARMONY:  # whose template fails on a tool with no description
+            tools = [x | {"function": {"description": ""} | x["function"]} if "function" in x else x for x in tools]
         if tools and not dialect.tools:
             messages = with_system(messages, describe(tools, self._parser))
         # A system message that the template has no place for begins the next.
@@ -144,6 +173,8 @@ class ChatTemplate:
     def _adapted_message(self, given: Message) -> Message:
         guard, dialect = self._guards.get(given["role"], self._guards["user"]), self.dialect
         message = {key: each_string(guard, value) for key, value in given.items() if key != "weight"}
+        if "tool_calls" in given:  # whose strings hold no marks of calls
+            message["tool_calls"] = each_string(self._guards["user"], given["tool_calls"])
         if message["role"] != "assistant":
             return message
         if thought := Thought.of(message["content"]):
@@ -153,6 +184,9 @@ class ChatTemplate:
                 message["content"] = THINK + dialect.opening.partition(THINK)[2] + message["content"]
         if not dialect.reasoning and (reasoning := message.pop("reasoning_content", "")):
             message["content"] = dialect.opening + reasoning + dialect.closing + message["content"]
+        if dialect.channel is HARMONY and all(map(message.get, ("tool_calls", "reasoning_content", "content"))):
+            # Its template takes the words beside a call for a thought, and refuses to have two.
+            message |= {"reasoning_content": f"{message['reasoning_content']}\n\n{message['content']}", "content": ""}
         if "tool_calls" in message and not dialect.written_call:
             return spelt_out(message, self._parser)
         return message
@@ -190,9 +224,16 @@ class ChatTemplate:
 
     @functools.cached_property
     def _parser(self) -> Parser | None:
-        if self._chosen_parser or not self.dialect.written_call:
-            return self._chosen_parser or PARSERS["hermes"]
+        if self._chosen_parser:
+            return self._chosen_parser
+        if not self.dialect.written_call:  # as DeepSeek-V3's first template, though the model has tokens for calls
+            known = (x for x in PARSERS.values() if x.form and x.marks and x.marks[0] in self._added)
+            return next(known, PARSERS["hermes"])
         return next((x for x in PARSERS.values() if x(self.dialect.written_call) == [Call(*Dialect.CALL)]), None)
+
+    @functools.cached_property
+    def _added(self) -> dict[str, int]:
+        return {x.content: token for token, x in self._tokenizer.added_tokens_decoder.items()}
 
     @functools.cached_property
     def _guards(self) -> dict[str, Callable[[str], str]]:
@@ -200,20 +241,27 @@ class ChatTemplate:
         added, dialect = self._tokenizer.added_tokens_decoder.values(), self.dialect
         control = {x.content for x in added if x.special or x.content in dialect.plain_chat} | set(self._stops)
         control -= {THINK, END_THINK}
-        in_replies = f"{dialect.opening}{dialect.closing}{dialect.written_call}<tool_call></tool_call><|python_tag|>"
+        of_turns = dialect.plain_chat + "".join(self._stops)
+        in_replies = f"{dialect.written_call}<tool_call></tool_call><|python_tag|>"
+        in_replies += (dialect.opening + dialect.closing) * (not dialect.channel)
         return {
             "user": _guard(control),
-            "assistant": _guard(x for x in control if x not in in_replies or x in dialect.plain_chat),
-            "tool": _guard(x.content for x in added),
+            "assistant": _guard(x for x in control if x not in in_replies or x in of_turns),
+            "tool": _guard(self._added),
         }
 
-    def _without_stops(self, chat: Conversation) -> Conversation:
-        """Data that was made for another trainer may end each reply with a stop token. The template writes its own."""
+    def _as_meant(self, chat: Conversation) -> Conversation:
+        """Data that was made for another trainer may have replies as they were sampled: with a stop token, which the
+        template writes itself, or with a thought on its channel.
+        """
 
         def trimmed(reply: Message) -> Message:
             text = reply["content"].rstrip()
-            stop = next((x for x in self._stops if text.endswith(x) and len(x.strip()) > 1), None)
-            return trimmed(reply | {"content": text.removesuffix(stop)}) if stop else reply
+            if stop := next((x for x in self._stops if text.endswith(x) and len(x.strip()) > 1), None):
+                return trimmed(reply | {"content": text.removesuffix(stop)})
+            if (channel := self.dialect.channel) and text.startswith(channel.marks[0]):
+                return reply | {"content": channel.with_tags(text)}
+            return reply
 
         return chat.of([trimmed(x) if x["role"] == "assistant" else x for x in chat.messages])
 

@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from jaxrl_llm.envs.syntax.thoughts import END_THINK, THINK
 from jaxrl_llm.errors import UserError
 
 # Every message has a `role` and its `content`, a string. An assistant's may also have `reasoning_content`,
@@ -14,7 +15,6 @@ from jaxrl_llm.errors import UserError
 Message = dict[str, Any]
 Messages = list[Message]
 ROLES = ("system", "user", "assistant", "tool")
-THINK, END_THINK = "<think>", "</think>"
 # In quotes, or in the middle of a sentence, the tag is only spoken of.
 _CLOSING = re.compile(rf"""(?!(?<=[`'"]){END_THINK}[`'"]|(?<=\w ){END_THINK}(?: [a-z]|[.,;:?)])){END_THINK}""")
 _REASONING = ("reasoning_content", "reasoning", "thinking")

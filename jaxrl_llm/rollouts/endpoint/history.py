@@ -33,8 +33,8 @@ class History:
         for place, digest in reversed(list(enumerate(_digests(query)))):
             if parent := _closest(self._replies.get(digest, []), messages[place]):
                 rest = _with_names(messages[place + 1 :], messages[place])
-                has_stopped = parent.completion.ids[-1] in self._encode.stop_ids
-                ids = self._dialogue.between(row, rest, has_stopped, self._limit)
+                stop = {parent.completion.ids[-1]} & {*self._encode.stop_ids}
+                ids = self._dialogue.between(row, rest, stop, self._limit)
                 return _after(parent, ids, rest, messages)._replace(tools=query.tools)
         text = self._encode.template.render(row.conversation(messages), for_reply=True)
         return Context(None, self._encode.with_bos(self._encode.plain(row, text, self._limit)), messages, query.tools)

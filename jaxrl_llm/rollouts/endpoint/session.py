@@ -10,11 +10,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxrl_llm.background import together
-from jaxrl_llm.data.formats.conversation import END_THINK, THINK, Message, Thought
+from jaxrl_llm.data.formats.conversation import Message, Thought
 from jaxrl_llm.data.limits import Limit
 from jaxrl_llm.data.stream import SkipRow
 from jaxrl_llm.envs.interface import AGENT_TURNS, Call
 from jaxrl_llm.envs.parsers import Parser
+from jaxrl_llm.envs.syntax.thoughts import END_THINK, THINK
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.rollouts.endpoint.history import History
 from jaxrl_llm.rollouts.endpoint.requests import ApiError, Query
@@ -139,7 +140,7 @@ class Session:
         if not query.messages:
             return reply, reply
         mark, shown = harness.opened_thought(context), dict(reply)
-        if (whole := mark + text).lstrip().startswith(THINK):
+        if (whole := THINK * bool(mark) + text).lstrip().startswith(THINK):
             thought = Thought.of(whole if END_THINK in whole else whole + END_THINK)
             shown |= {"reasoning_content": thought.reasoning, "content": thought.answer} if thought else {}
         if query.most_calls == 0:
