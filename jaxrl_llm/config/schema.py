@@ -94,6 +94,7 @@ SCHEMA = {
         one_of("auto", "xla"),
         may_change=True,
     ),
+    "model.router_replay": Key(False, "Train each token through the experts that the sampler chose for it."),
     "memory.budget_gb": Key(
         0.0,
         "GiB of each device that model.remat=auto and batch.micro_tokens=0 may plan for; 0 is all of it.",

@@ -1,6 +1,7 @@
 """Examples, the micro-batch that they are packed into, and what a loss does with one."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ class Example:
         logits_processor: That it was sampled with. Its `position` starts from 0 at each run of the loss mask.
         starts: Where further sequences begin in `tokens`, each with a prompt of its own. They see nothing of each
             other and may go to different micro-batches, but count as one in every reduction.
+        experts: That a sampler chose for each of `tokens`, in each layer. A model with `router_replay` uses them.
     """
 
     tokens: Int[np.ndarray, " length"]
@@ -50,6 +52,7 @@ class Example:
     kept: Int[np.ndarray, " scored"] | None = None
     logits_processor: Callable[..., Any] | None = None
     starts: tuple[int, ...] = ()
+    experts: Int[np.ndarray, "length layer active"] | None = None
 
     def __post_init__(self) -> None:
         self.tokens, self.loss_mask = np.asarray(self.tokens), np.asarray(self.loss_mask, bool)
@@ -60,7 +63,21 @@ class Example:
             raise ValueError("An example needs a scored token, and a token before it.")
         if self.kept is not None and (np.shape(self.kept) != self.targets_at.shape or np.min(self.kept) < 1):
             raise ValueError(f"kept needs a count of at least 1 for each of the {len(self.targets_at)} scored tokens.")
-        self.inputs = self.tokens[: self.targets_at[-1]]  # the last target is predicted, never read
+        if self.experts is not None and (self.experts.ndim != 3 or len(self.experts) != len(self.tokens)):
+            raise ValueError(f"experts has shape {self.experts.shape}, for {len(self.tokens)} tokens.")
+
+    @functools.cached_property
+    def inputs(self) -> Int[np.ndarray, " read"]:
+        """The tokens that are read, as the last target never is. Sequences share the start on which these agree.
+
+        So the upper 32 bits of each are a hash of its experts.
+        """
+        tokens = self.tokens[: self.targets_at[-1]].astype(np.int64)
+        if self.experts is None:
+            return tokens
+        experts = np.sort(self.experts[: len(tokens)]).reshape(len(tokens), -1)
+        factors = np.random.default_rng(0).integers(2**32, size=experts.shape[1], dtype=np.uint32)
+        return tokens | (experts @ factors).astype(np.int64) << 32
 
     def sequences(self) -> list["Example"]:
         """An example of each."""
@@ -71,6 +88,7 @@ class Example:
             own, scored = slice(start, end), slice(*np.searchsorted(self.targets_at, [start, end]))
             fields: dict[str, Any] = {"tokens": self.tokens[own], "loss_mask": self.loss_mask[own], "starts": ()}
             fields["values"] = {name: values[scored] for name, values in self.values.items()}
+            fields["experts"] = None if self.experts is None else self.experts[own]
             found.append(dataclasses.replace(self, kept=None if self.kept is None else self.kept[scored], **fields))
         return found
 
@@ -154,6 +172,7 @@ class Batch:
     temperature: float = dataclasses.field(default=1.0, metadata={"static": True})
     kept: Int[ArrayLike, "*shard size"] | None = None
     logits_processor: Callable[..., Any] | None = dataclasses.field(default=None, metadata={"static": True})
+    experts: Int[ArrayLike, "*shard size layer active"] | None = None  # of `tokens`
 
     def loss_inputs(self, outputs: Any) -> losses.LossInputs:
         """What the functions of `jaxrl_llm.losses` take, from a loss's `outputs` and this batch's values.

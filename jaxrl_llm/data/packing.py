@@ -49,7 +49,7 @@ class PrefixTree:
         """Tokens, positions and span ends, padded with zeros."""
         tokens, positions, span_end = arrays = np.zeros((3, size), np.int32)
         for sequence, slots in zip(self._sequences, self._slots, strict=True):
-            tokens[slots], positions[slots] = sequence, np.arange(len(slots))
+            tokens[slots], positions[slots] = sequence.astype(np.int32), np.arange(len(slots))
             span_end[slots] = np.maximum(span_end[slots], slots[-1] + 1)
         return arrays
 
@@ -59,7 +59,7 @@ class PrefixTree:
 
 def sort_key(tokens: Ids) -> bytes:
     """Puts sequences with a common prefix side by side."""
-    return tokens.astype(">u4").tobytes()
+    return tokens.astype(">u8").tobytes()
 
 
 def power_of_two(size: int, at_least: int = 64) -> int:
@@ -85,10 +85,18 @@ def pack(examples: Sequence[Example], shards: int, budget: int) -> Iterator[Micr
     full rows are matched by their attention's work, and what is left is spread evenly. What is over the budget is
     packed apart, to a `grown` one.
     """
-    if len({(x.temperature, x.logits_processor, x.kept is None, *sorted(x.values)) for x in examples}) > 1:
+    if (
+        len(
+            {
+                (x.temperature, x.logits_processor, x.kept is None, x.experts is None, *sorted(x.values))
+                for x in examples
+            }
+        )
+        > 1
+    ):
         raise ValueError(
             "The examples of one pass need the same temperature and logits_processor, and values of the same names. "
-            "Either all have `kept`, or none."
+            "Either all have `kept` or none, and likewise `experts`."
         )
     totals = [len(x.targets_at) for x in examples for _ in range(len(x.starts) + 1)]
     examples = [sequence for example in examples for sequence in example.sequences()]
@@ -188,6 +196,7 @@ def _assemble(examples: Sequence[Example], totals: Sequence[int], rows: list[_Ro
     mask, shares = np.zeros(shape, bool), np.ones(shape, np.float32)
     values = {name: np.zeros(shape, np.float32) for name in examples[0].values}
     kept, places = None if examples[0].kept is None else np.ones(shape, np.int32), {}
+    experts = None if (first := examples[0].experts) is None else np.zeros((*shape, *first.shape[1:]), first.dtype)
     for shard, row in enumerate(rows):
         start = 0
         for number, (index, slots) in enumerate(row.slots.items()):
@@ -200,8 +209,10 @@ def _assemble(examples: Sequence[Example], totals: Sequence[int], rows: list[_Ro
                 array[place] = example.values[name]
             if kept is not None and example.kept is not None:
                 kept[place] = example.kept
+            if experts is not None and example.experts is not None:
+                experts[shard, slots] = example.experts[: len(slots)]
     tokens, positions, span_end = np.stack([row.tree.arrays(size) for row in rows], axis=1)
     uses = np.stack([row.tree.uses(size) for row in rows])
     scored = targets, sources, mask, sequence_ids, group_ids, values, shares
-    drawn = examples[0].temperature, kept, examples[0].logits_processor
+    drawn = examples[0].temperature, kept, examples[0].logits_processor, experts
     return MicroBatch(Batch(tokens, positions, span_end, uses, *scored, *drawn), places)

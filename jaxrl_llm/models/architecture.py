@@ -35,6 +35,10 @@ class Experts:
     active: int  # for each token
     normalize: bool  # a token's weights are scaled to sum to 1
 
+    @property
+    def index_type(self) -> str:
+        return "uint8" if self.count <= 256 else "uint16"
+
 
 @dataclasses.dataclass(frozen=True)
 class SigmoidRouter:

@@ -30,6 +30,7 @@ from jaxrl_llm.parallel.mesh import constrain, platform
 
 Tokens = Int[Array, "shard token"]
 PerLayer = Float[Array, "layer shard token per_layer"]
+Replayed = Int[Array, "shard token layer active"] | None  # experts, in place of the routers' own choices
 Lent = dict[str, tuple[Heads, Heads]]  # each group's latest keys and values, for the layers that borrow them
 
 REMAT_POLICIES = {
@@ -72,7 +73,9 @@ class Decoder(nnx.Module):
         self.lm_head = Linear((arch.vocab_size, arch.hidden_size), "vocab", "embed") if has_lm_head else None
         self.score = Linear((labels, arch.hidden_size), None, "embed", bias=labels > 1) if labels else None
 
-    def __call__(self, tokens: Tokens, positions: Tokens, span_end: Tokens, uses: Tokens | None = None) -> Decoded:
+    def __call__(
+        self, tokens: Tokens, positions: Tokens, span_end: Tokens, uses: Tokens | None = None, experts: Replayed = None
+    ) -> Decoded:
         """Rows are forests, as for `packed_attention`. With each token's `uses`, it counts the experts' load."""
         arch, rotations = self.arch, self.rotations(positions)
         attend = functools.partial(packed_attention, span_end=span_end, kernel=self.attention, positions=positions)
@@ -87,10 +90,10 @@ class Decoder(nnx.Module):
                 mixes = [rotated(attend, each, rotations[each]) for each in variants[stack]]
                 return jax.lax.switch(variant, mixes, q, *(borrowed or (k, v)), sinks), (k, v)
 
-            (layer, variant, own), config = inputs, arch.stacks[stack].config
+            (layer, variant, *own), config = inputs, arch.stacks[stack].config
             layer = self._layer(stack, layer) if by_index else layer
             layer = jax.device_put(layer, jax.memory.Space.Device) if self.offloaded else layer
-            x, kept, routing = layer(x, recur if config.delta else mix, own)
+            x, kept, routing = layer(x, recur if config.delta else mix, *own)
             load = count_load(routing, uses) if routing and uses is not None else None
             return x, {config.kv_group: kept} if config.kv_group and not borrowed else {}, load
 
@@ -108,7 +111,8 @@ class Decoder(nnx.Module):
             if own.kv_group
         }
         numbers = np.array([variants[layer.stack].index(layer) for layer in arch.layers], np.int32)
-        inputs = jnp.arange(arch.num_layers) if by_index else self.layers, numbers, embeddings
+        replayed = None if experts is None else constrain(jnp.moveaxis(experts, 2, 0), None, "batch", "tokens")
+        inputs = jnp.arange(arch.num_layers) if by_index else self.layers, numbers, embeddings, replayed
         (x, _), load = scan_layers(step, [layer.stack for layer in arch.layers], (x, lent), inputs)
         return Decoded(self.norm(x), load)
 

@@ -20,6 +20,7 @@ from jaxrl_llm.models.lookup import take_rows
 from jaxrl_llm.models.ops import contract, pad_to_multiple
 from jaxrl_llm.parallel.mesh import MESH_AXES, spec
 
+Chosen = Int[Array, "shard token active"] | None
 Glu = Callable[[Array, Array], Array]  # of the gate's and the up matrix's results
 
 
@@ -34,6 +35,7 @@ class Routing(NamedTuple):
     probabilities: Float[Array, "shard token expert"]
     chosen: Int[Array, "shard token active"]
     weights: Float[Array, "shard token active"]
+    preferred: Chosen  # by the router, if others were chosen for it
 
 
 class Load(NamedTuple):
@@ -41,6 +43,7 @@ class Load(NamedTuple):
 
     counts: Float[ArrayLike, "*layer expert"]
     probabilities: Float[ArrayLike, "*layer expert"]
+    overruled: Float[ArrayLike, "*layer"] | None = None  # of replayed choices, those that the router wouldn't make
 
 
 def route(
@@ -48,13 +51,21 @@ def route(
     experts: Experts,
     sigmoid: SigmoidRouter | None = None,
     bias: Float[ArrayLike, " expert"] = 0.0,
+    replayed: Chosen = None,
 ) -> Routing:
+    """`replayed` choices stand in for the router's (arXiv:2510.11370). It still weights them, and so still learns."""
     scores = jax.nn.sigmoid(logits) if sigmoid else jax.nn.softmax(logits)
     ranked = jax.lax.stop_gradient(_in_best_groups(scores + bias, sigmoid) if sigmoid else scores)
-    chosen = jax.lax.top_k(ranked, experts.active)[1]
-    weights = jnp.take_along_axis(scores, chosen, axis=-1)
-    weights = _shares(weights) if experts.normalize else weights
-    return Routing(_shares(scores), chosen, weights * sigmoid.scale) if sigmoid else Routing(scores, chosen, weights)
+    own = jax.lax.top_k(ranked, experts.active)[1]
+    chosen, preferred = (own, None) if replayed is None else (replayed.astype(own.dtype), own)
+    weights = of_chosen(scores[..., None, :], chosen)
+    weights = (_shares(weights) if experts.normalize else weights) * (sigmoid.scale if sigmoid else 1)
+    return Routing(_shares(scores) if sigmoid else scores, chosen, weights, preferred)
+
+
+def of_chosen(values: Float[Array, "*token expert"], chosen: Array) -> Float[Array, "shard token active"]:
+    """Not a gather, whose gradient a GPU would add up in any order."""
+    return jnp.where(chosen[..., None] == jnp.arange(values.shape[-1]), values, 0).sum(-1)
 
 
 def _in_best_groups(scores: Float[Array, "*token expert"], router: SigmoidRouter) -> Float[Array, "*token expert"]:
@@ -79,7 +90,11 @@ def weighted_biases(routing: Routing, biases: Float[Array, "expert hidden"]) -> 
 
 def count_load(routing: Routing, uses: Int[Array, "shard token"]) -> Load:
     picks = jax.nn.one_hot(routing.chosen, routing.probabilities.shape[-1]).sum(-2)
-    return Load(*(contract("st,ste->e", uses.astype(jnp.float32), x) for x in (picks, routing.probabilities)))
+    counts, probabilities = (contract("st,ste->e", uses.astype(jnp.float32), x) for x in (picks, routing.probabilities))
+    if routing.preferred is None:
+        return Load(counts, probabilities)
+    is_overruled = (routing.chosen[..., None] != routing.preferred[..., None, :]).all(-1)
+    return Load(counts, probabilities, (is_overruled * uses[..., None]).sum(dtype=jnp.float32))
 
 
 def balance_weights(counts: Float[ArrayLike, "layer expert"], active: int) -> Float[np.ndarray, "layer expert"]:
@@ -101,7 +116,7 @@ def load_metrics(load: Load, active: int) -> dict[str, float]:
         "experts/load/max": float(relative.max()),
         "experts/load/min": float(relative.min()),
         "experts/idle": float((counts == 0).mean()),
-    }
+    } | ({} if load.overruled is None else {"experts/overruled": float(np.sum(load.overruled) / counts.sum())})
 
 
 def apply(

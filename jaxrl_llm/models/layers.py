@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxrl_llm.models.architecture import ModelConfig
-from jaxrl_llm.models.experts import Routing
+from jaxrl_llm.models.experts import Chosen, Routing
 from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.mixers.attention import Attention
 from jaxrl_llm.models.mixers.delta_net import GatedDeltaNet
@@ -44,13 +44,15 @@ class Layer(nnx.Module):
         self.per_layer = _EmbeddingGate(arch, lora) if arch.per_layer_size else None
         self.layer_scalar = placeholder((arch.num_layers, 1)) if arch.layer_scalar else None
 
-    def __call__(self, x: Hidden, mix: Callable[..., Any], own: OwnEmbeddings) -> tuple[Hidden, Any, Routing | None]:
+    def __call__(
+        self, x: Hidden, mix: Callable[..., Any], own: OwnEmbeddings, replayed: Chosen = None
+    ) -> tuple[Hidden, Any, Routing | None]:
         """`mix` is what its mixer takes."""
         norms = [getattr(self, name) if name else lambda x: x for name in self.norms]
         mixed, kept = getattr(self, self.mixer)(norms[0](x), mix)
         x = constrain(x + norms[1](mixed), "batch", "tokens")
-        fed, routing = self.mlp(norms[2](x))
-        fed, routing = self.mixture(x, fed) if self.mixture else (fed, routing)
+        fed, routing = self.mlp(norms[2](x), replayed)
+        fed, routing = self.mixture(x, fed, replayed) if self.mixture else (fed, routing)
         x = x + norms[3](fed)
         x = x + self.per_layer(x, own) if self.per_layer else x
         x = x if self.layer_scalar is None else x * self.layer_scalar[...].astype(x.dtype)

@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from jaxrl_llm.models import experts
 from jaxrl_llm.models.architecture import ModelConfig
+from jaxrl_llm.models.experts import Chosen
 from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.modules import Hidden, Linear, Projecting, hidden_norm, placeholder, rms_normed
 from jaxrl_llm.models.ops import ACTIVATIONS, project
@@ -32,7 +33,7 @@ class MLP(Projecting):
             (*stack, hidden, wide), outer, embed, "mlp", bias=arch.mlp_bias, name="down_proj", lora=lora
         )
 
-    def __call__(self, x: Hidden) -> tuple[Hidden, None]:
+    def __call__(self, x: Hidden, replayed: Chosen = None) -> tuple[Hidden, None]:
         gated = _glu(self.activation, *self.projections(x))
         return self.down_proj(constrain(gated, "batch", "tokens", "mlp")), None
 
@@ -50,8 +51,8 @@ class SparseMLP(nnx.Module):
         elif arch.shared_expert_size:
             self.shared_experts = MLP(arch, lora, arch.shared_expert_size)
 
-    def __call__(self, x: Hidden) -> tuple[Hidden, experts.Routing]:
-        arch, own, routing = self.arch, self.experts, self.gate.route(x)
+    def __call__(self, x: Hidden, replayed: Chosen) -> tuple[Hidden, experts.Routing]:
+        arch, own, routing = self.arch, self.experts, self.gate.route(x, replayed)
         stacks = experts.Weights(
             own.gate_proj.merged(x.dtype), own.up_proj.merged(x.dtype), own.down_proj.merged(x.dtype)
         )
@@ -76,12 +77,12 @@ class ClampedMLP(nnx.Module):
         (self.slope, self.limit), self.kernel = arch.clamped_experts, kernel
         self.router, self.experts = _Router(arch, bias=True), _FusedExperts(arch, lora)
 
-    def __call__(self, x: Hidden) -> tuple[Hidden, experts.Routing]:
+    def __call__(self, x: Hidden, replayed: Chosen) -> tuple[Hidden, experts.Routing]:
         def glu(gate: Array, up: Array) -> Array:
             gate = jnp.minimum(gate, self.limit)
             return gate * jax.nn.sigmoid(self.slope * gate) * (jnp.clip(up, -self.limit, self.limit) + 1)
 
-        routing = self.router.route(x)
+        routing = self.router.route(x, replayed)
         fed = experts.apply(self.kernel, glu, x, routing, self.experts.stacks(x.dtype))
         return fed + experts.weighted_biases(routing, self.experts.down_proj_bias[...].astype(x.dtype)), routing
 
@@ -99,8 +100,8 @@ class ParallelMixture(nnx.Module):
             hidden_norm(arch) for _ in range(3)
         )
 
-    def __call__(self, x: Hidden, dense: Hidden) -> tuple[Hidden, experts.Routing]:
-        routing, stacks = self.router.route(x), self.experts.stacks(x.dtype)
+    def __call__(self, x: Hidden, dense: Hidden, replayed: Chosen) -> tuple[Hidden, experts.Routing]:
+        routing, stacks = self.router.route(x, replayed), self.experts.stacks(x.dtype)
         glu = functools.partial(_glu, self.arch.activation)
         fed = experts.apply(self.kernel, glu, self.pre_feedforward_layernorm_2(x), routing, stacks)
         return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(fed), routing
@@ -116,12 +117,12 @@ class _Router(Linear):
         self.options, self.sigmoid = arch.experts, arch.sigmoid_router
         self.e_score_correction_bias = placeholder((arch.num_layers, arch.experts.count)) if self.sigmoid else None
 
-    def route(self, x: Hidden) -> experts.Routing:
+    def route(self, x: Hidden, replayed: Chosen) -> experts.Routing:
         """In float32, so that rounding seldom changes a choice."""
         logits = project(x, self.merged(x.dtype), jnp.float32)
         logits = logits if self.bias is None else logits + self.bias[...].astype(x.dtype)
         correction = 0.0 if self.e_score_correction_bias is None else self.e_score_correction_bias[...]
-        return experts.route(logits, self.options, self.sigmoid, correction)
+        return experts.route(logits, self.options, self.sigmoid, correction, replayed)
 
 
 class _ScaledRouter(nnx.Module):
@@ -130,13 +131,11 @@ class _ScaledRouter(nnx.Module):
         self.scale = placeholder((arch.num_layers, arch.hidden_size))
         self.per_expert_scale = placeholder((arch.num_layers, self.proj.options.count))
 
-    def route(self, x: Hidden) -> experts.Routing:
+    def route(self, x: Hidden, replayed: Chosen) -> experts.Routing:
         scaled = rms_normed(x, self.epsilon) * self.scale[...].astype(x.dtype) * x.shape[-1] ** -0.5
-        routing, scales = self.proj.route(scaled.astype(x.dtype)), self.per_expert_scale[...].astype(x.dtype)
-        # Not a gather, whose gradient a GPU would add up in any order.
-        return routing._replace(
-            weights=routing.weights * (jax.nn.one_hot(routing.chosen, len(scales)) * scales).sum(-1)
-        )
+        routing = self.proj.route(scaled.astype(x.dtype), replayed)
+        scales = experts.of_chosen(self.per_expert_scale[...].astype(x.dtype), routing.chosen)
+        return routing._replace(weights=routing.weights * scales)
 
 
 class _FusedExperts(nnx.Module):

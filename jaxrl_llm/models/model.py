@@ -39,6 +39,7 @@ class ModelSpec:
     attention: str  # the kernel
     offloaded: bool  # its weights are in the hosts' memory, and are only read
     experts: str  # the kernel
+    router_replay: bool  # its samplers record each token's experts, and it uses those that an example has
     graph: nnx.GraphDef = dataclasses.field(compare=False, repr=False)
     # Shapes and shardings; float32 unless quantised.
     abstract: dict[str, jax.ShapeDtypeStruct] = dataclasses.field(compare=False, repr=False)
@@ -122,7 +123,7 @@ class Model:
         """The frozen model under a LoRA adapter, in the same memory. It is the usual reference, at no cost."""
         if not self.spec.lora or "score.weight" in self.spec.trainable:
             raise UserError("Only a language model that was loaded with a lora_rank has a frozen model under it.")
-        spec = self.spec.with_lora(dataclasses.replace(self.spec.lora, targets=()))
+        spec = self.spec.replace(lora=dataclasses.replace(self.spec.lora, targets=()), router_replay=False)
         return Model(spec, {name: self.params[name] for name in spec.abstract}, self.source)
 
     def for_jit(self) -> "Model":
@@ -142,7 +143,10 @@ def make_spec(
     attention: str = "auto",
     offloaded: bool = False,
     experts: str = "auto",
+    router_replay: bool = False,
 ) -> ModelSpec:
+    if router_replay and not arch.experts:
+        raise UserError("model.router_replay is for a mixture of experts, and this model has none.")
     _check_divisible(arch, mesh)
     attention = best_attention(mesh.devices.flat[0], dtype, arch.head_dim) if attention == "auto" else attention
     experts = best_experts(mesh.devices.flat[0], dtype) if experts == "auto" else experts
@@ -156,7 +160,7 @@ def make_spec(
         )
         layout = sharding(mesh, *axes).with_memory_kind("pinned_host") if offloaded else sharding(mesh, *axes)
         abstract[name] = jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=layout)
-    return ModelSpec(arch, mesh, dtype, remat, lora, attention, offloaded, experts, graph, abstract)
+    return ModelSpec(arch, mesh, dtype, remat, lora, attention, offloaded, experts, router_replay, graph, abstract)
 
 
 def weight_shapes(arch: ModelConfig, lora: Lora | None = None) -> dict[str, tuple[int, ...]]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Int, Shaped
 
 from jaxrl_llm.models.architecture import ModelConfig
 from jaxrl_llm.models.kernels.flash import Sinks
@@ -75,6 +75,28 @@ def paged_attention(
     return jax.shard_map(on_a_device, in_specs=in_specs, out_specs=(heads, pages), check_vma=False)(
         cache, sinks, layout, q, *new
     )
+
+
+def record(layout: Layout, cache: Cache, values: Shaped[Array, "shard slot size"]) -> Cache:
+    """Keeps anything else about each token, in a cache with one head for each device of `tensor`."""
+
+    def on_a_device(cache: Cache, *inputs: Any) -> Cache:
+        layout, values = jax.tree.map(lambda x: x[0], inputs)
+        return _stored(cache, layout, [values[:, None].astype(cache.dtype)])
+
+    pages, rows = spec(*CACHE_AXES), spec("batch")
+    local = jax.shard_map(on_a_device, in_specs=(pages, rows, rows), out_specs=pages, check_vma=False)
+    return local(cache, layout, values)
+
+
+def recorded(cache: Cache, pages: Int[Array, "shard column"]) -> Shaped[Array, "shard token size"]:
+    """For a sequence of each shard."""
+
+    def on_a_device(cache: Cache, pages: Array) -> Array:
+        return cache[pages[0]].reshape(1, -1, cache.shape[-1])
+
+    rows = spec("batch")
+    return jax.shard_map(on_a_device, in_specs=(spec(*CACHE_AXES), rows), out_specs=rows, check_vma=False)(cache, pages)
 
 
 def copy_pages(caches: Any, copies: Int[Array, "shard copy 2"]) -> Any:

@@ -5,11 +5,15 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
+import numpy as np
+
+from jaxrl_llm.array_text import array_as_text
 from jaxrl_llm.data.formats.conversation import Message, Messages
 from jaxrl_llm.data.formats.rows import Row
 from jaxrl_llm.envs.interface import Call
 from jaxrl_llm.envs.results import unpack
 from jaxrl_llm.rewards.interface import Scores
+from jaxrl_llm.sampling.sampler import Completion
 
 ENDINGS = ("answer", "done", "turns", "tokens", "time", "failure", "crash")
 
@@ -48,6 +52,7 @@ class Trajectory(NamedTuple):
     transcript: Transcript | None = None
     kept: Sequence[int] = ()  # as a Completion's, and 0 at observations
     branches: Sequence[Any] = ()  # the episode's other sequences: each a Trajectory, or a list of its fields
+    experts: str = ""  # as a Completion's, through `packed_experts`
 
 
 class Turn(NamedTuple):
@@ -87,6 +92,7 @@ class Episode:
     text: str  # of its last completion
     temperature: float = 1.0  # that it was sampled at
     kept: Sequence[int] = ()  # with top-k, top-p or min-p, for each of completion_ids
+    experts: str = ""  # with router replay, as a Trajectory's
     logits_processor: Callable[..., Any] | None = None
     transcript: Transcript | None = None
     branches: Sequence["Episode"] = ()
@@ -142,3 +148,9 @@ def packed_message(message: Message) -> Message:
     """As a transcript holds it."""
     calls = [[x["id"], x["function"]["name"], x["function"]["arguments"]] for x in message.get("tool_calls", ())]
     return message | {"tool_calls": json.dumps(calls)} if calls else message
+
+
+def packed_experts(completions: Iterable[Completion]) -> str:
+    """Theirs, end to end, as text. It is empty without router replay."""
+    parts = [x.experts for x in completions if x.experts is not None]
+    return array_as_text(np.concatenate(parts)) if parts else ""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl_llm.array_text import array_from_text
 from jaxrl_llm.data.batch import Example, with_values
 from jaxrl_llm.rollouts.episodes import Episode
 
@@ -63,7 +64,13 @@ def as_example(episode: Episode) -> Example:
         temperature=episode.temperature or 1.0,
         kept=joined("kept", "i")[sampled] if episode.kept else None,
         logits_processor=episode.logits_processor,
+        experts=np.concatenate([_experts(x.experts) for x in sequences]) if episode.experts else None,
     )
+
+
+def _experts(text: str) -> np.ndarray:
+    """A sequence's last token is never read, so it has none."""
+    return np.pad(array_from_text(text), [(0, 1), (0, 0), (0, 0)])
 
 
 def _array(values: Sequence[float], code: str) -> np.ndarray:

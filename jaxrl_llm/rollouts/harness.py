@@ -12,7 +12,7 @@ from jaxrl_llm.data.formats.rows import Row
 from jaxrl_llm.data.limits import LONGEST
 from jaxrl_llm.envs.interface import EnvConfig
 from jaxrl_llm.envs.syntax.thoughts import opened_thought
-from jaxrl_llm.rollouts.episodes import Trajectory
+from jaxrl_llm.rollouts.episodes import Trajectory, packed_experts
 from jaxrl_llm.rollouts.monitor import Monitor
 from jaxrl_llm.rollouts.stops import StopStrings
 from jaxrl_llm.rollouts.text import TextDecoder
@@ -66,7 +66,8 @@ def opened(sampler: Sampler, harness: Harness, longest: int) -> Iterator[None]:
 
 
 async def _single_turn(prompt: Prompt, key: DrawKey, generate: Generate) -> list[Trajectory]:
-    return [Trajectory(*x[:4], kept=x.kept) for x in await generate(Request(prompt.ids, key))]
+    completions = await generate(Request(prompt.ids, key))
+    return [Trajectory(*x[:4], kept=x.kept, experts=packed_experts([x])) for x in completions]
 
 
 class Start(NamedTuple):

@@ -94,6 +94,7 @@ def episode_records(episodes: Iterable[Episode]) -> Iterator[dict[str, Any]]:
                 "loss_mask": own.loss_mask,
                 "sampler_logprobs": own.sampler_logprobs,
                 **({"kept": own.kept} if own.kept else {}),
+                **({"experts": own.experts} if own.experts else {}),
             }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxrl_llm.data.formats.conversation import Message, Messages
-from jaxrl_llm.rollouts.episodes import Trajectory, packed_message
+from jaxrl_llm.rollouts.episodes import Trajectory, packed_experts, packed_message
 from jaxrl_llm.sampling.sampler import Completion
 
 
@@ -49,6 +49,9 @@ class Recorder:
         self.last: Exchange | None = None  # of the main sequence
 
     def add(self, exchange: Exchange, is_main: bool = True) -> Exchange:
+        if (experts := exchange.completion.experts) is not None and (parent := exchange.context.parent):
+            # Earlier tokens keep the experts that their own turns were drawn with.
+            exchange.completion = exchange.completion._replace(experts=experts[len(parent.whole()) - 1 :].copy())
         self.exchanges.append(exchange)
         self.last = exchange if is_main else self.last
         return exchange
@@ -90,7 +93,8 @@ def _sequence(exchanges: Sequence[Exchange], fields: dict[str, Any]) -> Trajecto
         messages += _messages([exchange]) if number else [exchange.reply]
     own = {"prompt_ids": exchanges[0].context.whole(), "loss_mask": mask, "turn_ends": ends}
     transcript: Any = fields | own | {"messages": list(map(packed_message, messages))}
-    return Trajectory(ids, logprobs, versions, exchanges[-1].completion.finish_reason, transcript, kept)
+    experts = packed_experts(x.completion for x in exchanges[-1].path())
+    return Trajectory(ids, logprobs, versions, exchanges[-1].completion.finish_reason, transcript, kept, (), experts)
 
 
 def _request(path: Sequence[Exchange]) -> str:

@@ -113,6 +113,7 @@ class EpisodeRunner:
             text=transcript["messages"][-1]["content"] if transcript else text,
             temperature=self.sampling.temperature,
             kept=trajectory.kept,
+            experts=trajectory.experts,
             logits_processor=self.sampling.logits_processor,
             transcript=transcript,
             branches=[self._episode(prompt, group, Trajectory(*fields)) for fields in trajectory.branches],

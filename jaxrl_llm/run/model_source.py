@@ -50,6 +50,7 @@ def load_model(
     remat: str = "matmuls",
     attention: str = "auto",
     experts: str = "auto",
+    router_replay: bool = False,
     offload: bool = False,
     chat_template: str = "",
     seed: int = 0,
@@ -72,6 +73,7 @@ def load_model(
             or `full` layers.
         attention: The kernel: `auto`, `xla`, `splash`, `triton` or `mosaic`.
         experts: Their kernel: `auto` or `xla`.
+        router_replay: Train each token through the experts that a sampler chose for it. It is for the policy alone.
         offload: Keep a model that is only read in the hosts' memory, and fetch a layer at a time.
         chat_template: Jinja text, or a file of it, in place of the model's.
         seed: Of a new adapter or head.
@@ -94,7 +96,7 @@ def load_model(
         raise UserError(f"load_model: to train on from the checkpoint {name}, use Run(fork=...), or export it first.")
     found.use_chat_template(chat_template)
     spec = found.spec if found.checkpoint else found.spec.replace(lora=lora_of(values, found.source))
-    spec = (with_head(spec, found.source.pad_id) if head else spec).replace(remat=remat)
+    spec = (with_head(spec, found.source.pad_id) if head else spec).replace(remat=remat, router_replay=router_replay)
     found = dataclasses.replace(found, spec=spec).placed(attention, experts, offload)
     tokenizer, arch = found.source.tokenizer, spec.arch
     tokenizer.model_info = arch.vocab_size, found.source.stop_ids, arch.max_positions  # for `load_prompts`
@@ -264,7 +266,8 @@ def lora_of(values: Mapping[str, Any], source: Pretrained) -> Lora | None:
 
 
 def with_head(spec: ModelSpec, pad_id: int | None) -> ModelSpec:
-    return spec.replace(arch=dataclasses.replace(spec.arch, scorer=spec.arch.scorer or Scorer("sequence", pad_id)))
+    arch = dataclasses.replace(spec.arch, scorer=spec.arch.scorer or Scorer("sequence", pad_id))
+    return spec.replace(arch=arch, router_replay=False)
 
 
 def set_chat_template(template: str, source: Pretrained) -> None:

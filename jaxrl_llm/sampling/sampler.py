@@ -6,6 +6,9 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+from jaxtyping import Int
+
 from jaxrl_llm import interrupts
 from jaxrl_llm.background import together
 from jaxrl_llm.envs import main_thread
@@ -100,6 +103,8 @@ class Completion(NamedTuple):
     policy_versions: list[int]
     finish_reason: str  # "stop", or "length": at the cap with no stop token or string
     kept: Sequence[int] = ()  # if the sampling truncates: how many of the likeliest tokens each was drawn from
+    # With router replay, of the prompt and of all its ids but the last, which was never read. 0 in a layer with none.
+    experts: Int[np.ndarray, "token layer active"] | None = None
 
 
 Generate = Callable[[Request], Awaitable[list[Completion]]]  # `samples` of them. A turn may be cancelled

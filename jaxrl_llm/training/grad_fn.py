@@ -226,7 +226,9 @@ def combine(parts: Sequence[Mapping[str, Any]], otherwise: str = "sum") -> dict[
 def _merged(results: Sequence[_Measured], spec: ModelSpec) -> dict[str, float]:
     metrics, loads = zip(*results, strict=True)
     experts = spec.arch.experts
-    return combine(metrics) | (load_metrics(Load(*np.sum(loads, axis=0)), experts.active) if experts else {})
+    return combine(metrics) | (
+        load_metrics(jax.tree.map(lambda *x: np.sum(x, axis=0), *loads), experts.active) if experts else {}
+    )
 
 
 def _merger(name: str, library: Any, otherwise: str = "sum") -> Callable[..., Any]:

@@ -48,8 +48,9 @@ class Forward:
     @functools.cached_property
     def decoded(self) -> Decoded:
         """Every distinct token goes through the layers once."""
-        batch = self._batch
-        return self.decoder(*map(jnp.asarray, (batch.tokens, batch.positions, batch.span_end, batch.uses)))
+        batch, experts = self._batch, self._batch.experts if self._model.spec.router_replay else None
+        inputs = batch.tokens, batch.positions, batch.span_end, batch.uses, experts
+        return self.decoder(*jax.tree.map(jnp.asarray, inputs))
 
     @functools.cached_property
     def hidden(self) -> Hidden:

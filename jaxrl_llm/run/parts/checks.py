@@ -35,7 +35,12 @@ def _of_models(parts: Parts) -> Iterator[str]:
     if config.loss.balance_weight and not arch.experts:
         yield "loss.balance_weight is ignored: the model has no experts."
     targets = set(split_list(config.lora.targets)) & set(experts := ("gate_proj", "up_proj", "down_proj"))
-    if arch.experts and config.lora.rank and targets not in (set(), {"down_proj"}, set(experts)):
+    if (
+        arch.experts
+        and not arch.fuses_experts
+        and config.lora.rank
+        and targets not in (set(), {"down_proj"}, set(experts))
+    ):
         yield "PEFT misreads an adapter on only some of the experts' projections. The merged export is right."
     used = {*needs, *parts.method.trains, *["reward"] * bool(parts.reward_models)}
     for role in filter(parts.is_offloaded, ("reference", "teacher", "reward", "critic")):

@@ -88,7 +88,7 @@ def _models(
             other = read_only(parts, role)
             frozen[role] = Model(other.spec, read(other, other.shapes("read", stored)))
         elif parts.source.adapter:
-            frozen[role] = Model(policy.spec, base | read(policy, trained))
+            frozen[role] = Model(policy.spec.replace(router_replay=False), base | read(policy, trained))
         else:  # LoRA's start model is its base
             frozen[role] = Model(policy.spec, base).without_adapter()
     if critic := parts.critic:  # before the policy, since it may be moved off the devices

@@ -34,7 +34,8 @@ class Sources:
 
     def trained(self, source: Pretrained, remat: str) -> ModelSource:
         spec = model_source.policy_spec(flatten(self.config), source, self.mesh, self.dtype)
-        return self._placed(ModelSource(source, spec.replace(remat=remat)), "policy")
+        spec = spec.replace(remat=remat, router_replay=self.config.model.router_replay)
+        return self._placed(ModelSource(source, spec), "policy")
 
     def as_it_is(self, name: str, must_write: bool) -> ModelSource:
         """Any model in the policy's place, even a checkpoint."""

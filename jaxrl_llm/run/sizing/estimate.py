@@ -21,7 +21,7 @@ from jaxrl_llm.parallel.mesh import shards, without_context, without_fsdp
 from jaxrl_llm.run.parts.build import Sizes
 from jaxrl_llm.run.parts.datasets import most_held_out_rows
 from jaxrl_llm.run.sizing.memory import StepMemory, held_in, shard_bytes
-from jaxrl_llm.sampling.jax.programs import empty_cache
+from jaxrl_llm.sampling.jax.programs import cache_kinds, empty_cache
 from jaxrl_llm.sampling.jax.sizes import choose_sizes
 from jaxrl_llm.sampling.sampler import SamplingParams
 
@@ -77,7 +77,7 @@ def cache_bytes_per_token(spec: ModelSpec) -> int:
 
 
 def _cache_bytes(spec: ModelSpec, pages: int, states: int) -> int:
-    stacks = collections.Counter(spec.arch.layers[n].stack for n in set(spec.arch.cache_owners))
+    stacks = collections.Counter(cache_kinds(spec).values())
     caches = {name: jax.eval_shape(functools.partial(empty_cache, spec, name, pages, states)) for name in stacks}
     return sum(stacks[name] * x.size * x.dtype.itemsize for name in stacks for x in jax.tree.leaves(caches[name]))
 

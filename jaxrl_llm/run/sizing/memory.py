@@ -73,6 +73,8 @@ class StepMemory:
         names = ["any", "ref_logprobs"] if "reference" in self.parts.method.needs else ["any"]
         values = dict.fromkeys(names, np.ones(tokens))
         own: dict[str, Any] = {"values": values, "kept": np.ones(tokens, int) if self.truncates else None}
+        if (experts := (arch := model.spec.arch).experts) and model.spec.router_replay:
+            own["experts"] = np.zeros((tokens + 1, arch.num_layers, experts.active), experts.index_type)
         examples = [Example(np.zeros(tokens + 1, np.int32), np.arange(tokens + 1) > 0, keeps_group=True, **own)]
         batch = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(mesh, "batch")),

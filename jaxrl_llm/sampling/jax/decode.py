@@ -11,11 +11,12 @@ from jaxtyping import Array, Bool, Int, Key, UInt32
 from jaxrl_llm.models import head
 from jaxrl_llm.models.architecture import LayerSpec
 from jaxrl_llm.models.decoder import Decoder
+from jaxrl_llm.models.experts import Chosen
 from jaxrl_llm.models.layers import Layer, OwnEmbeddings
 from jaxrl_llm.models.mixers import delta_net
 from jaxrl_llm.models.mixers.attention import rotated
 from jaxrl_llm.models.modules import Hidden
-from jaxrl_llm.models.paged_attention import Layout, paged_attention
+from jaxrl_llm.models.paged_attention import Layout, paged_attention, record
 from jaxrl_llm.models.rope import Rotation
 from jaxrl_llm.parallel.arrays import Packed
 from jaxrl_llm.parallel.mesh import constrain
@@ -26,6 +27,7 @@ from jaxrl_llm.sampling.sampler import SamplingParams
 
 Cache = Any  # one layer's pages, or its `delta_net.States`
 Caches = dict[int, Cache]  # by the layer that writes it
+EXPERTS = -1  # among those, for router replay: each token's experts, which so are shared and copied with its keys
 
 
 class Fixed(NamedTuple):
@@ -54,7 +56,7 @@ class Stages:
         self._begin = jit(functools.partial(_begin), static_argnums=(0, 1))
         self._embed, self._draw = jit(functools.partial(_embed)), jit(functools.partial(_draw), static_argnums=0)
         self._layer = jit(functools.partial(_layer, kernels), static_argnums=0, donate_argnames="cache")
-        self._while_loop = while_loop
+        self._record, self._while_loop = jit(functools.partial(_record), donate_argnums=1), while_loop
 
     def prefill(self, weights: Weights, caches: Caches, packed: Packed) -> Caches:
         return self._through(weights, caches, *self._begin(None, 1, weights.ends, packed))[1]
@@ -75,8 +77,13 @@ class Stages:
     def _through(self, weights: Weights, caches: Caches, fixed: Fixed, state: State) -> tuple[Hidden, Caches]:
         (x, embeddings, rotations, layout), arch = self._embed(weights.ends, fixed, state), weights.ends.arch
         by_kind, caches = dict(zip(dict.fromkeys(arch.layers), rotations, strict=True)), dict(caches)
-        for spec, layer, own, n in zip(arch.layers, weights.layers, embeddings, arch.cache_owners, strict=True):
-            x, caches[n] = self._layer(spec, layer, by_kind[spec], layout, x, own, caches[n])
+        chosen = [None] * arch.num_layers
+        for n, (spec, layer, owner) in enumerate(zip(arch.layers, weights.layers, arch.cache_owners, strict=True)):
+            x, caches[owner], chosen[n] = self._layer(
+                spec, layer, by_kind[spec], layout, x, embeddings[n], caches[owner]
+            )
+        if EXPERTS in caches:
+            caches[EXPERTS] = self._record(layout, caches[EXPERTS], chosen)
         return x, caches
 
 
@@ -109,11 +116,17 @@ def _layer(
     x: Hidden,
     own: OwnEmbeddings,
     cache: Cache,
-) -> tuple[Hidden, Cache]:
-    if spec.config.delta:
-        return layer(x, functools.partial(delta_net.cached, layout, cache), own)[:2]
-    attend = functools.partial(paged_attention, kernels[spec.stack], layout, cache)
-    return layer(x, rotated(attend, spec, rotation), own)[:2]
+) -> tuple[Hidden, Cache, Chosen]:
+    attend = rotated(functools.partial(paged_attention, kernels[spec.stack], layout, cache), spec, rotation)
+    x, cache, routing = layer(
+        x, functools.partial(delta_net.cached, layout, cache) if spec.config.delta else attend, own
+    )
+    return x, cache, routing.chosen if routing else None
+
+
+def _record(layout: Layout, cache: Cache, by_layer: list[Chosen]) -> Cache:
+    none = jnp.zeros_like(next(x for x in by_layer if x is not None))
+    return record(layout, cache, jnp.concatenate([none if x is None else x for x in by_layer], axis=-1))
 
 
 def _draw(sampling: SamplingParams, decoder: Decoder, fixed: Fixed, state: State, x: Hidden, fewest: Array) -> State:

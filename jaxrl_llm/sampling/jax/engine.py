@@ -1,6 +1,7 @@
 """Takes requests at any time, and samples them a batch at a time. Every host does the same."""
 
 import collections
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -84,11 +85,15 @@ class Engine:
         arguments = self._sampling, shape.steps, self._weights, self._copied(), int(fewest), batch
         self._caches, (drawn, counts) = self._programs.decode(*arguments)
         self.counts["computed"] += int(counts.sum() - live)
+        ended: list[dict[Sample, np.ndarray]] = [{} for _ in self._schedulers]  # with the pages that each had
         for shard, scheduler in enumerate(self._schedulers):
             for sample, slot, count, has_ended in scheduler.commit(drawn.tokens[shard], counts[shard]):
                 sample.records.append([x if x is None else x[shard, slot, :count] for x in drawn])
                 if has_ended:
-                    yield from self._finish(sample)
+                    ended[shard][sample] = batch.layout.table[shard, batch.layout.rows[shard, slot]]
+        experts = self._experts(ended) if self._programs.spec.router_replay else {}
+        for sample in itertools.chain(*ended):
+            yield from self._finish(sample, experts.get(sample))
 
     def close(self) -> None:
         self.counts["preemptions"] = sum(scheduler.preemptions for scheduler in self._schedulers)
@@ -123,10 +128,20 @@ class Engine:
                 self._caches = self._programs.copy(self._caches, by_shard is states, copies)
         return self._caches
 
-    def _finish(self, sample: Sample) -> Iterator[tuple[int, list[Completion]]]:
+    def _experts(self, ended: list[dict[Sample, np.ndarray]]) -> dict[Sample, np.ndarray]:
+        """Their pages are free, but no batch has written to those yet."""
+        found, idle = {}, (None, np.zeros(self._sizes.columns, np.int32))
+        for some in itertools.zip_longest(*(own.items() for own in ended), fillvalue=idle):
+            samples, pages = zip(*some, strict=True)
+            experts = zip(samples, self._programs.experts(self._caches, np.stack(pages)), strict=True)
+            found |= {sample: own[: len(sample.ids) - 1].copy() for sample, own in experts if sample}
+        return found
+
+    def _finish(self, sample: Sample, experts: np.ndarray | None) -> Iterator[tuple[int, list[Completion]]]:
         fields: list[Any] = [x[0] if x[0] is None else np.concatenate(x) for x in zip(*sample.records, strict=True)]
         group = self._ended[sample.request]
-        group[sample.key.sample] = as_completion(Drawn(*fields), self._version, self._sampling, sample.has_stopped)
+        completion = as_completion(Drawn(*fields), self._version, self._sampling, sample.has_stopped)
+        group[sample.key.sample] = completion._replace(experts=experts)
         if len(group) == self._sampling.samples:
             yield sample.request, [completion for _, completion in sorted(self._ended.pop(sample.request).items())]
 

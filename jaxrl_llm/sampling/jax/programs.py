@@ -10,13 +10,14 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxrl_llm.models.kernels.choice import best_paged
+from jaxrl_llm.models.kernels.paged import PAGE_TOKENS
 from jaxrl_llm.models.mixers.delta_net import States, empty_states
 from jaxrl_llm.models.model import ModelSpec, Params
-from jaxrl_llm.models.paged_attention import CACHE_AXES, cache_shape, copy_pages
+from jaxrl_llm.models.paged_attention import CACHE_AXES, cache_shape, copy_pages, recorded
 from jaxrl_llm.parallel.arrays import Packed, to_devices, to_host
 from jaxrl_llm.parallel.compilation import compiler_options
 from jaxrl_llm.parallel.mesh import data_shards, sharding, shards
-from jaxrl_llm.sampling.jax.decode import Cache, Caches, Stages
+from jaxrl_llm.sampling.jax.decode import EXPERTS, Cache, Caches, Stages
 from jaxrl_llm.sampling.jax.scheduler import Batch
 from jaxrl_llm.sampling.jax.weights import Weights, ends, layer
 from jaxrl_llm.sampling.sampler import SamplingParams
@@ -35,6 +36,7 @@ class Programs:
         jit = functools.partial(jax.jit, compiler_options=compiler_options(platform))
         self._zeros = jax.jit(functools.partial(empty_cache, spec), static_argnums=(0, 1, 2), out_shardings=pages)
         self._copy = jit(functools.partial(copy_pages), donate_argnums=0, out_shardings=pages)
+        self._recorded = jit(functools.partial(recorded))
         self._prefill: Any
         self._decode: Any
         if platform == "cpu" and spec.mesh.size == 1:
@@ -58,8 +60,13 @@ class Programs:
             return Weights(self._ends(params), [layers[n] for n in sorted(layers)])
 
     def empty(self, pages: int, states: int) -> Caches:
-        arch, sizes = self.spec.arch, (self.shards * pages, self.shards * states)
-        return {n: self._zeros(arch.layers[n].stack, *sizes) for n in dict.fromkeys(arch.cache_owners)}
+        sizes = self.shards * pages, self.shards * states
+        return {n: self._zeros(kind, *sizes) for n, kind in cache_kinds(self.spec).items()}
+
+    def experts(self, caches: Caches, pages: Int[np.ndarray, "shard column"]) -> Int[np.ndarray, "shard token _ _"]:
+        """In each layer, of one sequence of each shard."""
+        found = to_host(self._call(self._recorded, caches[EXPERTS], uploaded=pages))
+        return found.reshape(*found.shape[:2], self.spec.arch.num_layers, -1)
 
     def copy(self, caches: Caches, of_states: bool, copies: Int[np.ndarray, "shard copy 2"]) -> Caches:
         """In the layers that have states, or else in those that have pages."""
@@ -87,11 +94,20 @@ def paged_kernels(spec: ModelSpec) -> dict[str, str]:
     return {name: best_paged(spec.attention, spec.dtype, x.config, tensor) for name, x in spec.arch.stacks.items()}
 
 
+def cache_kinds(spec: ModelSpec) -> dict[int, str]:
+    """The stack of each of the `Caches`. That of the experts has none."""
+    return {n: spec.arch.layers[n].stack for n in spec.arch.cache_owners} | (
+        {EXPERTS: ""} if spec.router_replay else {}
+    )
+
+
 def empty_cache(spec: ModelSpec, stack: str, pages: int, states: int) -> Cache:
-    """Of one of its layers."""
-    if (config := spec.arch.stacks[stack].config).delta:
+    arch, tensor = spec.arch, shards(spec.mesh, "heads")
+    if arch.experts and not stack:
+        return jnp.zeros((pages, PAGE_TOKENS, tensor, arch.num_layers * arch.experts.active), arch.experts.index_type)
+    if (config := arch.stacks[stack].config).delta:
         return empty_states(config.delta, states, spec.dtype)
-    return jnp.zeros(cache_shape(paged_kernels(spec)[stack], pages, config, shards(spec.mesh, "heads")), spec.dtype)
+    return jnp.zeros(cache_shape(paged_kernels(spec)[stack], pages, config, tensor), spec.dtype)
 
 
 def _while_loop(goes_on: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T:
