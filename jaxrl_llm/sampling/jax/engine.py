@@ -130,7 +130,8 @@ class Engine:
 
     def _experts(self, ended: list[dict[Sample, np.ndarray]]) -> dict[Sample, np.ndarray]:
         """Their pages are free, but no batch has written to those yet."""
-        found, idle = {}, (None, np.zeros(self._sizes.columns, np.int32))
+        found: dict[Sample, np.ndarray] = {}
+        idle = None, np.zeros(self._sizes.columns, np.int32)
         for some in itertools.zip_longest(*(own.items() for own in ended), fillvalue=idle):
             samples, pages = zip(*some, strict=True)
             experts = zip(samples, self._programs.experts(self._caches, np.stack(pages)), strict=True)
