@@ -25,7 +25,7 @@ usage: jaxrl-llm train --config=NAME_OR_FILE [--config.KEY=VALUE ...]
        jaxrl-llm eval RUN/STEP [--data FILE]
        jaxrl-llm generate MODEL --data FILE [--output FILE] [--reward FUNCTION --samples N --best]
        jaxrl-llm export RUN/STEP OUTPUT
-       jaxrl-llm merge MODEL_OR_ADAPTER ... --output FOLDER [--weights A,B,...]
+       jaxrl-llm merge MODEL_OR_ADAPTER ... --output FOLDER [--weights A,B,...] [--method slerp|ties|dare_ties]
        jaxrl-llm plan --config=NAME_OR_FILE --topology=v5e:16x16
        jaxrl-llm report RUN ... [--output FILE]
        jaxrl-llm serve MODEL [--host ADDRESS] [--port PORT] [vLLM's flags ...]

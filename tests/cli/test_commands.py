@@ -83,6 +83,12 @@ def test_merge_adds_an_adapter_to_its_base(command, run, tmp_path):
     assert tiny.relative_error(tiny.tensors(tmp_path / "out"), tiny.tensors(run.export)) < 1e-6
 
 
+def test_ties_takes_models_and_adapters_of_one_base(command, run, model_folder, tmp_path):
+    flags = "--method=ties", "--density=1", "--base", model_folder, "--output", tmp_path / "out"
+    command("merge", run.export / "adapter", run.export, *flags)
+    assert tiny.relative_error(tiny.tensors(tmp_path / "out"), tiny.tensors(run.export)) < 1e-6
+
+
 def test_merge_averages_by_the_weights(command, model_folder, other_model, tmp_path):
     command("merge", model_folder, other_model, "--weights", "3,1", "--output", tmp_path / "out")
     a, b = tiny.tensors(model_folder), tiny.tensors(other_model)
@@ -98,6 +104,9 @@ def test_merge_averages_by_the_weights(command, model_folder, other_model, tmp_p
         ({"edit": lambda x: x["model.norm.weight"].fill(np.nan)}, [], "holds NaN"),
         ({}, ["--weights", "1"], "should be 2 numbers"),
         ({}, ["--weights", "1,nan"], "should be 2 numbers"),
+        ({}, ["--method", "ties"], "Name it with --base"),
+        ({}, ["--method", "slerp", "--density", "0.5"], "has no use for --density"),
+        ({}, ["--method", "dare_ties", "--base", "any", "--density", "0"], "--density is above 0"),
     ],
 )
 def test_a_merge_that_fails_leaves_nothing(command, model_folder, tmp_path, changes, flags, message):
