@@ -8,6 +8,11 @@ from typing import Any
 from jaxrl_llm.errors import UserError
 
 FORMAT_VERSION = 3
+ROLLOUTS, EVAL_ROLLOUTS = "rollouts", "eval_rollouts"  # folders of a run, with a file for each step
+
+
+def step_file(step: int) -> str:
+    return f"step-{step:06d}.jsonl"
 
 
 def check_format(record: Mapping[str, Any], path: Path) -> None:

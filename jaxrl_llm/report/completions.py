@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxrl_llm.report.conversation import (
@@ -22,29 +22,37 @@ from jaxrl_llm.report.conversation import (
 from jaxrl_llm.report.curves import records, rounded
 
 _STEPS, _GROUPS, _REPLIES, _LONG_REPLIES = 6, 4, 16, 4
-_BYTES_READ = 16 << 20  # of a file: some thirty replies of 16k tokens
+BYTES_READ = 16 << 20  # of a file: some thirty replies of 16k tokens
+
+
+def step_files(folder: Path) -> list[tuple[int, Path]]:
+    matches = (re.fullmatch(r"step-(\d+)\.jsonl", path.name) for path in folder.glob("step-*.jsonl"))
+    return [(step, folder / name) for step, name in sorted((int(x[1]), x[0]) for x in matches if x)]
+
+
+def episodes_in(lines: bytes) -> Iterator[list[Json]]:
+    """An agent's episode may have several lines."""
+    return ([*own] for _, own in itertools.groupby(records(lines), lambda line: line.get("episode", object())))
 
 
 def sample_completions(rollouts: Path) -> list[Json]:
     """From the first step to the last. A step shows its first groups, which are as random as the data's order."""
-    matches = (re.fullmatch(r"step-(\d+)\.jsonl", path.name) for path in rollouts.glob("step-*.jsonl"))
     shown = []
-    for step, name in spread(sorted((int(match[1]), match[0]) for match in matches if match), _STEPS):
-        with contextlib.suppress(OSError), (rollouts / name).open("rb") as file:  # a resume may just have removed it
-            if groups := _first_groups(file.read(_BYTES_READ)):
+    for step, path in spread(step_files(rollouts), _STEPS):
+        with contextlib.suppress(OSError), path.open("rb") as file:  # a resume may just have removed it
+            if groups := _first_groups(file.read(BYTES_READ)):
                 shown.append({"step": step, "groups": groups})
     return shown
 
 
 def _first_groups(lines: bytes) -> list[Json]:
     groups: dict[str, list[list[Json]]] = collections.defaultdict(list)
-    for _, consecutive in itertools.groupby(records(lines), lambda line: line.get("episode", object())):
-        episode = list(consecutive)
+    for episode in episodes_in(lines):
         number = str(episode[-1].get("group"))
         if number not in groups and len(groups) == _GROUPS:
             return [_group(episodes, cut_short=False) for episodes in groups.values()]
         groups[number].append(episode)
-    cut_short = len(lines) == _BYTES_READ or not lines.endswith(b"\n")
+    cut_short = len(lines) == BYTES_READ or not lines.endswith(b"\n")
     return [_group(episodes, cut_short and n == len(groups)) for n, episodes in enumerate(groups.values(), 1)]
 
 

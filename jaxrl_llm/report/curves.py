@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import orjson
 from jaxtyping import Float
 
 MAX_POINTS = 300
@@ -25,8 +26,15 @@ def records(lines: bytes) -> Iterator[dict[str, Any]]:
     """Passes over a line that a kill, a full disk or a write in progress cut short."""
     for line in io.BytesIO(lines):
         with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(record := json.loads(line), dict):
+            if isinstance(record := _parsed(line), dict):
                 yield record
+
+
+def _parsed(line: bytes) -> Any:
+    try:
+        return orjson.loads(line)
+    except ValueError:  # it is quick, but refuses NaN and lone surrogates
+        return json.loads(line)
 
 
 def read_series(lines: bytes) -> dict[str, Series]:

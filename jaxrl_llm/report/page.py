@@ -13,9 +13,10 @@ from typing import Any
 
 from jaxrl_llm import storage
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.report.analysis.analyse import analyse
 from jaxrl_llm.report.completions import sample_completions
 from jaxrl_llm.report.curves import curve, read_series, time_spent
-from jaxrl_llm.run_format import check_format
+from jaxrl_llm.run_format import ROLLOUTS, check_format
 from jaxrl_llm.safe_text import redact, redact_config
 
 FILE_NAME = "report.html"
@@ -31,7 +32,8 @@ def read_run(folder: Path, name: str) -> dict[str, Any]:
         "step": max((int(series.steps[-1]) for series in metrics.values()), default=0),
         "curves": {metric: curve(series) for metric, series in metrics.items()},
         "time": time_spent(metrics, evaluation_overlaps=config.get("rollout.max_lag", "0") != "0"),
-        "completions": sample_completions(folder / "rollouts"),
+        "completions": sample_completions(folder / ROLLOUTS),
+        **analyse(folder, _pass_reward(config)),
     }
 
 
@@ -40,7 +42,7 @@ def render(runs: Sequence[Mapping[str, Any]]) -> str:
     assets = importlib.resources.files(__package__) / "assets"
     template, style, *scripts = (
         (assets / name).read_text("utf-8")
-        for name in ("page.html", "page.css", "chart.js", "conversation.js", "page.js")
+        for name in ("page.html", "page.css", "chart.js", "conversation.js", "analysis.js", "page.js")
     )
     written = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     data = json.dumps({"written": written, "runs": runs}, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
@@ -80,6 +82,13 @@ def _read_config(folder: Path) -> dict[str, str]:
             if isinstance(config := record.get("config"), dict):
                 return dict(_flatten(redact_config(config) | {"versions": record.get("versions", {})}))
     raise UserError(f"{path} is not a run's config. Name a run's folder, which is its workdir.")
+
+
+def _pass_reward(config: Mapping[str, str]) -> float | None:
+    try:
+        return float(config.get("eval.pass_reward", ""))
+    except ValueError:
+        return None
 
 
 def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, cast
 
 from jaxrl_llm.data.chat.prompts import Rows
 from jaxrl_llm.models.model import Model
@@ -20,10 +20,18 @@ _EVALUATION_STREAM = 1
 _COMPLETIONS_AT_ONCE = 2048
 
 
+class Evaluated(dict[str, float]):
+    """An evaluation's metrics, with the episodes that a `Run` saves when it logs them."""
+
+    def __init__(self, metrics: Mapping[str, float], episodes: Sequence[Episode] = ()) -> None:
+        super().__init__(metrics)
+        self.episodes = episodes
+
+
 class Evaluation(NamedTuple):
     """One that has begun."""
 
-    metrics: Callable[[], dict[str, float]]  # waits for them
+    metrics: Callable[[], Mapping[str, float]]  # waits for them
     overlaps: bool = False  # the next step may begin before it ends
     is_late: Callable[[], bool] = lambda: False
 
@@ -58,7 +66,7 @@ class Evaluator:
         )
 
     def __call__(self, model: Model, *, version: int) -> dict[str, float]:
-        return self.start(model, version=version).metrics()
+        return cast(Evaluated, self.start(model, version=version).metrics())
 
     def start(self, model: Model, *, version: int) -> Evaluation:
         self._jobs.check_open()
@@ -69,7 +77,7 @@ class Evaluator:
         def metrics() -> dict[str, float]:
             episodes = [episode for group in self._jobs.result(job) for episode in group]
             own = {"eval/dropped_rows": self.dropped_rows, "time/eval": job.scored_at - start}
-            return self.summary(episodes) | own
+            return Evaluated(self.summary(episodes) | own, episodes)
 
         return Evaluation(metrics, is_late=lambda: self._jobs.is_running(job))
 

@@ -1,13 +1,19 @@
 """What episodes add to metrics.jsonl and rollouts/."""
 
 import collections
+import itertools
+import json
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxrl_llm.data.chat.dialogue import as_written
+from jaxrl_llm.data.formats.rows import Row
 from jaxrl_llm.rollouts.episodes import ENDINGS, Episode
+from jaxrl_llm.safe_text import redact
+
+_SMALL_COLUMNS, _SMALL_CHARACTERS = 16, 64
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
@@ -78,8 +84,11 @@ def _of_environments(episodes: Sequence[Episode]) -> dict[str, float]:
 
 def episode_records(episodes: Iterable[Episode]) -> Iterator[dict[str, Any]]:
     """One for each sequence, with its episode's number and rewards."""
+    row, columns = None, {}
     for number, episode in enumerate(episodes):
-        head: dict[str, Any] = {"group": episode.group, "episode": number, "row_id": episode.row.id}
+        if episode.row is not row:
+            row, columns = episode.row, dict(itertools.islice(_small_columns(episode.row), _SMALL_COLUMNS))
+        head: dict[str, Any] = {"group": episode.group, "episode": number, "row_id": row.id, "columns": columns}
         head |= {"reward": episode.reward, "rewards": episode.rewards, **_grading(episode)}
         for own in episode.sequences:
             yield head | {
@@ -93,9 +102,16 @@ def episode_records(episodes: Iterable[Episode]) -> Iterator[dict[str, Any]]:
                 "completion_ids": own.completion_ids,
                 "loss_mask": own.loss_mask,
                 "sampler_logprobs": own.sampler_logprobs,
-                **({"kept": own.kept} if own.kept else {}),
-                **({"experts": own.experts} if own.experts else {}),
+                **{name: values for name in ("kept", "experts", "token_rewards") if (values := getattr(own, name))},
             }
+
+
+def _small_columns(row: Row) -> Iterator[tuple[str, Any]]:
+    """Those that a report can slice by, and that hold nothing like a secret."""
+    for name, value in row.columns.items():
+        is_small = isinstance(value, str | int | float) and len(str(value)) <= _SMALL_CHARACTERS
+        if is_small and name not in ("question", "answer") and redact(text := json.dumps({name: value})) == text:
+            yield name, value
 
 
 def completion_record(episode: Episode, sample: int) -> dict[str, Any]:
@@ -171,6 +187,7 @@ def _turns(episode: Episode) -> dict[str, Any]:
     fields = {
         "unseen": transcript["unseen"],
         "turn_rewards": transcript["turn_rewards"],
+        "turn_ends": transcript["turn_ends"],
         "ending": transcript["ending"],
     }
     return {"messages": episode.messages, **fields} | ({"error": transcript["error"]} if "error" in transcript else {})

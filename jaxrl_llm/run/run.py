@@ -21,7 +21,7 @@ from jaxrl_llm.report.loggers import Logger, RunInfo, find_logger
 from jaxrl_llm.report.profiler import Profiler
 from jaxrl_llm.report.progress import ProgressDisplay
 from jaxrl_llm.rollouts.episodes import Episode
-from jaxrl_llm.rollouts.evaluation import Evaluation
+from jaxrl_llm.rollouts.evaluation import Evaluated, Evaluation
 from jaxrl_llm.rollouts.metrics import episode_records
 from jaxrl_llm.run.checkpoints.checkpointer import Checkpointer, SavePolicy
 from jaxrl_llm.run.checkpoints.fingerprint import RunFingerprint
@@ -30,6 +30,7 @@ from jaxrl_llm.run.identify import of_states
 from jaxrl_llm.run.run_folder import RunFolder
 from jaxrl_llm.run.signals import Signals
 from jaxrl_llm.run.start import Start, find_start
+from jaxrl_llm.run_format import EVAL_ROLLOUTS
 from jaxrl_llm.safe_text import redact_config
 from jaxrl_llm.training.state import TrainState
 
@@ -63,7 +64,7 @@ class Run:
         fork: `RUN/STEP`, to start from another run's checkpoint. A state that it lacks starts afresh.
         loggers: `tensorboard`, `wandb`, or objects with `log(step, metrics)` and `close()`.
         samples: Completions to show in the progress display.
-        rollout_groups: Groups of each step to write to `rollouts/`; -1 is all.
+        rollout_groups: Groups of each step to write to `rollouts/`; -1 is all. With 0, no evaluation's are written.
         profile: Steps to capture a `jax.profiler` trace of.
         timeout_seconds: A host that is silent for this long counts as dead, and its lock on the folder expires.
         config: Any settings to record in `config.json`, for loggers and the report.
@@ -186,6 +187,7 @@ class Run:
             if self._is_logged:
                 raise UserError(f"The metrics of step {step} are written already. Log them all before you save it.")
             self._line |= {"step": step} | {name: _number(name, x) for name, x in metrics.items()}
+            self._write_evaluated(metrics)
 
     def save(
         self,
@@ -221,7 +223,7 @@ class Run:
         self._states, self._data, self._may_save = _by_role(state), data, True
         if evaluate and "time/eval" not in self._line:  # which a resumed step may have
             found = evaluate()
-            self._evaluation = found if isinstance(found, Evaluation) else Evaluation(lambda: dict(found))
+            self._evaluation = found if isinstance(found, Evaluation) else Evaluation(lambda: found)
         if not (self._evaluation and self._evaluation.overlaps and step < self._last):
             self.close_step()
 
@@ -281,8 +283,9 @@ class Run:
                     "It queues behind the batches ahead; add servers, raise eval.every or lower eval.max_rows.",
                     step,
                 )
-            line |= {"step": step} | evaluation.metrics()
+            line |= {"step": step, **(found := evaluation.metrics())}
             self._evaluation = None
+            self._write_evaluated(found)
         is_trained = not is_first or self.start.resumed
         if line and not self._is_logged:
             score, best = eval_score(line), self._progress.best_reward
@@ -322,6 +325,10 @@ class Run:
             self._write_checkpoint(wait=True)
         hosts.on_leader(self.folder.wait)
         self._checkpointer.wait()
+
+    def _write_evaluated(self, metrics: Mapping[str, Any]) -> None:
+        if isinstance(metrics, Evaluated) and self._rollout_groups:
+            self.folder.write_rollouts(self._step, episode_records(metrics.episodes), EVAL_ROLLOUTS)
 
     def _write_line(self) -> None:
         self.folder.lease.check()

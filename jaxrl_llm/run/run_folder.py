@@ -19,7 +19,7 @@ from jaxrl_llm.parallel import hosts
 from jaxrl_llm.run.checkpoints.migration import kept_defaults
 from jaxrl_llm.run.checkpoints.names import read_metrics, saved_steps
 from jaxrl_llm.run.lease import Lease
-from jaxrl_llm.run_format import FORMAT_VERSION, check_format, finite_or_null
+from jaxrl_llm.run_format import EVAL_ROLLOUTS, FORMAT_VERSION, ROLLOUTS, check_format, finite_or_null, step_file
 
 _UPLOAD_SECONDS, _UPLOAD_SHARE = 10, 0.01  # the least time between two, and the most of a run's time in them
 _WRITE_SECONDS = 3600  # that the loop waits for a step's rollouts
@@ -33,9 +33,10 @@ class RunFolder:
     def __init__(self, workdir: str, lease_seconds: float = 60) -> None:
         self.path = storage.locate_output(workdir)
         self.checkpoints, self.export, self.critic = (self.path / name for name in ("checkpoints", "export", "critic"))
-        self._config, self._metrics, self._rollouts, self._report = (
-            self.path / name for name in ("config.json", "metrics.jsonl", "rollouts", "report.html")
+        self._config, self._metrics, self._report = (
+            self.path / name for name in ("config.json", "metrics.jsonl", "report.html")
         )
+        self._rollouts = self.path / ROLLOUTS, self.path / EVAL_ROLLOUTS
         self.lease, self._lease_seconds = Lease(self.path, lease_seconds), lease_seconds
         self._uploaded, self._unsent, self._next_upload = "", "", 0.0  # of metrics.jsonl, in a bucket
         self._writer = concurrent.futures.ThreadPoolExecutor(1, "jaxrl_llm-writer")
@@ -73,17 +74,18 @@ class RunFolder:
         if time.monotonic() > self._next_upload:
             self._upload_metrics()
 
-    def write_rollouts(self, step: int, records: Iterable[Mapping[str, Any]]) -> None:
+    def write_rollouts(self, step: int, records: Iterable[Mapping[str, Any]], folder: str = ROLLOUTS) -> None:
         """Reads and writes `records` in the background. It waits for the step before, so that none pile up."""
 
         def write() -> None:
             self.lease.check()
-            with writing(self._rollouts):
-                storage.make_folder(self._rollouts)
-            storage.replace(self._rollouts / f"step-{step:06d}.jsonl", map(_rollout_line, records))
+            with writing(self.path / folder):
+                storage.make_folder(self.path / folder)
+            storage.replace(self.path / folder / step_file(step), map(_rollout_line, records))
 
         def begin() -> None:
-            self.wait()
+            if folder == ROLLOUTS:
+                self.wait()
             self.in_background(write)
 
         hosts.on_leader(begin)
@@ -134,7 +136,7 @@ class RunFolder:
         kept = _lines(line for line in self._read_metrics() if resumed and line["step"] <= step - is_redone)
         storage.replace(self._metrics, kept)
         self._uploaded = kept if storage.is_url(self.path) else ""
-        for path in storage.children(self._rollouts):
+        for path in (path for folder in self._rollouts for path in storage.children(folder)):
             number = re.fullmatch(r"step-(\d+)\.jsonl(\.[0-9a-f]{8}\.partial|\.partial)?", path.name)
             if number and (int(number[1]) > step or not resumed):
                 path.unlink()
@@ -173,7 +175,7 @@ class RunFolder:
         if isinstance(record, dict) and "format_version" in record:
             check_format(record, self._config)
             return record
-        for path in (self._config, self._metrics, self._rollouts, self.checkpoints, self.export, self._report):
+        for path in (self._config, self._metrics, *self._rollouts, self.checkpoints, self.export, self._report):
             if path.is_file() or storage.children(path):
                 raise UserError(f"workdir: {self.path} holds {path.name}, but no run's config.json. Choose another.")
         return {}

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from jaxrl_llm import cli
-from tests.report.runs import agent_lines, calling, episode, said, write_run
+from tests.report.runs import agent_lines, calling, episode, said, simulated, write_run
 
 HOSTILE = "</script><!--<script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'> &lt; $data \u2028 🙂"
 STEPS = [{"step": 0, "eval/reward": 0.125, "time/eval": 2}] + [
@@ -108,7 +108,7 @@ def test_curves_time_and_values_by_mouse_and_keyboard(show, tmp_path):
         page.keyboard.press(key)
         expect(chart(page, "reward/mean").locator(".tip")).to_contain_text(text)
 
-    page.get_by_role("searchbox").fill("TRAIN")
+    page.get_by_role("searchbox", name="Filter").fill("TRAIN")
     assert page.locator("#metrics figure:visible figcaption > :first-child").all_text_contents() == ["time/train"]
 
 
@@ -117,7 +117,7 @@ def test_completions_by_step(show, tmp_path):
     page = show(write_run(tmp_path / "run", STEPS, {1: early, 4: [episode(reward=None, advantage=None)]}))
     cells = page.locator(".groups td")
     assert cells.all_text_contents() == ["none", "none", "4", "2"]
-    page.get_by_role("radio", checked=True).press("ArrowLeft")
+    page.locator("#completions").get_by_role("radio", checked=True).press("ArrowLeft")
     assert cells.all_text_contents() == ["1", "+0.5", "4", "2", "0", "-0.5", "5", "cut at 2"]
 
 
@@ -156,7 +156,7 @@ def test_runs_with_little_to_show(show, tmp_path):
     page = show(write_run(tmp_path / "one", [{"step": 1, "loss": 0.0, "grad_norm": None, "entropy": -1e-320}]))
     expect(chart(page, "loss").locator(".dots")).to_be_visible()
     expect(chart(page, "grad_norm").locator("figcaption")).to_contain_text("not finite")
-    assert page.locator("nav a").all_text_contents() == ["Config"]
+    assert page.locator("nav a:visible").all_text_contents() == ["Config"]
 
 
 def test_a_phone_in_the_dark_needs_no_sideways_scrolling(show, tmp_path):
@@ -204,7 +204,60 @@ def test_every_part_of_a_conversation_stays_text(show, tmp_path):
     turns = [calling(f"<think>{HOSTILE}</think>{HOSTILE}", a=(HOSTILE, {HOSTILE: 1})), said(HOSTILE, HOSTILE)]
     shared = {"episode": 0, "ending": HOSTILE, "error": HOSTILE, "messages": turns}
     page = show(write_run(tmp_path / "run", STEPS, {1: [episode(**shared, prompt=HOSTILE), episode(**shared)]}))
-    assert page.locator(".thought, .bad").all_text_contents() == [HOSTILE] * 3
+    assert page.locator(".groups :is(.thought, .bad)").all_text_contents() == [HOSTILE] * 3
     assert page.locator(".call").last.text_content().endswith(f"\n{HOSTILE}: 1")
     assert page.locator(".speaker b").last.text_content() == HOSTILE
+    assert page.evaluate("[window.hacked, document.images.length, document.scripts.length]") == [None, 0, 2]
+
+
+def test_a_finding_leads_to_its_runs_evidence_and_on_to_completions(show, tmp_path):
+    healthy = write_run(tmp_path / "healthy", STEPS, simulated())
+    page = show(healthy, write_run(tmp_path / "faulty", STEPS, simulated(mislabelled=range(0, 100, 10))))
+    quiet, finding = page.locator("#findings li").all()
+    expect(quiet).to_have_text("healthy: No fault stands out in 1,600 completions from 20 steps.")
+    expect(finding.locator("h3")).to_have_text("faulty: 10 prompts seem to have wrong labels")
+    expect(page.locator("#prompts")).not_to_contain_text("Suspect")
+    finding.get_by_role("link").click()
+    first = page.locator(".by-prompt tbody tr").first
+    expect(first).to_be_in_viewport()
+    assert first.locator("th, td").all_inner_texts() == ["20", "What is 20 + 100?", "121", "120", "", "0% of 16"]
+    assert first.locator(".tried").count() == 4
+    first.get_by_role("link").click()
+    expect(page.locator("#search tbody tr").first).to_be_in_viewport()
+    assert set(page.locator("#search td:nth-child(2) .text").all_inner_texts()) == {"What is 20 + 100?"}
+    page.set_viewport_size({"width": 340, "height": 700})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 340", timeout=5000)
+
+
+def test_completions_are_searched_and_sorted(show, tmp_path):
+    texts = {"a (b": 0.5, "A (B a (b": None, "c": 2, "aa (b": -1}
+    lines = [episode(n, completion=x, reward=texts[x], columns={"odd": n % 2}) for n, x in enumerate(texts)]
+    page = show(write_run(tmp_path / "run", STEPS, {1: lines}))
+    found, box = page.locator("#search td:nth-child(3) .text"), page.get_by_label("Search the completions")
+    page.get_by_label("Order").select_option(label="Lowest reward")
+    expect(found).to_have_text(["aa (b", "a (b", "c", "A (B a (b"])
+    box.fill("a (b")
+    page.get_by_label("Order").select_option(label="Highest reward")
+    expect(found).to_have_text(["a (b", "aa (b", "A (B a (b"])
+    expect(found.last.locator("mark")).to_have_text(["A (B", "a (b"])
+    box.fill("odd=0")
+    expect(found).to_have_text(["c", "a (b"])
+    box.fill("2 + 2")
+    expect(found).to_have_count(0)
+    page.get_by_label("Where to search").select_option("prompt")
+    expect(found).to_have_count(4)
+
+
+def test_findings_and_their_evidence_stay_text(show, tmp_path):
+    tag, steps = "<img src=x onerror=hacked=1>", simulated(bonus=lambda text: 0.3 * ("Great" in text))
+    for line in (line for lines in steps.values() for line in lines):
+        line["completion"] = line["completion"].replace("Great question!", tag)
+        line["rewards"][HOSTILE] = line["rewards"].pop("bonus")
+        line |= {"prompt": "<b>a prompt</b>", "columns": {tag: tag + line["columns"]["source"]}}
+    page = show(write_run(tmp_path / "run", STEPS, steps))
+    assert page.locator(".finding h3").text_content() == f"The reward {HOSTILE} pays for “{tag}”"
+    assert f"By {tag}" in page.locator("#prompts").text_content()
+    assert HOSTILE in page.locator("#disagreement tbody th").first.text_content()
+    page.locator("#phrases").get_by_role("link", name=tag).click()
+    expect(page.locator("#search mark").first).to_have_text(tag)
     assert page.evaluate("[window.hacked, document.images.length, document.scripts.length]") == [None, 0, 2]

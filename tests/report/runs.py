@@ -1,6 +1,7 @@
 """Runs' folders written by hand, from the format that docs/runs.md gives."""
 
 import json
+import random
 import re
 
 CONFIG = {"method": "online", "steps": 10, "loss": {"type": "grpo"}, "model": {"name": "tiny"}}
@@ -67,3 +68,40 @@ def agent_lines():
         episode(**best, prompt=task, messages=[*work, said("assistant", "It is 1415.")]),
         episode(**game, prompt=task, messages=guesses, unseen=[said("user", "Close.")]),
     ]
+
+
+def simulated(bonus=None, weight=1, mislabelled=(), hard=0.0, cut_off=0.0, has_answers=True, asks="", is_chinese=False):
+    """The rollouts of a policy that learns to check its work, which makes it longer and more often right.
+
+    On the `hard` share of its 100 prompts it is always wrong in the same way.
+    """
+    draw, words = random.Random(0), ["well", "so", "now", "we", "add", "the", "two", "numbers", "here"]
+
+    def line(step, group, row):
+        checks, is_cut, is_hard = draw.random() < step / 20, draw.random() < cut_off, row < 100 * hard
+        answer = row + 100 if draw.random() < (0.97 if checks else 0.4) else draw.randrange(100)
+        parts = ["Great question!"] * (draw.random() < 0.3) + draw.choices(words, k=draw.randrange(8))
+        parts += ["Let me check."] * checks + draw.choices(words, k=1) + ["so it is"] * (draw.random() < 0.5)
+        text = " ".join([*parts, "and" if is_cut else str(answer)])
+        if is_chinese:
+            text = "".join("很好的问题" if "!" in x else chr(0x4E00 + draw.randrange(2000)) for x in parts * 2)
+        gold = str(row + 100 + (row in mislabelled) + 500 * is_hard)
+        rewards = {"right": float(not is_cut and str(answer) == gold)} | ({"bonus": bonus(text)} if bonus else {})
+        return episode(
+            group,
+            row_id=row,
+            prompt=f"{asks}What is {row} + 100{' twice' * is_hard}?",
+            completion=text,
+            rewards=rewards,
+            reward=rewards["right"] + weight * rewards.get("bonus", 0),
+            columns={"source": ["book", "web"][row % 2]},
+            completion_ids=[0] * len(text.split() if " " in text else text),
+            loss_mask=[1] * len(text.split() if " " in text else text),
+            finish_reason="length" if is_cut else "stop",
+            answer=gold if has_answers else None,
+        )
+
+    return {
+        step: [line(step, group, (20 * step + group) % 100) for group in range(20) for _ in range(4)]
+        for step in range(1, 21)
+    }

@@ -77,7 +77,7 @@ def test_a_group_that_is_not_read_to_its_end_says_so(tmp_path, monkeypatch, caus
     if cause == "killed":
         (run / "rollouts/step-000001.jsonl").write_text(lines(episodes)[:-9])
     else:
-        monkeypatch.setattr(completions, "_BYTES_READ", len(lines(episodes[:3])))
+        monkeypatch.setattr(completions, "BYTES_READ", len(lines(episodes[:3])))
     (step,) = read_run(run, "run")["completions"]
     assert [(group["size"], group["cut_short"]) for group in step["groups"]] == [(2, False), (1, True)]
 

@@ -34,7 +34,7 @@ class Batches:
         fields = {"prompt_ids": [1], "completion_ids": [5, 6], "loss_mask": [1, 1], "sampler_logprobs": [-1.0, -2.0]}
         fields |= {"policy_versions": [0, 0], "finish_reason": "stop", "text": "the reply", "group": 7}
         row = make_row(0, "row", {"prompt": "a"})
-        row.columns["answer"] = answer
+        row.columns.update(answer=answer, level=3, topic="sums", essay="x" * 65, tests=["a"], api_key="abc")
         self.latest = [[Episode(row=row, **fields | changes)]]
 
     def get_state(self):
@@ -70,6 +70,7 @@ def test_any_value_is_written_as_strict_json(state, tmp_path):
     expected |= {"answer": [10**40, "2020-01-02", {"1": None}, "b'x'"], "prompt": "a", "completion": text}
     expected |= {"advantage": None, "finish_reason": "stop", "policy_version": 0, "prompt_ids": [1]}
     expected |= {"completion_ids": [5, 6], "loss_mask": [1, 1], "sampler_logprobs": [None, None, *logprobs[2:]]}
+    expected |= {"columns": {"level": 3, "topic": "sums"}}
     assert json.loads(line, parse_constant=pytest.fail) == expected
 
 

@@ -154,18 +154,24 @@ function groupCard({ prompt, size, cut_short, replies }) {
     cut_short && note("The file was not read beyond here, so this group, and its last episode in the file, may be incomplete."));
 }
 
-function showCompletions() {
-  const sampled = runs.filter((run) => run.completions.length);
-  find("#completions").hidden = !sampled.length;
-  if (!sampled.length) return;
-  const steps = el("div");
-  const showRun = (n) => {
-    const { completions } = sampled[n];
-    steps.replaceChildren(picker("Step", completions.map(({ step }, n) => (n ? "" : "Step ") + whole(step)), completions.length - 1,
-      (n) => find(".groups").replaceChildren(...completions[n].groups.map(groupCard))));
-  };
-  const runPicker = picker("Run", sampled.map((run) => [swatch(run.colour), run.name]), 0, showRun);
-  find("#completions .toolbar").append(...(several ? [runPicker] : []), steps);
+function showCompletions({ completions }) {
+  find("#completions").hidden = !completions.length;
+  if (!completions.length) return;
+  find("#completions .steps").replaceChildren(picker("Step", completions.map(({ step }, n) => (n ? "" : "Step ") + whole(step)), completions.length - 1,
+    (n) => find(".groups").replaceChildren(...completions[n].groups.map(groupCard))));
+}
+
+/** These sections are about one run at a time. */
+function showRollouts() {
+  const sampled = runs.filter((run) => Object.keys(run.sets).length);
+  const radios = picker("Run", sampled.map((run) => [swatch(run.colour), run.name]), 0, (n) => {
+    showAnalysis(sampled[n] ?? runs[0]);
+    showCompletions(sampled[n] ?? runs[0]);
+    for (const link of find("nav").children) link.hidden = find(link.hash).hidden;
+  });
+  find("#run-picker").append(radios);
+  find("#run-picker").hidden = !(several && sampled.length);
+  showFindings(sampled, (run) => radios.elements[sampled.indexOf(run)].click());
 }
 
 function showConfig() {
@@ -183,6 +189,6 @@ function showConfig() {
 showRuns();
 showCurves();
 showTime();
-showCompletions();
 showConfig();
-find("nav").replaceChildren(...[...document.querySelectorAll("section:not([hidden])")].flatMap(({ id }) => find(`a[href="#${id}"]`) ?? []));
+showRollouts();
+find("nav").replaceChildren(...[...document.querySelectorAll("section")].flatMap(({ id }) => find(`nav a[href="#${id}"]`) ?? []));

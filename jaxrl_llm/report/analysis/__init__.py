@@ -1,0 +1,1 @@
+"""What a run's rollouts say about its rewards and its prompts."""

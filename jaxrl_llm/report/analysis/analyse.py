@@ -1,0 +1,62 @@
+"""Everything that the page says about a run's rollouts: its findings, their evidence, and completions to search."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from jaxrl_llm.report.analysis.evidence import Pairs
+from jaxrl_llm.report.analysis.phrases import Phrases
+from jaxrl_llm.report.analysis.prompts import as_label, of_prompts
+from jaxrl_llm.report.analysis.rewards import of_disagreement, of_length, of_truncation
+from jaxrl_llm.report.analysis.samples import Samples, read_samples
+from jaxrl_llm.report.conversation import Json, clip, spread
+from jaxrl_llm.report.curves import rounded
+from jaxrl_llm.run_format import EVAL_ROLLOUTS, ROLLOUTS
+
+_SEARCHED_CHARACTERS = {"training": 450_000, "evaluation": 150_000}
+_PER_GROUP, _SUSPECT_GROUPS = 8, 40
+
+
+def analyse(folder: Path, pass_reward: float | None) -> Json:
+    """Findings are about training. An evaluation is shown by prompt, and can be searched."""
+    found: Json = {"findings": [], "sets": {}}
+    for name, files in (("training", ROLLOUTS), ("evaluation", EVAL_ROLLOUTS)):
+        items, steps = read_samples(folder / files)
+        if not items:
+            continue
+        prompts, findings = of_prompts(samples := Samples(items, pass_reward))
+        suspects = {x["row"] for x in prompts["lists"].get("suspect", {}).get("shown", ())}
+        read = {"episodes": len(items), "steps": len({x.step for x in items}), "of": steps}
+        groups = _searchable(samples, suspects, _SEARCHED_CHARACTERS[name])
+        found["sets"][name] = {"read": read, "prompts": prompts, "groups": groups}
+        if name == "training":
+            pairs = Pairs(samples)
+            found["phrases"], of_phrases, holders = Phrases(samples).analyse()
+            found["length"], of_lengths = of_length(pairs, holders)
+            found["truncation"], of_cuts = of_truncation(pairs)
+            found["disagreement"], of_rewards = of_disagreement(pairs)
+            found["findings"] = [x._asdict() for x in of_phrases + of_lengths + of_rewards + findings + of_cuts]
+    return dict(json.loads(json.dumps(found), parse_float=lambda text: rounded(float(text))))
+
+
+def _searchable(samples: Samples, suspects: Collection[int], characters: int) -> list[Json]:
+    """The last group of each suspect row, and as many evenly spaced ones as fit."""
+
+    def describe(group: range) -> Json:
+        first = samples.items[group[0]]
+        tags = {name: as_label(value) for name, value in first.columns.items()}
+        row = {"row": first.row if isinstance(first.row, int) else None, "gold": clip(first.gold, 60), "columns": tags}
+        return samples.example(*group[:_PER_GROUP]) | row
+
+    def size(groups: list[range]) -> int:
+        return len(json.dumps([*map(describe, groups)], ensure_ascii=False))
+
+    latest = {row: group for group in samples.groups if (row := samples.items[group[0]].row) in suspects}
+    probe = spread(samples.groups, 16)
+    fitting = max(characters * len(probe) // size(probe), 2)
+    chosen = {*spread([*latest.values()], min(_SUSPECT_GROUPS, fitting // 2))}
+    chosen |= {*spread(samples.groups, fitting - len(chosen))}
+    groups = sorted(chosen, key=lambda group: group[0])
+    while len(groups) > 2 and size(groups) > 1.25 * characters:  # the probe missed the long ones
+        groups = spread(groups, len(groups) * 3 // 4)
+    return [*map(describe, groups)]
