@@ -1,5 +1,6 @@
 """`merge` against mergekit."""
 
+import functools
 import shutil
 
 import numpy as np
@@ -68,6 +69,8 @@ def test_methods_with_a_base(models, method, tmp_path, monkeypatch):
         masks[:] = [(x[name] != start[name]).float() for x in alone]
 
     monkeypatch.setattr(torch, "bernoulli", lambda _: masks.pop(0))
+    # Of equal changes at TIES's threshold, mergekit keeps whichever its unstable sort puts first.
+    monkeypatch.setattr(torch, "argsort", functools.partial(torch.argsort, stable=True))
     found = ours(tmp_path / "out", *tuned, method=method, weights="2,5,3", scale=SCALE, **flags)
     assert_same(found, method, models, draw, **{"weight": WEIGHTS, "density": DENSITY, "lambda": SCALE})
 
