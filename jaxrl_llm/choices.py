@@ -6,7 +6,7 @@ They are apart from the code that acts on them, so that `--help` and a config's 
 import dataclasses
 import types
 
-ADVANTAGES = ("group", "centered", "leave_one_out", "whitened_returns", "gae")
+ADVANTAGES = ("group", "centered", "leave_one_out", "whitened_returns", "gae", "none")
 KL_ESTIMATORS = ("k1", "k2", "k3")
 REDUCTIONS = ("token", "sequence", "constant")
 CORRECTIONS = ("none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask")

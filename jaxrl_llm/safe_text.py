@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 MASK = "***"
-KEY_VARIABLES = ("VLLM_API_KEY", "HF_TOKEN", "WANDB_API_KEY", "JUDGE_API_KEY")
+KEY_VARIABLES = ("VLLM_API_KEY", "HF_TOKEN", "WANDB_API_KEY", "JUDGE_API_KEY", "TEACHER_API_KEY")
 _SHORTEST_KEY = 12  # a shorter one is a placeholder, such as EMPTY
 # No list of parameters' names is complete, so all of a query goes. It ends where a list's next URL begins.
 _QUERY = r"""(?:(?![,|](?:[^\s,|=&:]+=)?\w+://)[^\s"<>])*[^\s"<>'.,:;|)\\]"""

@@ -127,7 +127,22 @@ SCHEMA = {
         "Offline: a folder for the reference's logprobs. They are computed first, and the reference is not kept.",
         may_change=True,
     ),
-    "teacher.name": Key("", "For distill: a hub id, a folder or RUN/STEP, with the policy's tokenizer."),
+    "teacher.name": Key(
+        "",
+        "A hub id, a folder or RUN/STEP, with the policy's tokenizer. Online also a vLLM server's URL, or policy for "
+        "the policy itself; more, as SOURCE=ENTRY, each teach that data_source.",
+    ),
+    "teacher.hint": Key(
+        "",
+        "Online: added to the prompt that the teacher reads, such as `The answer is {answer}.`",
+        Rule("text with any {column} fields, and other braces doubled", lambda x: is_template(x + "{}")),
+    ),
+    "teacher.loss": Key(
+        "sampled",
+        "Online: KL(policy, teacher) from the sampled token, or either KL over the whole vocabulary.",
+        one_of("sampled", *LOSS_TYPES["distill"]),
+    ),
+    "teacher.weight": Key(1.0, "Online: the weight of that loss, beside the one from the rewards.", POSITIVE),
     "critic.name": Key(
         "", "What the critic starts from: a language model, a reward model or RUN/STEP. Empty is the start model."
     ),
@@ -409,7 +424,7 @@ SCHEMA = {
     ),
     "loss.advantage": Key(
         _GRPO.advantage,
-        "How rewards become advantages. gae trains a critic.",
+        "How rewards become advantages. gae trains a critic. With none a teacher is all that is learnt from.",
         one_of(*ADVANTAGES, or_function=True),
     ),
     "loss.surrogate": Key(

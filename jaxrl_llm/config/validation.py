@@ -72,6 +72,9 @@ def warnings(config: ConfigDict) -> Iterator[str]:
         yield "lora.rank=0 trains every weight, and ignores the other lora keys."
     if ":" not in config.method and not has_critic(config) and any(name.startswith("critic.") for name in changed):
         yield "Only loss.type=ppo, or loss.advantage=gae, has a critic, so the critic keys are ignored."
+    unread = [name for name in changed if name.startswith("teacher.") and name != "teacher.name"]
+    if unread and not (config.method == "online" and config.teacher.name):
+        yield f"Only method=online with a teacher.name reads {', '.join(unread)}."
     if has_critic(config) and config.critic.warmup_steps >= config.steps:
         yield "critic.warmup_steps covers the whole run, so a new critic leaves the policy untrained."
     yield from loss_warnings(config, changed) if ":" not in config.method else ()
@@ -110,7 +113,7 @@ def _check_together(config: ConfigDict) -> None:
         )
     if ":" in loss_type and method in ("distill", "reward_model"):
         raise UserError(f"loss.type: your own loss gets logprobs, which method={method} doesn't compute.")
-    if is_built_in and (method == "distill") != bool(config.teacher.name):
+    if is_built_in and method != "online" and (method == "distill") != bool(config.teacher.name):
         raise UserError("method=distill and teacher.name go together. Set both, or neither.")
     if config.agent.function and config.agent.command:
         raise UserError("Set only one of agent.function and agent.command.")
@@ -158,11 +161,19 @@ def _check_online(config: ConfigDict, custom_advantage: bool) -> None:
         )
     if loss.kl_target and not has_pairs and not (loss.beta and loss.kl_in == "reward"):
         raise UserError("loss.kl_target adapts a penalty in the reward. Set loss.kl_in=reward, and loss.beta above 0.")
-    if rollout.group_size < 2 and loss.advantage not in ("whitened_returns", "gae") and not custom_advantage:
+    if rollout.group_size < 2 and loss.advantage not in ("whitened_returns", "gae", "none") and not custom_advantage:
         raise UserError(
             "rollout.group_size=1 makes every advantage zero, since a completion is compared with its group. "
             "Use a group size of at least 2, or loss.type=reinforce_pp or ppo."
         )
+    if has_pairs and config.teacher.name:
+        raise UserError(
+            f"A teacher goes with a policy gradient, and loss.type={loss.type} is none. Unset teacher.name."
+        )
+    if loss.advantage == "none" and not (config.teacher.name or custom_advantage or has_pairs or ":" in loss.type):
+        raise UserError("loss.advantage=none ignores the rewards, so the run needs a teacher. Set teacher.name.")
+    if loss.advantage == "none" and loss.beta and loss.kl_in == "reward" and not custom_advantage:
+        raise UserError("loss.advantage=none ignores the rewards, and so a KL in them. Set loss.kl_in=loss.")
     _check_sampling(config)
 
 

@@ -40,6 +40,7 @@ class Example:
         starts: Where further sequences begin in `tokens`, each with a prompt of its own. They see nothing of each
             other and may go to different micro-batches, but count as one in every reduction.
         experts: That a sampler chose for each of `tokens`, in each layer. A model with `router_replay` uses them.
+        twin: The same scored tokens after other prompts, which the other models of a `grad_fn` read instead.
     """
 
     tokens: Int[np.ndarray, " length"]
@@ -53,6 +54,7 @@ class Example:
     logits_processor: Callable[..., Any] | None = None
     starts: tuple[int, ...] = ()
     experts: Int[np.ndarray, "length layer active"] | None = None
+    twin: "Example | None" = None
 
     def __post_init__(self) -> None:
         self.tokens, self.loss_mask = np.asarray(self.tokens), np.asarray(self.loss_mask, bool)
@@ -173,6 +175,7 @@ class Batch:
     kept: Int[ArrayLike, "*shard size"] | None = None
     logits_processor: Callable[..., Any] | None = dataclasses.field(default=None, metadata={"static": True})
     experts: Int[ArrayLike, "*shard size layer active"] | None = None  # of `tokens`
+    twin: "Batch | None" = None
 
     def loss_inputs(self, outputs: Any) -> losses.LossInputs:
         """What the functions of `jaxrl_llm.losses` take, from a loss's `outputs` and this batch's values.

@@ -3,7 +3,7 @@
 from jaxrl_llm.choices import PRESETS, Objective
 from jaxrl_llm.losses.advantages import gae, group_advantages, leave_one_out_advantages, whiten, whitened_returns
 from jaxrl_llm.losses.correction import sampler_correction
-from jaxrl_llm.losses.distillation import distillation_loss
+from jaxrl_llm.losses.distillation import distillation_loss, sampled_distillation_loss
 from jaxrl_llm.losses.inputs import LossInputs
 from jaxrl_llm.losses.kl import kl_estimate
 from jaxrl_llm.losses.objective import grpo_loss, policy_loss, rloo_loss
@@ -31,6 +31,7 @@ __all__ = [
     "policy_loss",
     "reduce_loss",
     "rloo_loss",
+    "sampled_distillation_loss",
     "sampler_correction",
     "sequence_mean",
     "sequence_sum",

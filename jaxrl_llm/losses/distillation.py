@@ -1,10 +1,10 @@
-"""The KL between a student's and a teacher's whole next-token distributions."""
+"""The KL between a student's and a teacher's next-token distributions: whole, or from the sampled token."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl_llm.losses.inputs import check_same_shape
+from jaxrl_llm.losses.inputs import LossInputs, PerToken, bounded_exp, check_same_shape
 
 
 def distillation_loss(
@@ -26,3 +26,15 @@ def distillation_loss(
     p, q = (teacher, student) if loss_type == "forward_kl" else (student, teacher)
     possible = p > -jnp.inf
     return (jnp.exp(p) * (jnp.where(possible, p, 0.0) - jnp.where(possible, q, 0.0))).sum(-1)
+
+
+def sampled_distillation_loss(inputs: LossInputs, teacher_logprobs: PerToken) -> PerToken:
+    """`ratio * stop_gradient(logprobs - teacher_logprobs)` for each token of `inputs`, and 0 where it is masked.
+
+    `ratio` is `exp(logprobs - old_logprobs)`. Over the tokens that the old policy samples, its mean and its mean
+    gradient are those of KL(student || teacher) at that position.
+    """
+    check_same_shape(logprobs=inputs.logprobs, teacher_logprobs=teacher_logprobs)
+    inputs = inputs.zero_masked()
+    gap = jax.lax.stop_gradient(inputs.logprobs - jnp.where(inputs.mask, teacher_logprobs, 0.0))
+    return bounded_exp(inputs.logprobs - inputs.old_logprobs) * gap

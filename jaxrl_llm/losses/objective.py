@@ -90,13 +90,16 @@ def compose(surrogate: Surrogate, inputs: LossInputs, objective: Objective) -> t
     return values + penalty, {**metrics, **penalty_metrics}
 
 
+def correction_of(inputs: LossInputs, objective: Objective) -> tuple[PerToken, Metrics]:
+    floor, cap = objective.correction_floor, objective.correction_cap
+    return sampler_correction(inputs, objective.correction, floor=floor, cap=cap)
+
+
 def _corrected(surrogate: Surrogate, inputs: LossInputs, objective: Objective) -> tuple[PerToken, Metrics]:
     """A token's weight scales the gradient of its own logprob, also where a sequence ratio pools the tokens."""
     if objective.correction == "none":
         return surrogate(inputs)
-    weights, weight_metrics = sampler_correction(
-        inputs, objective.correction, floor=objective.correction_floor, cap=objective.correction_cap
-    )
+    weights, weight_metrics = correction_of(inputs, objective)
     stop = jax.lax.stop_gradient
     logprobs, entropy = jax.tree.map(lambda x: stop(x) + weights * (x - stop(x)), (inputs.logprobs, inputs.entropy))
     values, metrics = surrogate(dataclasses.replace(inputs, logprobs=logprobs, entropy=entropy))

@@ -123,4 +123,5 @@ ESTIMATORS: dict[str, Estimator] = {
     "centered": _built_in(functools.partial(losses.group_advantages, scale=False)),
     "leave_one_out": _built_in(losses.leave_one_out_advantages),
     "whitened_returns": lambda step, _: step.unpadded(_whitened_returns(step.by_token(_from_pivot), step.mask)),
+    "none": by_group(lambda rewards, _: np.zeros_like(rewards)),
 }

@@ -21,7 +21,7 @@ from jaxrl_llm.rewards.loading import Entries
 from jaxrl_llm.rewards.scoring import Reward, close_rewards
 from jaxrl_llm.rollouts.episodes import Episode
 from jaxrl_llm.rollouts.evaluation import Evaluator
-from jaxrl_llm.rollouts.harness import Harness, opened
+from jaxrl_llm.rollouts.harness import Harness, MultiTurn, opened
 from jaxrl_llm.rollouts.jobs import Group, Jobs, Pending
 from jaxrl_llm.rollouts.loading import make_sampling, open_harness, open_rewards
 from jaxrl_llm.rollouts.metrics import episode_metrics
@@ -77,7 +77,8 @@ class Rollouts:
         sampler: A `JaxSampler` or a `VllmSampler`.
         prompts: From `load_prompts`.
         rewards: Functions in any of the usual forms, built-in names, `file.py:function` or servers' URLs; or a dict of
-            them by data source. With an environment or an agent there need be none.
+            them by data source. With an environment or an agent there need be none. None says that the episodes need
+            no reward at all, as when a teacher scores them.
         batch_size: Prompts in each batch.
         group_size: Episodes for each prompt.
         max_new_tokens: The longest completion, or with environments all of an episode's completions and observations.
@@ -107,7 +108,7 @@ class Rollouts:
         sampler: Sampler,
         prompts: Rows,
         *,
-        rewards: Entries | Sequence[Reward] = (),
+        rewards: Entries | Sequence[Reward] | None = (),
         batch_size: int,
         group_size: int,
         max_new_tokens: int = 256,
@@ -146,7 +147,12 @@ class Rollouts:
             harness = open_harness(encoder, [dataset], env, tools, agent, config=env_config)
         harness = harness.limited(limit.tokens, batch_size * group_size)
         is_opened = isinstance(rewards, list) and rewards and all(isinstance(x, Reward) for x in rewards)
-        scorers: Any = rewards if is_opened else open_rewards(rewards, [dataset], harness, reward_weights)
+        is_bare = rewards is None and not isinstance(harness, MultiTurn)
+        scorers: Any = (
+            rewards if is_opened else [] if is_bare else open_rewards(rewards, [dataset], harness, reward_weights)
+        )
+        if max_refills and not scorers:
+            raise UserError("rollout.max_refills goes by the rewards, and this run has none.")
         self.sampler, self.fingerprint, self._prompts = sampler, dataset.fingerprint, prompts
         self.runner = EpisodeRunner(
             sampling, seed, _TRAINING_STREAM, encoder.tokenizer, scorers, dataset.columns, True, harness
@@ -157,7 +163,7 @@ class Rollouts:
         self._cursor, self._dropped_rows, self._pending = 0, 0, tuple[Pending, ...]()
         self._is_started = self._has_warned = False
         self._length_watch = LengthWatch.of("rollout.max_new_tokens", max_new_tokens, dataset, is_meant=ignore_eos)
-        self.reward_watch = RewardWatch()
+        self.reward_watch = None if rewards is None else RewardWatch()
         self.latest: RolloutBatch | None = None
         measured = self._stream.survey() + self._stream.take(0, batch_size)[0]
         self.longest = max((Longest(len(x.ids), x.row.where) for x in measured), key=lambda size: size.tokens)
@@ -202,7 +208,8 @@ class Rollouts:
         lengths = (Longest(len(x.prompt_ids) + max(len(x.loss_mask) - new, 0), x.row.where) for x in batch.sequences)
         self.latest, self.longest = batch, max([self.longest, *lengths], key=lambda size: size.tokens)
         self._length_watch.see(batch.episodes)
-        self.reward_watch.see([episode for group in groups for episode in group], version)
+        if self.reward_watch:
+            self.reward_watch.see([episode for group in groups for episode in group], version)
         return batch
 
     def start(self, model: Model, *, version: int) -> None:

@@ -177,6 +177,8 @@ def _banner(parts: Parts, run: Run) -> str:
     mesh = " x ".join(f"{axis} {size}" for axis, size in parts.mesh.shape.items())
     where = f" on {hosts.count()} hosts" if hosts.count() > 1 else ""
     name = "Your method" if ":" in config.method else config.loss.type
+    if config.method == "online" and config.teacher.name:
+        name = "On-policy distillation" if config.loss.advantage == "none" else f"{name} with a teacher"
     return (
         f"{name} on {parts.source.name}, {parts.dtype}, {jax.devices()[0].device_kind} ({mesh}){where}, in {run.path}\n"
         + f"Micro-batches of {parts.sizes.micro_tokens:,} tokens, with model.remat={parts.sizes.remat}.\n"

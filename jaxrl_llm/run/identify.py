@@ -40,6 +40,7 @@ def of_parts(parts: Parts) -> RunFingerprint:
         settings |= settings_of(other.source, key)
         if key not in config:  # a reward model, which is given text and not tokens
             settings[f"the chat template of {key}"] = template_fingerprint(other.source)
+    fingerprints |= parts.teachers.fingerprints(source.tokenizer)
     if parts.critic:
         origin = parts.critic.origin
         fingerprints |= {CRITIC_WEIGHTS: origin.fingerprint(), CRITIC_BASE: fingerprint.of_weights(origin.source)}

@@ -157,7 +157,7 @@ def fixed_of(model: Model, examples: Sequence[Example], others: Mapping[str, Mod
 def _make_programs(spec: ModelSpec, loss_fn: LossFn, outputs: OutputsFn, dtype: jnp.dtype) -> Programs:
     def measure(params: Params, fixed: Fixed, batch: Batch) -> tuple[Scalar, _Measured]:
         forward = Forward(Model(spec, fixed.base | params), batch)
-        found = outputs(forward, **{role: Forward(other, batch) for role, other in fixed.others.items()})
+        found = outputs(forward, **{role: Forward(other, batch.twin or batch) for role, other in fixed.others.items()})
         returned = jax.vmap(loss_fn, (0, 0, None))(found, batch, fixed.counts)
         if not (isinstance(returned, tuple | list) and len(returned) == 2 and isinstance(returned[1], dict)):
             raise UserError("The loss has to return its value and a dict of metrics, which may be empty.")

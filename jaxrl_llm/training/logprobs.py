@@ -30,7 +30,7 @@ def logprobs(model: Model, examples: Sequence[Example], *, micro_tokens: int = 4
     Returns:
         For each example, a float32 array with a value for each token of its loss mask.
     """
-    bare = [dataclasses.replace(example, values={}) for example in examples]  # so one program serves every method
+    bare = [dataclasses.replace(x, values={}, twin=None) for x in examples]  # so one program serves every method
     score = functools.partial(program(model.spec.mesh), model.for_jit())
     results = microbatches.run(score, bare, model.spec.mesh, micro_tokens, [model.spec.arch])
     found = {index: rows[place] for places, rows in results for index, place in places.items()}

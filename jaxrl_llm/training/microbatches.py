@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 
 from jaxrl_llm import interrupts
 from jaxrl_llm.data.batch import Batch, Example
-from jaxrl_llm.data.packing import Places, pack
+from jaxrl_llm.data.packing import Places
+from jaxrl_llm.data.twins import pack_with_twins
 from jaxrl_llm.models.architecture import ModelConfig
 from jaxrl_llm.parallel.arrays import readable, to_devices
 from jaxrl_llm.parallel.compilation import compiler_options
@@ -37,7 +38,7 @@ def run(
     global flops
     all_places, results = [], []
     with jax.set_mesh(mesh):
-        for batch, places in pack(examples, data_shards(mesh), micro_tokens):
+        for batch, places in pack_with_twins(examples, data_shards(mesh), micro_tokens):
             interrupts.check()
             results.append(jax.tree.map(readable, function(to_devices(batch, sharding(mesh, "batch")))))
             all_places.append(places)

@@ -90,6 +90,22 @@ def test_distillation_nears_the_teacher(tmp_path):
     assert last < first / 2
 
 
+@pytest.mark.wide
+def test_on_policy_distillation_with_no_reward_nears_a_teacher_that_has_learnt_the_task(tmp_path):
+    teacher, student = tmp_path / "teacher" / "export", tmp_path / "student" / "export"
+    quick = "data.eval=", "checkpoint.every=0"
+    curve("sft", teacher.parent, "model.name=HuggingFaceTB/SmolLM2-360M-Instruct", "steps=10", *quick, metric="loss")
+    limits = "rollout.max_new_tokens=12", "batch.micro_tokens=1280"
+    taught = f"teacher.name={teacher}", "reward.functions=", *limits, *quick
+    curve("on_policy_distill", student.parent, *taught, metric="teacher/kl")
+    assert all(line["reward"] is None for line in tiny.rollouts(student.parent))
+    (before,), (best,), (after,) = (
+        curve("grpo", tmp_path / str(number), f"model.name={name}", "steps=0", "optimizer.name=sgd")
+        for number, name in enumerate(["HuggingFaceTB/SmolLM2-135M-Instruct", teacher, student])
+    )
+    assert before < 0.1 and best >= 0.9 and after >= best - 0.1
+
+
 def test_sft_then_a_reward_model_then_rloo(tmp_path):
     """Four steps of SFT teach the answer's form, the only one that the reward model knows. The grader only watches."""
     sft, judge = tmp_path / "sft" / "export", tmp_path / "judge" / "export"

@@ -29,7 +29,7 @@ from jaxrl_llm.parallel.mesh import make_mesh
 from jaxrl_llm.rewards.loading import split_route
 from jaxrl_llm.rewards.scoring import Reward
 from jaxrl_llm.rollouts.evaluation import Evaluator
-from jaxrl_llm.rollouts.harness import Harness, MultiTurn
+from jaxrl_llm.rollouts.harness import Harness
 from jaxrl_llm.rollouts.jobs import Jobs
 from jaxrl_llm.rollouts.loading import make_sampling
 from jaxrl_llm.rollouts.rollouts import Rollouts
@@ -40,6 +40,7 @@ from jaxrl_llm.run.parts import datasets, episodes
 from jaxrl_llm.run.parts.methods import make_method, make_optimizers
 from jaxrl_llm.run.parts.model_rewards import ModelReward, names_a_model
 from jaxrl_llm.run.parts.sources import Critic, Sources
+from jaxrl_llm.run.parts.teachers import Teachers
 from jaxrl_llm.sampling.sampler import Sampler, SamplingParams
 from jaxrl_llm.training.grad_fn import GradFn, make_grad_fn
 
@@ -114,10 +115,15 @@ class Parts:
         return self._sources.trained(self.source, self.sizes.remat)
 
     @cached_property
+    def teachers(self) -> Teachers:
+        return Teachers(self.config)
+
+    @cached_property
     def others(self) -> dict[str, ModelSource]:
-        """The reference and the teacher, where the config names them."""
-        names = {role: self.config[role].name for role in self.method.needs if self.config[role].name}
-        found = {role: self._sources.read_only(name, f"{role}.name", role) for role, name in names.items()}
+        """By role: the reference and the teachers that are loaded, where the config names them."""
+        named = [("reference", self.config.reference.name, "reference")] * ("reference" in self.method.needs)
+        named += [(x.role, x.entry, "teacher") for x in self.teachers.each if x.is_loaded]
+        found = {role: self._sources.read_only(name, f"{kind}.name", kind) for role, name, kind in named if name}
         for other in found.values():
             other.check_writes_text()
         return found
@@ -161,6 +167,8 @@ class Parts:
     def method(self) -> Method:
         config, given = self.config, self.given
         method = make_method(config, self.policy.spec.arch.scorer, given.loss, given.advantage, given.method)
+        if config.method == "online" and config.teacher.name:
+            method = self.teachers.added_to(method, lambda: self.encoder)
         if ":" in config.method:
             check_users_method(config, is_online=not method.rows, has_teacher="teacher" in method.needs)
         if method.rows and (given.rewards is not None or given.advantage or given.env or given.tools):
@@ -227,10 +235,10 @@ class Parts:
 
     @cached_property
     def rewards(self) -> list[Reward]:
-        has_any = episodes.reward_entries(self.config, self.given.rewards) or isinstance(self.harness, MultiTurn)
-        if not self.is_online or (self._use == "sample" and not has_any):
+        if not self.is_online:
             return []
-        return episodes.make_rewards(self.config, self.given.rewards, self._all_datasets, self.harness, self._scorer)
+        may_lack, found = self._use == "sample" or not self._needs_reward, self._all_datasets
+        return episodes.make_rewards(self.config, self.given.rewards, found, self.harness, self._scorer, may_lack)
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -251,8 +259,8 @@ class Parts:
         if self.reader:
             (data := Batches(rows, self.reader, config.batch.size)).survey()
         else:
-            processor = self.given.logits_processor
-            data = episodes.make_rollouts(config, self.sampler, rows, self.rewards, self.harness, processor)
+            own = self.rewards, self.harness, self.given.logits_processor, self._needs_reward
+            data = episodes.make_rollouts(config, self.sampler, rows, *own)
         self.check_fits(data)
         return data
 
@@ -308,12 +316,20 @@ class Parts:
         values = flatten(self.config)
         values.update(zip(SIZE_KEYS, self.sizes, strict=True))
         values |= {key: pins[values[key]] for key in MODEL_KEYS if values[key] in pins}
+        values["teacher.name"] = self.teachers.pinned(pins)
         templates = [x.source.tokenizer.chat_template for x in (self.policy, *self.reward_models.values())]
         return resolve(values | ({"data.date": self.date} if "strftime_now" in str(templates) else {}), training=False)
 
     @property
     def _all_datasets(self) -> list[Dataset]:
         return list(filter(None, self.datasets if self._use == "train" else [self.held_out_rows]))
+
+    @property
+    def _needs_reward(self) -> bool:
+        """A user's method with a teacher may do without."""
+        if self.config.method != "online":
+            return "teacher" not in self.method.needs
+        return self.config.loss.advantage != "none" or bool(self.given.advantage)
 
     @property
     def _pass_reward(self) -> float | None:

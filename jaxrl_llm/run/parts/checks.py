@@ -17,15 +17,19 @@ from jaxrl_llm.run.parts.build import Parts
 def check_parts(parts: Parts) -> None:
     parts.method, parts.data, parts.held_out, parts.optimizers  # noqa: B018 (building them checks them)
     check_same_tokens(parts.source, parts.others | ({"critic": parts.critic.origin} if parts.critic else {}))
+    if isinstance(parts.data, Rollouts):
+        parts.teachers.check(parts.datasets.train, parts.data.runner.sampling)
+        if parts.config.checkpoint.keep_best and not parts.rewards:
+            raise UserError("checkpoint.keep_best goes by eval/reward, and this run has no reward. Name one to watch.")
     for warning in (*warnings(parts.config), *_of_models(parts), *_of_sampling(parts)):
         logging.getLogger(__name__).warning(warning)
 
 
 def check_same_tokens(policy: Pretrained, others: Mapping[str, ModelSource]) -> None:
-    for role, other in others.items():
+    for other in others.values():
         other.source.check_same_tokens(policy)
         if (size := other.spec.arch.vocab_size) < min(len(policy.tokenizer), policy.arch.vocab_size):
-            raise UserError(f"{role}.name: its vocab_size, {size}, leaves out some of the policy's tokens.")
+            raise UserError(f"{other.source.key}: its vocab_size, {size}, leaves out some of the policy's tokens.")
 
 
 def _of_models(parts: Parts) -> Iterator[str]:
@@ -42,7 +46,7 @@ def _of_models(parts: Parts) -> Iterator[str]:
         and targets not in (set(), {"down_proj"}, set(experts))
     ):
         yield "PEFT misreads an adapter on only some of the experts' projections. The merged export is right."
-    used = {*needs, *parts.method.trains, *["reward"] * bool(parts.reward_models)}
+    used = {*needs} - {"teacher"} | {*parts.others, *parts.method.trains, *["reward"] * bool(parts.reward_models)}
     for role in filter(parts.is_offloaded, ("reference", "teacher", "reward", "critic")):
         if role not in used:
             yield f"memory.offload={role} is ignored: this run has no {role} model."

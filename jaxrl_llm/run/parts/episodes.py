@@ -22,9 +22,10 @@ from jaxrl_llm.parallel.gpus import visible_gpus
 from jaxrl_llm.rewards.interface import RewardConfig
 from jaxrl_llm.rewards.scoring import Reward
 from jaxrl_llm.rollouts.command import Command
-from jaxrl_llm.rollouts.harness import Harness
+from jaxrl_llm.rollouts.harness import Harness, MultiTurn
 from jaxrl_llm.rollouts.loading import open_harness, open_rewards
 from jaxrl_llm.rollouts.rollouts import Rollouts
+from jaxrl_llm.rollouts.watch import RewardWatch
 from jaxrl_llm.sampling.jax.sampler import JaxSampler
 from jaxrl_llm.sampling.sampler import Sampler
 from jaxrl_llm.sampling.vllm.command import check_vllm_temperature
@@ -56,13 +57,23 @@ def reward_entries(config: FrozenConfigDict, given: Any) -> Any:
 
 
 def make_rewards(
-    config: FrozenConfigDict, given: Any, datasets: Sequence[Dataset], harness: Harness, open_model: Callable[..., Any]
+    config: FrozenConfigDict,
+    given: Any,
+    datasets: Sequence[Dataset],
+    harness: Harness,
+    open_model: Callable[..., Any],
+    may_lack: bool,
 ) -> list[Reward]:
+    """With `may_lack` there need be none, since nothing is learnt from them."""
     keys = config.reward.to_dict() | {f"judge_{name}": value for name, value in config.judge.items()}
     keys["sandbox"] = sandbox.Settings(**config.sandbox.to_dict())
     options = RewardConfig(**{field.name: keys[field.name] for field in dataclasses.fields(RewardConfig)})
     is_default = given is None and config.reward.functions == SCHEMA["reward.functions"].default
     entries, weights = reward_entries(config, given), reward_weights(config)
+    if may_lack and is_default and config.loss.advantage == "none" and "answer" not in datasets[0].columns:
+        entries = []
+    if may_lack and not (entries or isinstance(harness, MultiTurn)):
+        return []
     return open_rewards(entries, datasets, harness, weights, options, config.env.combine, open_model, is_default)
 
 
@@ -99,11 +110,17 @@ def drawing(config: FrozenConfigDict, processor: Any) -> dict[str, Any]:
 
 
 def make_rollouts(
-    config: FrozenConfigDict, sampler: Sampler, rows: Rows, rewards: list[Reward], harness: Harness, processor: Any
+    config: FrozenConfigDict,
+    sampler: Sampler,
+    rows: Rows,
+    rewards: list[Reward],
+    harness: Harness,
+    processor: Any,
+    needs_reward: bool,
 ) -> Rollouts:
     names = "group_size", "max_new_tokens", "temperature", "ignore_eos", "max_lag", "max_refills"
     options = {name: config.rollout[name] for name in names} | drawing(config, processor)
     options |= {"batch_size": config.batch.size, "seed": config.seed}
-    rollouts = Rollouts(sampler, rows, rewards=rewards, env=harness, **options)
-    rollouts.reward_watch.last_version = config.steps - 1
+    rollouts = Rollouts(sampler, rows, rewards=rewards or None, env=harness, **options)
+    rollouts.reward_watch = RewardWatch(last_version=config.steps - 1) if needs_reward else None
     return rollouts

@@ -44,11 +44,11 @@ def make_method(
         return _users_method(given or user_code.load_name(config.method, "method"), config.method_options)
     keys, is_online = config.loss, config.method == "online"
     loss, advantage = loss or _named(keys, "type"), advantage or _named(keys, "advantage")
-    reduce = Reduction(keys.reduction, keys.constant_length or config.rollout.max_new_tokens * is_online)
+    reduce = reduction_of(config)
     options = keys.to_dict() | {"loss_type": ONLINE_PAIRS.get(keys.type, keys.type), "reduce": reduce, "scorer": scorer}
     options["several_updates"] = config.batch.minibatches * config.batch.epochs > 1
     if is_online and keys.type not in ONLINE_PAIRS:
-        objective = _with_options(losses.Objective, options)()
+        objective = objective_of(config)
         if loss:
             check_loss(loss, has_reference=objective.beta > 0 or keys.keep_reference)
         policy = _with_options(policy_gradient, options | {"objective": objective, "surrogate": loss})
@@ -62,6 +62,15 @@ def make_method(
     if loss and (method.outputs or scorer):
         raise UserError(f"Your own loss gets logprobs, which method={config.method} doesn't compute.")
     return with_user_loss(method, loss, reduce, config.method != "sft" or keys.keep_reference) if loss else method
+
+
+def objective_of(config: FrozenConfigDict) -> losses.Objective:
+    return _with_options(losses.Objective, config.loss.to_dict())()
+
+
+def reduction_of(config: FrozenConfigDict) -> Reduction:
+    length = config.loss.constant_length or config.rollout.max_new_tokens * (config.method == "online")
+    return Reduction(config.loss.reduction, length)
 
 
 def make_optimizers(

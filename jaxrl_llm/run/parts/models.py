@@ -17,7 +17,9 @@ from jaxrl_llm.models.hf.pretrained import Pretrained
 from jaxrl_llm.models.model import Model, Params
 from jaxrl_llm.run.model_source import ModelSource, Shapes
 from jaxrl_llm.run.parts.build import HeldOutExamples, Parts
+from jaxrl_llm.run.parts.teachers import served_logprobs
 from jaxrl_llm.run.start import Start
+from jaxrl_llm.sampling.vllm.teacher import TeacherServers
 from jaxrl_llm.training.logprob_cache import LogprobCache
 from jaxrl_llm.training.logprobs import Logprobs, logprobs
 from jaxrl_llm.training.state import TrainState
@@ -33,10 +35,14 @@ class Models:
     frozen: dict[str, Model]
     micro_tokens: int
     cached: dict[str, LogprobCache] = dataclasses.field(default_factory=dict)  # in place of a frozen one
+    served: dict[str, TeacherServers] = dataclasses.field(default_factory=dict)  # likewise
+    compared: Sequence[str] = ("teacher",)  # those that the policy's gradient runs too
 
     def logprobs(self, role: str, examples: Sequence[Example]) -> Logprobs:
         if role in self.cached:
             return self.cached[role].read(examples)
+        if role in self.served:
+            return served_logprobs(self.served[role], examples)
         if role not in self.states | self.frozen:
             raise KeyError(f"The method has no {role!r}. Name it in its needs.")
         return logprobs(self.model(role), examples, micro_tokens=self.micro_tokens)
@@ -47,7 +53,7 @@ class Models:
     @property
     def teacher(self) -> dict[str, Model]:
         """The keywords for a `grad_fn`."""
-        return {role: model for role, model in self.frozen.items() if role == "teacher"}
+        return {role: self.model(role) for role in self.compared if role in self.states | self.frozen}
 
 
 def load_models(parts: Parts, start: Start) -> Models:
@@ -55,7 +61,7 @@ def load_models(parts: Parts, start: Start) -> Models:
     # First, so that the reference is gone by the time that the rest is loaded.
     cached = {"reference": _cache_reference(parts, start)} if _is_cached(parts, "reference") else {}
     models = _models(parts, ModelSource.read, weights.lossless_dtype, start.holds)
-    return dataclasses.replace(models, cached=cached)
+    return dataclasses.replace(models, cached=cached, served=parts.teachers.served)
 
 
 def abstract_models(parts: Parts) -> Models:
@@ -83,7 +89,8 @@ def _models(
     policy, seed, frozen, states = parts.policy, parts.config.seed, {}, {}
     base_shapes, trained = split(policy)
     base = read(policy, base_shapes)
-    for role in (role for role in parts.method.needs if not _is_cached(parts, role)):
+    roles = ["reference"] * ("reference" in parts.method.needs and not _is_cached(parts, "reference"))
+    for role in roles + [role for role in parts.others if role != "reference"]:
         if role in parts.others or not policy.spec.lora:
             other = read_only(parts, role)
             frozen[role] = Model(other.spec, read(other, other.shapes("read", stored)))
@@ -112,7 +119,7 @@ def _models(
         )
     own = trained if is_restored("policy") else read(policy, trained, seed)
     states["policy"] = state("policy", Model(policy.spec, base | own, parts.source))
-    return Models(states, frozen, parts.sizes.micro_tokens)
+    return Models(states, frozen, parts.sizes.micro_tokens, compared=parts.teachers.compared)
 
 
 def _is_cached(parts: Parts, role: str) -> bool:

@@ -68,7 +68,8 @@ def _ladders(config: FrozenConfigDict, longest: int) -> Iterator[list[Change]]:
     values = flatten(config)
     yield [{key: x for key, x in axes.items() if x != values[key]} for axes in [sharded] * (mesh.data != 1) + meshes]
     offloaded = split_list(config.memory.offload)
-    models = ["teacher"] if config.teacher.name else ["reference", "reward"] if is_online else ["reference"]
+    models = ["reference", "reward"] if is_online else ["reference"] * (not config.teacher.name)
+    models += ["teacher"] * bool(config.teacher.name)
     models += ["critic"] * has_critic(config)
     steps = (*([name] for name in (*models, "optimizer")), [*models, "optimizer"])
     yield [{"memory.offload": ",".join(dict.fromkeys(offloaded + more))} for more in steps]

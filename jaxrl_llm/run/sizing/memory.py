@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxrl_llm.data.batch import Batch, Counts, Example
-from jaxrl_llm.data.packing import pack
+from jaxrl_llm.data.twins import pack_with_twins
 from jaxrl_llm.parallel.mesh import data_shards, sharding
 from jaxrl_llm.run.parts.build import Parts
 from jaxrl_llm.run.parts.models import abstract_models
@@ -76,9 +76,11 @@ class StepMemory:
         if (experts := (arch := model.spec.arch).experts) and model.spec.router_replay:
             own["experts"] = np.zeros((tokens + 1, arch.num_layers, experts.active), experts.index_type)
         examples = [Example(np.zeros(tokens + 1, np.int32), np.arange(tokens + 1) > 0, keeps_group=True, **own)]
+        if self.parts.config.teacher.hint and self.models.teacher:  # a hint may double the row that a teacher reads
+            examples[0].twin = Example(np.zeros(2 * tokens + 1, np.int32), np.arange(2 * tokens + 1) > tokens)
         batch = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(mesh, "batch")),
-            next(pack(examples, data_shards(mesh), tokens)).batch,
+            next(pack_with_twins(examples, data_shards(mesh), tokens)).batch,
         )
 
         def loss(outputs: Any, batch: Batch, counts: Counts) -> Any:
@@ -91,7 +93,7 @@ class StepMemory:
             if not is_scoring:
                 return programs.accumulate.lower(self._grads(role), model.trainable, fixed, batch)
             if reference := self.models.frozen.get("reference"):
-                return logprobs.program(mesh).lower(reference, dataclasses.replace(batch, values={}))
+                return logprobs.program(mesh).lower(reference, dataclasses.replace(batch, values={}, twin=None))
             return programs.measure.lower(model.trainable, fixed, batch)
 
     def _grads(self, role: str) -> dict[str, Any]:
