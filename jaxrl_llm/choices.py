@@ -6,7 +6,7 @@ They are apart from the code that acts on them, so that `--help` and a config's 
 import dataclasses
 import types
 
-ADVANTAGES = ("group", "centered", "leave_one_out", "whitened_returns", "gae", "none")
+ADVANTAGES = ("group", "centered", "leave_one_out", "gdpo", "maxrl", "whitened_returns", "gae", "none")
 KL_ESTIMATORS = ("k1", "k2", "k3")
 REDUCTIONS = ("token", "sequence", "constant")
 CORRECTIONS = ("none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
@@ -17,6 +17,7 @@ CHOICES = {
     "kl_in": ("loss", "reward"),
     "reduction": REDUCTIONS,
     "correction": CORRECTIONS,
+    "dppo_mask": ("none", "tv", "kl"),
 }
 
 
@@ -39,6 +40,8 @@ class Objective:
     correction: str = "none"
     correction_floor: float = 0.0
     correction_cap: float = 2.0
+    dppo_mask: str = "none"
+    dppo_delta: float = 0.2
 
     def __post_init__(self) -> None:
         for field, choices in CHOICES.items():
@@ -56,6 +59,7 @@ PRESETS = types.MappingProxyType(
         "dr_grpo": Objective(advantage="centered", reduction="constant"),
         "gspo": Objective(ratio="sequence_mean", clip_low=3e-4, clip_high=4e-4, reduction="sequence"),
         "cispo": Objective(surrogate="cispo", clip_low=1.0, clip_high=4.0),
+        "dppo": Objective(surrogate="cispo", clip_low=1.0, clip_high=19.0, correction_cap=20.0, dppo_mask="tv"),
         "reinforce_pp": Objective(advantage="whitened_returns", kl_estimator="k1", kl_in="reward"),
         "ppo": Objective(advantage="gae", kl_estimator="k1", kl_in="reward"),
     }

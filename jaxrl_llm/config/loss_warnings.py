@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 from jaxrl_llm.config.methods import OFFLINE_KEYS
 
 _CLIPS = ("clip_low", "clip_high", "dual_clip")
+_OFF_POLICY = ("dppo_mask", "dppo_delta")
 
 
 def loss_warnings(config: ConfigDict, changed: Collection[str]) -> Iterator[str]:
@@ -38,10 +39,13 @@ def _without_effect(config: ConfigDict) -> Iterator[tuple[str, Collection[str]]]
     yield of_type, set(loss) - read - {"type", "balance_weight", "kl_times_ratio"}  # the last: older runs keep it
     if config.batch.minibatches * config.batch.epochs == 1:
         yield "A step of one update (batch.minibatches and batch.epochs are 1) clips nothing, and", _CLIPS
+        if config.rollout.backend == "jax" and not config.rollout.max_lag:
+            yield "A step of one update, with the JAX sampler and no lag, is on-policy, and", _OFF_POLICY
     for option, value, options in (
         ("surrogate", "cispo", ["dual_clip"]),
         ("beta", 0, ["kl_in"] if loss.keep_reference else ["kl_in", "kl_estimator"]),
         ("correction", "none", ["correction_floor", "correction_cap"]),
+        ("dppo_mask", "none", ["dppo_delta"]),
         ("kl_target", 0, ["kl_horizon"]),
         ("sft_weight", 0, ["sft_on_prompt"]),
     ):

@@ -470,6 +470,12 @@ SCHEMA = {
     ),
     "loss.correction_floor": Key(_GRPO.correction_floor, "Smaller weights are raised to it, or masked.", FRACTION),
     "loss.correction_cap": Key(_GRPO.correction_cap, "Larger weights are lowered to it, or masked.", at_least(1)),
+    "loss.dppo_mask": Key(
+        _GRPO.dppo_mask,
+        "Leave out a token that has moved too far from the sampler's probability, by this divergence.",
+        one_of(*CHOICES["dppo_mask"]),
+    ),
+    "loss.dppo_delta": Key(_GRPO.dppo_delta, "How far that is. With kl the default is 0.05.", POSITIVE),
     "loss.constant_length": Key(0, "The constant of that reduction; 0 is rollout.max_new_tokens.", at_least(0)),
     "loss.kl_target": Key(
         0.0, "With kl_in=reward, beta adapts to keep an episode's summed KL near this; 0 is off.", at_least(0)
@@ -602,6 +608,10 @@ def _estimator_for(default: str, kl_in: str) -> str:
     return "k1" if kl_in == "reward" else default
 
 
+def _delta_for(default: float, divergence: str) -> float:
+    return 0.05 if divergence == "kl" else default
+
+
 def _correct_off_policy(default: str, backend: str, max_lag: int) -> str:
     return "token_truncate" if backend == "vllm" or max_lag else default
 
@@ -627,6 +637,7 @@ def default_config() -> ConfigDict:
     for option in (*dataclasses.asdict(_GRPO), "sft_weight", "sft_on_prompt"):
         derive(f"loss.{option}", functools.partial(_from_preset, option), "method", "loss.type")
     derive("loss.kl_estimator", _estimator_for, "loss.kl_in")
+    derive("loss.dppo_delta", _delta_for, "loss.dppo_mask")
     derive("loss.correction", _correct_off_policy, "rollout.backend", "rollout.max_lag")
     derive("mesh.fsdp", _remaining_devices, "mesh.data", "mesh.tensor", "mesh.context", "mesh.expert")
     derive("env.max_turns", functools.partial(_if_any, AGENT_TURNS), "agent.function", "agent.command")

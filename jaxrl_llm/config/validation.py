@@ -172,8 +172,8 @@ def _check_online(config: ConfigDict, custom_advantage: bool) -> None:
         )
     if loss.advantage == "none" and not (config.teacher.name or custom_advantage or has_pairs or ":" in loss.type):
         raise UserError("loss.advantage=none ignores the rewards, so the run needs a teacher. Set teacher.name.")
-    if loss.advantage == "none" and loss.beta and loss.kl_in == "reward" and not custom_advantage:
-        raise UserError("loss.advantage=none ignores the rewards, and so a KL in them. Set loss.kl_in=loss.")
+    if loss.advantage in ("none", "gdpo", "maxrl") and loss.beta and loss.kl_in == "reward" and not custom_advantage:
+        raise UserError(f"loss.advantage={loss.advantage} has no place for a KL in the reward. Set loss.kl_in=loss.")
     _check_sampling(config)
 
 

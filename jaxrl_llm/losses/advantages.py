@@ -26,6 +26,27 @@ def leave_one_out_advantages(rewards: Float[ArrayLike, "*groups group_size"]) ->
     return centred * count / jnp.maximum(count - 1, 1)
 
 
+def gdpo_advantages(
+    scores: Float[ArrayLike, "rewards *groups group_size"], weights: Float[ArrayLike, " rewards"]
+) -> Grouped:
+    """GDPO (arXiv:2601.05242): the `group_advantages` of each of `scores`, summed by `weights`, and then whitened.
+
+    So a reward's share doesn't depend on its scale. A completion with no score at all stays out of the whitening.
+    """
+    scores = _as_floats(scores)
+    total = (jnp.moveaxis(group_advantages(scores), 0, -1) * jnp.asarray(weights)).sum(-1)
+    return whiten(total, ~jnp.isnan(scores).all(0))
+
+
+def maxrl_advantages(rewards: Float[ArrayLike, "*groups group_size"], *, epsilon: float = 1e-6) -> Grouped:
+    """MaxRL's `(r - mean) / (mean + epsilon)` (arXiv:2602.02710), for `rewards` of 0 or more.
+
+    With rewards of 0 and 1 it follows the logarithm of a prompt's pass rate, so hard prompts weigh more.
+    """
+    centred, count = _centre_groups(rewards)
+    return centred / (jnp.nansum(_as_floats(rewards), -1, keepdims=True) / jnp.maximum(count, 1) + epsilon)
+
+
 def whitened_returns(
     token_rewards: Float[ArrayLike, "sequences length"],
     mask: Bool[ArrayLike, "sequences length"],
@@ -78,10 +99,12 @@ def gae(
     return advantages, advantages + values
 
 
+def _as_floats(rewards: ArrayLike) -> Array:
+    return jnp.asarray(jax.tree.map(lambda x: jnp.nan if x is None else x, rewards, is_leaf=lambda x: x is None), float)
+
+
 def _centre_groups(rewards: ArrayLike) -> tuple[Grouped, Int[Array, "*groups 1"]]:
-    rewards = jnp.asarray(
-        jax.tree.map(lambda x: jnp.nan if x is None else x, rewards, is_leaf=lambda x: x is None), float
-    )
+    rewards = _as_floats(rewards)
     if rewards.ndim == 0 or rewards.shape[-1] < 2:
         raise ValueError(f"A group baseline needs a group size of at least 2 on the last axis, got {rewards.shape}.")
     return _centre(rewards, ~jnp.isnan(rewards), axis=-1)

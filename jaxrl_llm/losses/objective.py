@@ -13,6 +13,7 @@ from jaxrl_llm.losses.inputs import LossInputs, Metrics, PerToken, bounded_exp
 from jaxrl_llm.losses.kl import kl_estimate, weighted_kl
 from jaxrl_llm.losses.reduction import sequence_length, sequence_mean, sequence_sum
 from jaxrl_llm.losses.surrogates import cispo_surrogate, clipped_surrogate
+from jaxrl_llm.losses.trust_region import dppo_mask
 
 Surrogate = Callable[[LossInputs], tuple[PerToken, Metrics]]
 
@@ -33,6 +34,8 @@ def grpo_loss(
     correction: str = Objective.correction,
     correction_floor: float = Objective.correction_floor,
     correction_cap: float = Objective.correction_cap,
+    dppo_mask: str = Objective.dppo_mask,
+    dppo_delta: float = Objective.dppo_delta,
 ) -> tuple[PerToken, Metrics]:
     """GRPO (arXiv:2402.03300): the clipped surrogate of each token, and metrics. The keywords are `Objective`'s.
 
@@ -52,6 +55,8 @@ def grpo_loss(
         correction=correction,
         correction_floor=correction_floor,
         correction_cap=correction_cap,
+        dppo_mask=dppo_mask,
+        dppo_delta=dppo_delta,
     )
     if beta and kl_in == "reward":
         raise ValueError(
@@ -97,13 +102,20 @@ def correction_of(inputs: LossInputs, objective: Objective) -> tuple[PerToken, M
 
 def _corrected(surrogate: Surrogate, inputs: LossInputs, objective: Objective) -> tuple[PerToken, Metrics]:
     """A token's weight scales the gradient of its own logprob, also where a sequence ratio pools the tokens."""
-    if objective.correction == "none":
+    if objective.correction == objective.dppo_mask == "none":
         return surrogate(inputs)
     weights, weight_metrics = correction_of(inputs, objective)
+    if objective.dppo_mask != "none":
+        inside = _inside(inputs.logprobs, inputs.sampler_logprobs, inputs.advantages, objective)
+        weights, weight_metrics = weights * inside, weight_metrics | {"dppo/masked": ~inside}
     stop = jax.lax.stop_gradient
     logprobs, entropy = jax.tree.map(lambda x: stop(x) + weights * (x - stop(x)), (inputs.logprobs, inputs.entropy))
     values, metrics = surrogate(dataclasses.replace(inputs, logprobs=logprobs, entropy=entropy))
     return stop(weights * values) + (values - stop(values)), {**metrics, **weight_metrics}
+
+
+def _inside(logprobs: PerToken, sampled: PerToken, advantages: PerToken, objective: Objective) -> PerToken:
+    return dppo_mask(logprobs, sampled, advantages, objective.dppo_mask, delta=objective.dppo_delta)
 
 
 def _surrogate(inputs: LossInputs, objective: Objective) -> tuple[PerToken, Metrics]:

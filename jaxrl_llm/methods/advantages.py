@@ -21,7 +21,9 @@ from jaxrl_llm.rollouts.examples import Group
 
 AdvantageFunction = Callable[..., Any]  # [groups, group_size] in and out
 Advantages = list[Float[np.ndarray, " scored"]]
-_whitened_returns = jax.jit(losses.whitened_returns)
+_whitened_returns, _gdpo, _maxrl = map(
+    jax.jit, (losses.whitened_returns, losses.gdpo_advantages, losses.maxrl_advantages)
+)
 
 
 class Rewarded(NamedTuple):
@@ -85,9 +87,7 @@ def users_estimator(function: AdvantageFunction) -> Estimator:
     def call(rewards: np.ndarray, groups: Sequence[Group]) -> list[list[float]]:
         names = dict.fromkeys(name for group in groups for episode in group for name in episode.scores)
         offered = {
-            "scores": {
-                name: np.array([[x.rewards.get(name) for x in group] for group in groups], np.float32) for name in names
-            },
+            "scores": {name: _scores(groups, name).astype(np.float32) for name in names},
             "rows": [{"prompt": group[0].row.prompt} | group[0].row.columns for group in groups],
             "groups": groups,
         }
@@ -101,6 +101,32 @@ def users_estimator(function: AdvantageFunction) -> Estimator:
 
     # It may be random, and the hosts have to agree.
     return by_group(lambda rewards, groups: np.array(hosts.on_leader(lambda: call(rewards, groups))))
+
+
+def gdpo(weights: Sequence[float] = ()) -> Estimator:
+    """`weights` are those of the first rewards, in order. Any others have 1."""
+
+    def estimate(rewards: np.ndarray, groups: Sequence[Group]) -> np.ndarray:
+        scores = np.where(np.isnan(rewards), np.nan, [_scores(groups, name) for name in groups[0][0].scores])
+        found = np.asarray(_gdpo(_from_pivot(scores), np.array([*weights, *[1.0] * (len(scores) - len(weights))])))
+        # As in its total reward, a completion gains nothing by making a reward fail.
+        is_blamed = [[any(score.is_blamed for score in x.scores.values()) for x in group] for group in groups]
+        return np.where(is_blamed & ~np.isnan(rewards), found.min(-1, keepdims=True), found)
+
+    return by_group(estimate)
+
+
+def _scores(groups: Sequence[Group], name: str) -> Float[np.ndarray, "groups group_size"]:
+    return np.array([[episode.rewards.get(name) for episode in group] for group in groups], float)
+
+
+def _checked_maxrl(rewards: np.ndarray, groups: Sequence[Group]) -> ArrayLike:
+    for group, sample in np.argwhere(rewards < 0):
+        raise UserError(
+            f"loss.advantage=maxrl divides by a group's mean reward, so none may be negative. "
+            f"A completion to {groups[group][sample].row.where} got {rewards[group, sample]:g}."
+        )
+    return _maxrl(rewards)
 
 
 def padded(rows: Sequence[np.ndarray]) -> Float[np.ndarray, "rows length"]:
@@ -122,6 +148,7 @@ ESTIMATORS: dict[str, Estimator] = {
     "group": _built_in(losses.group_advantages),
     "centered": _built_in(functools.partial(losses.group_advantages, scale=False)),
     "leave_one_out": _built_in(losses.leave_one_out_advantages),
+    "maxrl": by_group(_checked_maxrl),
     "whitened_returns": lambda step, _: step.unpadded(_whitened_returns(step.by_token(_from_pivot), step.mask)),
     "none": by_group(lambda rewards, _: np.zeros_like(rewards)),
 }

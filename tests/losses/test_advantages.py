@@ -47,3 +47,15 @@ def test_whitened_returns_worked_by_hand():
     a, b, c, d, e = (returns - returns.mean()) / (returns.std(ddof=1) + 1e-4)
     got = jax.jit(losses.whitened_returns)(np.array(rewards), np.array(mask))
     np.testing.assert_allclose(got, [[a, b, 0], [c, d, e], [0, 0, 0]], atol=1e-6)
+
+
+def test_maxrl_by_hand():
+    found = losses.maxrl_advantages([[1, 0, 0, 0], [1, 1, 1, 0], [0, 0, 0, 0], [1, None, 0, None]])
+    np.testing.assert_allclose(found, [[3, -1, -1, -1], [1 / 3, 1 / 3, 1 / 3, -1], [0] * 4, [1, 0, -1, 0]], atol=2e-5)
+
+
+def test_gdpo_by_hand():
+    """Each reward's advantages are 1, 0, -1 in some order, whatever its scale. The last completion has no score."""
+    scores = [[[2, 1, 0, None]], [[100, 300, 200, None]]]
+    totals = np.array([1 - 2, 0 + 2, -1 + 0, 0])
+    np.testing.assert_allclose(losses.gdpo_advantages(scores, [1, 2]), [totals / np.sqrt(3)], atol=2e-4)

@@ -146,3 +146,20 @@ def make_episode(group, reward, prompt_ids, completion_ids):
         text="",
         temperature=0.8,
     )
+
+
+def test_gdpo_is_trls_normalize_then_sum(model_folder, tmp_path):
+    scores = np.random.default_rng(0).normal(size=(3, 4, 4)) * np.array([1, 50, 0.1])[:, None, None]
+    scores[0, 0], scores[1, 1, 2], scores[:, 2, 3], scores[2, 3] = 1, np.nan, np.nan, np.nan
+    weights, rows = [1.0, 0.5, -2.0], [{"prompt": prompt} for prompt in "abcd" for _ in range(4)]
+    options = {"num_generations": 4, "per_device_train_batch_size": 16, "max_completion_length": 2, "use_cpu": True}
+    options |= {"bf16": False, "report_to": "none", "multi_objective_aggregation": "normalize_then_sum"}
+    trainer = trl.GRPOTrainer(
+        model=str(model_folder),
+        reward_funcs=[lambda own=own, **_: [None if np.isnan(x) else x for x in own.ravel()] for own in scores],
+        args=trl.GRPOConfig(output_dir=str(tmp_path), reward_weights=weights, **options),
+        train_dataset=datasets.Dataset.from_list(rows),
+    )
+    trainer.model.train()
+    expected = trainer._generate_and_score_completions(rows)["advantages"]
+    np.testing.assert_allclose(losses.gdpo_advantages(scores, weights).ravel(), expected, atol=1e-5)

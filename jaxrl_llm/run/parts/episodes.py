@@ -74,7 +74,12 @@ def make_rewards(
         entries = []
     if may_lack and not (entries or isinstance(harness, MultiTurn)):
         return []
-    return open_rewards(entries, datasets, harness, weights, options, config.env.combine, open_model, is_default)
+    rewards = open_rewards(entries, datasets, harness, weights, options, config.env.combine, open_model, is_default)
+    if config.loss.advantage == "gdpo" and any(
+        x.weight != y for x, y in zip(rewards, weights + [1] * len(rewards), strict=False)
+    ):
+        raise UserError("loss.advantage=gdpo needs a weight for each grader. In place of by_source, name each of them.")
+    return rewards
 
 
 def reserve_server(config: FrozenConfigDict) -> ServerConfig | None:

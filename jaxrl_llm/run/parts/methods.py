@@ -12,8 +12,9 @@ from ml_collections import FrozenConfigDict
 
 from jaxrl_llm import losses, user_code
 from jaxrl_llm.config.methods import ONLINE_PAIRS
+from jaxrl_llm.config.validation import reward_weights
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.methods.advantages import ESTIMATORS, AdvantageFunction, users_estimator
+from jaxrl_llm.methods.advantages import ESTIMATORS, AdvantageFunction, gdpo, users_estimator
 from jaxrl_llm.methods.distill import distill
 from jaxrl_llm.methods.dpo import dpo
 from jaxrl_llm.methods.kto import kto
@@ -54,7 +55,8 @@ def make_method(
         policy = _with_options(policy_gradient, options | {"objective": objective, "surrogate": loss})
         if keys.advantage == "gae" and not advantage:
             return _with_options(ppo, options | config.critic.to_dict())(policy=policy)
-        return policy(estimator=users_estimator(advantage) if advantage else ESTIMATORS[keys.advantage])
+        estimators = ESTIMATORS | {"gdpo": gdpo(reward_weights(config))}
+        return policy(estimator=users_estimator(advantage) if advantage else estimators[keys.advantage])
     if is_online:
         method = _with_options(online_dpo, options)(pairs=_with_options(dpo, options)())
     else:
