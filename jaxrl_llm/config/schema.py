@@ -238,6 +238,11 @@ SCHEMA = {
     "rollout.max_refills": Key(
         0, "Dynamic sampling: how many times a step replaces groups whose rewards are all equal.", at_least(0)
     ),
+    "rollout.curriculum": Key(
+        0,
+        "A row whose groups keep being tied is drawn as seldom as in one epoch of this many, such as 16; 0 is off.",
+        Rule("0, or at least 2", lambda x: x == 0 or x > 1),
+    ),
     "rollout.group_size": Key(8, "Replies sampled for each prompt.", at_least(1)),
     "rollout.max_new_tokens": Key(
         256, "The longest completion, or all of an episode's completions and observations.", at_least(1)

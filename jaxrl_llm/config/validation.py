@@ -135,6 +135,8 @@ def _check_offline(config: ConfigDict) -> None:
         raise UserError(f"method={method} samples nothing, so rollout.backend and rollout.max_lag don't apply.")
     if config.rollout.logits_processor:
         raise UserError(f"method={method} samples nothing, so a logits processor doesn't apply.")
+    if config.rollout.curriculum:
+        raise UserError(f"method={method} samples nothing, so rollout.curriculum doesn't apply.")
     if config.env.name or config.env.tools:
         raise UserError(f"method={method} samples nothing, so env.name and env.tools don't apply.")
     if has_agent(config):
@@ -200,5 +202,7 @@ def _check_sampling(config: ConfigDict) -> None:
         check_vllm_temperature("eval.temperature", config.eval.temperature)
     if rollout.in_flight and not (rollout.backend == "vllm" and rollout.max_lag):
         raise UserError("rollout.in_flight needs rollout.backend=vllm and rollout.max_lag of at least 1.")
+    if rollout.curriculum and rollout.group_size < 2:
+        raise UserError("rollout.curriculum goes by whether a group's rewards differ. Raise rollout.group_size.")
     if rollout.max_refills and rollout.group_size < 2:
         raise UserError("With rollout.group_size=1 every group is tied, so rollout.max_refills would replace them all.")

@@ -69,12 +69,15 @@ class RowStream(Generic[T]):
         self._judge(spread)
         return found
 
-    def take(self, cursor: int, count: int) -> tuple[list[T], int]:
-        """The next `count` usable rows, and the cursor after them."""
+    def take(self, cursor: int, count: int, skips: Callable[[int, int], bool] | None = None) -> tuple[list[T], int]:
+        """The next `count` usable rows, and the cursor after them. `skips(cursor, id)` may leave usable ones out."""
         taken: list[T] = []
         passed_over = 0
         while len(taken) < count:
             is_known = (id := int(self._ids[cursor])) in self._dropped
+            if skips and skips(cursor, id):
+                cursor, passed_over = cursor + 1, 0
+                continue
             if item := self._read(id, cursor):
                 taken.append(item)
             elif not is_known and self._dropped[id] not in self._tolerance.filters:

@@ -8,7 +8,7 @@ import queue
 import threading
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +16,6 @@ import numpy as np
 
 from jaxrl_llm import interrupts
 from jaxrl_llm.data.chat.prompts import Prompt
-from jaxrl_llm.data.stream import RowStream
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.rewards.interface import Scores
@@ -27,6 +26,7 @@ from jaxrl_llm.sampling.sampler import Agent, Generate, Sampler, finished, wait_
 
 T = TypeVar("T")
 Group = list[Episode]
+Take = Callable[[int, int], tuple[list[Prompt], int]]  # as a RowStream's
 
 
 @dataclasses.dataclass(eq=False)
@@ -158,11 +158,11 @@ class Jobs:
         return records, len(pending) - sum(len(record["groups"]) for record in records)
 
     def restore(
-        self, runner: EpisodeRunner, stream: RowStream[Prompt], cursor: int, records: Sequence[dict[str, Any]]
+        self, runner: EpisodeRunner, take: Take, cursor: int, records: Sequence[dict[str, Any]]
     ) -> tuple[Pending, ...]:
         pending: list[Pending] = []
         for record in records:
-            prompts, cursor = stream.take(cursor, len(record["groups"]))
+            prompts, cursor = take(cursor, len(record["groups"]))
             if record.get("asked") not in (None, _asked(runner, prompts)):
                 break  # a user's loop may resume with other settings, and then samples these anew
             groups = [[Trajectory(**fields) for fields in group] for group in record["groups"]]

@@ -19,6 +19,7 @@ from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.rewards.loading import Entries
 from jaxrl_llm.rewards.scoring import Reward, close_rewards
+from jaxrl_llm.rollouts.curriculum import Curriculum
 from jaxrl_llm.rollouts.episodes import Episode
 from jaxrl_llm.rollouts.evaluation import Evaluator
 from jaxrl_llm.rollouts.harness import Harness, MultiTurn, opened
@@ -93,6 +94,7 @@ class Rollouts:
         seed: With the row, the sample and the position, it decides each draw.
         max_lag: How many batches sampling runs ahead of training; 0 is on-policy.
         max_refills: Dynamic sampling: how many times a batch replaces groups whose rewards are all equal.
+        curriculum: A row whose groups keep being tied is drawn as seldom as in one epoch of this many; 0 is off.
         reward_weights: One for each reward; 1 by default.
         env: An environment's class or name, or a list or dict of them.
         tools: Functions that the model may call.
@@ -122,14 +124,15 @@ class Rollouts:
         seed: int = 0,
         max_lag: int = 0,
         max_refills: int = 0,
+        curriculum: int = 0,
         reward_weights: Sequence[float] = (),
         env: Any = None,
         tools: Any = None,
         agent: Any = None,
         env_config: EnvConfig | None = None,
     ) -> None:
-        if batch_size < 1 or min(seed, max_lag, max_refills) < 0 or temperature <= 0:
-            raise UserError("Rollouts needs batch_size and temperature above 0, and no negative seed, lag or refills.")
+        if batch_size < 1 or min(seed, max_lag, max_refills, curriculum) < 0 or temperature <= 0:
+            raise UserError("Rollouts needs batch_size and temperature above 0, and no negative seed or count.")
         sampling = make_sampling(
             prompts.encoder,
             samples=group_size,
@@ -151,14 +154,16 @@ class Rollouts:
         scorers: Any = (
             rewards if is_opened else [] if is_bare else open_rewards(rewards, [dataset], harness, reward_weights)
         )
-        if max_refills and not scorers:
-            raise UserError("rollout.max_refills goes by the rewards, and this run has none.")
+        if (max_refills or curriculum) and not scorers:
+            raise UserError("rollout.max_refills and rollout.curriculum go by the rewards, and this run has none.")
         self.sampler, self.fingerprint, self._prompts = sampler, dataset.fingerprint, prompts
         self.runner = EpisodeRunner(
             sampling, seed, _TRAINING_STREAM, encoder.tokenizer, scorers, dataset.columns, True, harness
         )
         self._size, self._max_lag, self._max_refills = batch_size, max_lag, max_refills
         self._stream = prompts.prompts(limit, harness.prepare)
+        self._curriculum = Curriculum(dataset, curriculum) if curriculum else None
+        self._draw = functools.partial(self._stream.take, skips=self._curriculum.skips if self._curriculum else None)
         self._jobs = Jobs(sampler, in_background=bool(max_lag) and not any(x.uses_devices for x in scorers))
         self._cursor, self._dropped_rows, self._pending = 0, 0, tuple[Pending, ...]()
         self._is_started = self._has_warned = False
@@ -198,10 +203,13 @@ class Rollouts:
         self.sampler.update_weights(model, version)
         seconds = collections.defaultdict(float, {"time/data": 0.0, "time/rollout": time.perf_counter() - start})
         groups = [[dataclasses.replace(x, group=n) for x in group] for n, group in enumerate(self._take(seconds))]
-        self._dropped_rows += self._cursor - before - len(groups)
+        skipped = self._curriculum.pass_to(self._cursor) if self._curriculum else 0
+        self._dropped_rows += self._cursor - before - len(groups) - skipped
         oldest = min(min(x.policy_versions) for group in groups[: self._size] for one in group for x in one.sequences)
         own = {"rollout/lag": version - oldest, "rollout/replaced_groups": len(groups) - self._size}
         own |= {"data/dropped_rows": self._dropped_rows}
+        if self._curriculum:
+            own |= {"curriculum/skipped_rows": skipped, "curriculum/tied_rows": self._curriculum.tied_rows}
         sampler = self.sampler  # and not self, which holds the batch
         batch = RolloutBatch(groups[: self._size], groups[self._size :], lambda: seconds | own | sampler.take_metrics())
         new = self.runner.sampling.max_new_tokens  # which an agent's sequence may be longer than
@@ -260,11 +268,14 @@ class Rollouts:
     def get_state(self) -> dict[str, Any]:
         """Where it is. What was sampled ahead is a function, which a `Run` calls only if it writes a checkpoint."""
         pending = functools.partial(self._jobs.record, self._pending)
-        return {"cursor": self._cursor, "dropped_rows": self._dropped_rows, "pending": pending}
+        state = {"cursor": self._cursor, "dropped_rows": self._dropped_rows, "pending": pending}
+        return state | ({"curriculum": self._curriculum.get_state()} if self._curriculum else {})
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._cursor, self._dropped_rows = state["cursor"], state["dropped_rows"]
-        self._pending = self._jobs.restore(self.runner, self._stream, self._cursor, state.get("pending", []))
+        if self._curriculum and "curriculum" in state:
+            self._curriculum.set_state(state["curriculum"])
+        self._pending = self._jobs.restore(self.runner, self._draw, self._cursor, state.get("pending", []))
 
     def _take(self, seconds: dict[str, float]) -> list[Group]:
         """Groups leave in order and at least a batch a step, so none waits for more than `max_lag` steps."""
@@ -281,13 +292,15 @@ class Rollouts:
             if not (wanted := self._size - len(kept)):
                 break
             if (room := wanted + self._max_lag * self._size - len(line)) > 0:
-                prompts, _ = timed("time/data", self._stream.take, line[-1].next_cursor if line else cursor, room)
+                prompts, _ = timed("time/data", self._draw, line[-1].next_cursor if line else cursor, room)
                 job = timed("time/rollout", jobs.start, self.runner, prompts)
                 line += (Pending(job, number) for number in range(room))
             for _ in range(wanted):
                 taken = line.popleft()
                 timed("time/rollout", taken.job.collect)
                 group, cursor = timed("time/reward", jobs.result, taken.job)[taken.number], taken.next_cursor
+                if self._curriculum:
+                    self._curriculum.see(group)
                 is_tied = len({episode.reward for episode in group} - {None}) < 2
                 (tied if self._max_refills and is_tied else kept).append(group)
         if len(kept) < self._size and not self._has_warned:

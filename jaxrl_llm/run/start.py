@@ -106,10 +106,13 @@ def _fork(parent: Checkpoint, now: RunFingerprint) -> Start:
             f"Set reference.name={before.config['reference.name']} to keep it, or name another."
         )
     _check_steps(now.config["steps"], parent)
-    # What no longer holds: completions that were sampled ahead, a KL weight's scale, and a critic's warm-up.
+    # What no longer holds: completions that were sampled ahead, a KL weight's scale, a critic's warm-up, and what
+    # is known of each row.
     stale = {"pending"} if before.differences(now) else set()
     stale |= {"kl_scale"} if before.config["loss.beta"] != now.config["loss.beta"] else set()
     stale |= set() if before.has_same(CRITIC_WEIGHTS, now) else {"critic_steps"}
+    rows = [name for name in before.fingerprints if name.startswith(("the rows of data.train", "the rows of position"))]
+    stale |= set() if all(before.has_same(name, now) for name in rows) else {"curriculum"}
     states = [{key: x for key, x in state.items() if key not in stale} for state in parent.progress.states]
     return Start(now, Progress(parent.progress.step, states=states), parent)
 

@@ -65,6 +65,9 @@ def _of_sampling(parts: Parts) -> Iterator[str]:
         yield f"An agent runs its own tools, so this run ignores {', '.join(unused)}."
     if data.sampled_tokens > (context := parts.source.arch.max_positions):
         yield f"With its completion a prompt may have {data.sampled_tokens} tokens, over the context of {context}."
+    prompts = config.steps * config.batch.size * (1 + config.rollout.max_refills)
+    if config.rollout.curriculum and prompts <= len(parts.datasets.train.ids):
+        yield "rollout.curriculum goes by a row's earlier groups, and this run ends within its first epoch."
     if not (parts.source.stop_ids or config.rollout.stop):
         yield "The model names no eos_token_id, so every completion runs to rollout.max_new_tokens."
     if (given.env or config.env.name) and given.train_data is None and config.data.train == "largest":

@@ -123,7 +123,7 @@ def make_rollouts(
     processor: Any,
     needs_reward: bool,
 ) -> Rollouts:
-    names = "group_size", "max_new_tokens", "temperature", "ignore_eos", "max_lag", "max_refills"
+    names = "group_size", "max_new_tokens", "temperature", "ignore_eos", "max_lag", "max_refills", "curriculum"
     options = {name: config.rollout[name] for name in names} | drawing(config, processor)
     options |= {"batch_size": config.batch.size, "seed": config.seed}
     rollouts = Rollouts(sampler, rows, rewards=rewards or None, env=harness, **options)
