@@ -146,6 +146,12 @@ SCHEMA = {
     "critic.name": Key(
         "", "What the critic starts from: a language model, a reward model or RUN/STEP. Empty is the start model."
     ),
+    "critic.devices": Key(
+        0,
+        "Devices that only the critic has, where it trains while the policy does; 0 shares the policy's, in turn.",
+        at_least(0),
+        may_change=True,
+    ),
     "critic.learning_rate": Key(1e-5, "Its peak. The other optimizer keys apply to both networks.", at_least(0)),
     "critic.warmup_steps": Key(0, "The first steps, which train only the critic.", at_least(0)),
     "critic.gamma": Key(1.0, "The discount for each sampled token.", FRACTION),

@@ -176,6 +176,7 @@ def _banner(parts: Parts, run: Run) -> str:
     config, checkpoint = parts.config, run.start.checkpoint
     mesh = " x ".join(f"{axis} {size}" for axis, size in parts.mesh.shape.items())
     where = f" on {hosts.count()} hosts" if hosts.count() > 1 else ""
+    where += f", and {parts.critic_mesh.size} more for the critic" if parts.critic_mesh else ""
     name = "Your method" if ":" in config.method else config.loss.type
     if config.method == "online" and config.teacher.name:
         name = "On-policy distillation" if config.loss.advantage == "none" else f"{name} with a teacher"

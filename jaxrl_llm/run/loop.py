@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,9 @@ import numpy as np
 from jaxrl_llm.data.batch import Example
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.methods.method import Context
+from jaxrl_llm.models.model import Params
 from jaxrl_llm.parallel.devices import peak_flops
+from jaxrl_llm.parallel.side_by_side import side_by_side
 from jaxrl_llm.rollouts.evaluation import Evaluation, Evaluator
 from jaxrl_llm.run.parts.build import HeldOutExamples, Parts
 from jaxrl_llm.run.parts.models import Models
@@ -43,19 +45,13 @@ def train(parts: Parts, run: Run, models: Models, counters: "Counters") -> None:
         parts.check_fits(data)
         sampled = time.perf_counter()
         context = Context(models.logprobs, dict(counters.carry))
-        examples, updates = parts.method.examples(batch, context), []
-        for role, method in parts.trained.items():  # in turn, so that only one's gradients exist at a time
-            own = examples if role == "policy" else method.examples(examples, context)
-            if role in context.resting:
-                updates.append(_Update(role, parts.grad_fns[role].evaluate(models.states[role].model, own)))
-            else:
-                updates += [_update(parts, run, models, role, some) for some in _minibatches(parts, own, step)]
+        updates = _update(parts, models, parts.method.examples(batch, context), context, step, run.close_step)
         seconds = {"time/train": time.perf_counter() - sampled, "time/step": time.perf_counter() - started}
-        metrics = {"loss": 0.0, "grad_norm": 0.0} | combine([update.prefixed for update in updates], "mean")
+        metrics = {"loss": 0.0, "grad_norm": 0.0} | combine([x.prefixed for x in updates], "mean")
         metrics |= context.metrics | batch.metrics | counters.count(step, batch.tokens, updates, context.carry)
         run.log(step, metrics | seconds | _speed(parts, batch.tokens, microbatches.flops - flops, seconds))
         save(step)
-        del batch, examples, own  # millions of objects, which whatever writes them can then free in the background
+        del batch  # millions of objects, which whatever writes them can then free in the background
         counters.check_finite(
             step, metrics, _MAX_NONFINITE_STEPS if step < config.steps else min(_MAX_NONFINITE_STEPS, step)
         )
@@ -73,17 +69,48 @@ class _Update:
         return {name if self.role == "policy" else f"{self.role}/{name}": x for name, x in self.metrics.items()}
 
 
-def _update(parts: Parts, run: Run, models: Models, role: str, examples: Sequence[Example]) -> _Update:
-    """One update, or none at all if there are no examples, or the loss or its gradient isn't finite."""
-    if not examples:
-        return _Update(role, {}, is_skipped=True)
-    state, schedule = models.states[role], parts.optimizers[role][1]
-    grads, metrics = parts.grad_fns[role](state.model, examples, **(models.teacher if role == "policy" else {}))
-    metrics |= {"learning_rate": float(schedule(state.step))} if schedule else {}
-    if is_finite := math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-        run.close_step()  # the last step's evaluation is of the weights that are now overwritten
-        models.states[role] = state.apply_gradients(grads, value=metrics["loss"])
-    return _Update(role, metrics, is_skipped=not is_finite)
+def _update(
+    parts: Parts,
+    models: Models,
+    examples: list[Example],
+    context: Context,
+    step: int,
+    wait: Callable[[], None],
+) -> list[_Update]:
+    """All of a step's updates. Models that share devices take turns, so that only one's gradients exist at a time."""
+    updates = []
+    for roles in [[*parts.trained]] if parts.critic_mesh else [[role] for role in parts.trained]:
+        dealt = {}
+        for role in roles:
+            own = examples if role == "policy" else parts.trained[role].examples(examples, context)
+            if role in context.resting:
+                updates.append(_Update(role, parts.grad_fns[role].evaluate(models.states[role].model, own)))
+            else:
+                dealt[role] = _minibatches(parts, own, step)
+        for each in zip(*dealt.values(), strict=True):
+            updates += _update_each(parts, models, dict(zip(dealt, each, strict=True)), wait)
+    return updates
+
+
+def _update_each(
+    parts: Parts, models: Models, examples: Mapping[str, Sequence[Example]], wait: Callable[[], None]
+) -> list[_Update]:
+    """One for each role, or none at all if it has no examples, or the loss or its gradient isn't finite."""
+
+    def gradient(role: str) -> tuple[Params, dict[str, float]]:
+        model, others = models.states[role].model, models.teacher if role == "policy" else {}
+        return grad_fns[role](model, examples[role], **others) if examples[role] else ({}, {})
+
+    grad_fns, updates = parts.grad_fns, []
+    found = side_by_side(*(functools.partial(gradient, role) for role in examples))
+    for role, (grads, metrics) in zip(examples, found, strict=True):
+        state, schedule = models.states[role], parts.optimizers[role][1]
+        metrics |= {"learning_rate": float(schedule(state.step))} if schedule and metrics else {}
+        if is_finite := bool(metrics) and math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+            wait()  # the last step's evaluation is of these weights
+            models.states[role] = state.apply_gradients(grads, value=metrics["loss"])
+        updates.append(_Update(role, metrics, is_skipped=not is_finite))
+    return updates
 
 
 def _minibatches(parts: Parts, examples: Sequence[Example], step: int) -> Iterator[list[Example]]:

@@ -44,7 +44,8 @@ def run(
             all_places.append(places)
             depths = np.asarray(batch.positions, np.int64)[np.asarray(batch.span_end) > 0] + 1
             counts = len(depths), int(depths.sum()), int(np.sum(batch.mask))
-            flops += sum(arch.forward_flops(*counts, int(depths.clip(max=arch.window).sum())) for arch in costs)
+            done = sum(arch.forward_flops(*counts, int(depths.clip(max=arch.window).sum())) for arch in costs)
+            flops += done  # in one step, since another mesh's thread adds too
             results[-2:-1] = jax.device_get(results[-2:-1])
     results[-1:] = jax.device_get(results[-1:])
     return list(zip(all_places, results, strict=True))

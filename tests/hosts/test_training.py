@@ -26,12 +26,13 @@ def assert_same_metrics(ours, expected):
         pytest.param({"loss__beta": 0.1, "mesh__context": 2, "memory__offload": "reference,optimizer"}, marks=wide),
         pytest.param(episodes.SETTINGS | {"rollout__max_lag": 1}, marks=wide),
         pytest.param({"loss__type": "ppo", "memory__offload": "critic", "critic__learning_rate": 0.1}, marks=wide),
+        pytest.param({"loss__type": "ppo", "critic__devices": 2, "critic__learning_rate": 0.1}, marks=wide),
         pytest.param(
             episodes.SETTINGS | {"rollout__top_p": 0.8, "rollout__stop": "a", "rollout__max_lag": 1, "mesh__tensor": 2},
             marks=wide,
         ),
     ],
-    ids=["grpo", "lag", "minibatches", "context", "episodes", "ppo", "top_p"],
+    ids=["grpo", "lag", "minibatches", "context", "episodes", "ppo", "critic_apart", "top_p"],
 )
 def test_grpo_is_the_same_is_not_duplicated_and_resumes_in_one_process(model_folder, tmp_path, monkeypatch, changes):
     changes = changes | SGD | {"reward__functions": "tests.hosts.processes:logged_checksum"}

@@ -1,13 +1,16 @@
 """Where a critic starts and is kept, its warm-up, and the adaptive KL weight."""
 
 import gc
+import itertools
 import shutil
+import threading
 
 import jax
 import numpy as np
 import pytest
 
 from jaxrl_llm import UserError, fit
+from jaxrl_llm.training.grad_fn import GradFn
 from tests import offline, tiny
 
 wide = pytest.mark.wide
@@ -162,3 +165,69 @@ def test_an_episode_without_a_reward_is_not_trained_on(model_folder, tmp_path, n
 def test_a_mistake_is_named(model_folder, tmp_path, name, change, message):
     with pytest.raises(UserError, match=message):
         fit(tiny.config(model_folder, tmp_path, name, **change))
+
+
+APART = {"critic__devices": 2, "optimizer__name": "sgd", "batch__minibatches": 2, "critic__warmup_steps": 1, "steps": 3}
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        pytest.param(offline.LORA | {"critic__devices": 1, "mesh__data": -1, "memory__offload": "critic"}, marks=wide),
+        pytest.param({"mesh__tensor": 2, "critic__name": "other"}, marks=wide),
+    ],
+)
+def test_a_critic_on_its_own_devices_trains_at_the_same_time_and_to_the_same_weights(
+    model_folder, other_model, tmp_path, monkeypatch, more
+):
+    options = APART | more | ({"critic__name": str(other_model)} if "critic__name" in more else {})
+    shared = fit(ppo(model_folder, tmp_path / "shared", **options | {"critic__devices": 0}))
+    both, call, devices = threading.Barrier(2, timeout=120), GradFn.__call__, []
+
+    def meeting(self, model, examples):
+        devices.append({device.id for weight in model.params.values() for device in weight.sharding.device_set})
+        if len(devices) > 2:  # after the critic's warm-up
+            both.wait()
+        return call(self, model, examples)
+
+    monkeypatch.setattr(GradFn, "__call__", meeting)
+    apart, own = fit(ppo(model_folder, tmp_path / "apart", **options)), 4 - options["critic__devices"]
+    assert sorted(map(sorted, devices)) == [[*range(own)]] * 4 + [[*range(own, 4)]] * 6
+    for ours, expected in zip(tiny.untimed(apart.metrics), tiny.untimed(shared.metrics), strict=True):
+        assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    for name in ("export", "critic"):
+        assert tiny.relative_error(*(tiny.tensors(x.workdir / name) for x in (apart, shared))) < 1e-4
+
+
+@wide
+def test_a_run_with_the_critic_apart_is_saved_on_an_error_and_resumes_either_way(model_folder, tmp_path, monkeypatch):
+    whole, call, calls = fit(ppo(model_folder, tmp_path / "whole", **APART)), GradFn.__call__, itertools.count()
+
+    def failing(self, model, examples):
+        if model.spec.arch.scorer and next(calls) == 4:
+            raise MemoryError("in the critic's third step")
+        return call(self, model, examples)
+
+    config = ppo(model_folder, tmp_path / "run", **APART, checkpoint__keep_every=0)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError, match="third step"):
+        patch.setattr(GradFn, "__call__", failing)
+        fit(config)
+    assert tiny.checkpoints(tmp_path / "run") == [2]
+    shutil.copytree(tmp_path / "run", tmp_path / "moved")
+    assert_same_run(fit(config), whole)
+    moved = fit(tiny.change(config, workdir=str(tmp_path / "moved"), critic__devices=0))
+    assert tiny.relative_error(*(tiny.tensors(x.workdir / "critic") for x in (moved, whole))) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"critic__devices": 4}, "leave the policy some"),
+        ({"critic__devices": 1, "mesh__fsdp": 4}, "leaves 3 on each host"),
+        ({"critic__devices": 1, "mesh__context": 3}, "is no multiple of"),
+    ],
+)
+def test_devices_that_do_not_divide_are_refused(model_folder, tmp_path, changes, message):
+    with pytest.raises(UserError, match=message):
+        fit(ppo(model_folder, tmp_path, **changes))

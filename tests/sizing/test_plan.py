@@ -256,3 +256,13 @@ def test_a_compiler_that_fails_leaves_the_estimate(plan, monkeypatch):
     monkeypatch.setitem(compiler._COMPILERS, "gpu", ("jax", "cuda"))
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "many")  # which the child can't start with
     assert "only an estimate: compiling failed: ValueError" in plan("sft", "h100:1", "--compile-seconds=300").out
+
+
+def test_a_critic_on_its_own_devices_is_counted_there_and_not_beside_the_policy(report, plan):
+    sizes = {"model__remat": "full", "batch__micro_tokens": 2048}
+    alone, apart = report("grpo", "h100:4", **sizes), report("ppo", "h100:2x4", critic__devices=4, **sizes)
+    assert apart["mesh"] == alone["mesh"] and apart["critic_devices"] == 4
+    assert {name: apart["estimated"][name] for name in alone["estimated"]} == alone["estimated"]
+    body = WEIGHTS - 151_936 * 4096  # a critic has no LM head. With Adam and a gradient, a weight is 16 bytes
+    assert 16 * body / 4 < apart["estimated"]["critic"] < alone["estimated"]["gradient"]
+    assert "The critic has 2 other" in plan("ppo", "h100:8", critic__devices=2, mesh__data=3, mesh__fsdp=2).out

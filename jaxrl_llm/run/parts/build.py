@@ -25,7 +25,6 @@ from jaxrl_llm.models.hf.pretrained import Pretrained, open_pretrained
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parallel.devices import compute_dtype
-from jaxrl_llm.parallel.mesh import make_mesh
 from jaxrl_llm.rewards.loading import split_route
 from jaxrl_llm.rewards.scoring import Reward
 from jaxrl_llm.rollouts.evaluation import Evaluator
@@ -37,6 +36,7 @@ from jaxrl_llm.run.checkpoints.fingerprint import MODEL_KEYS
 from jaxrl_llm.run.checkpoints.migration import SIZE_KEYS
 from jaxrl_llm.run.model_source import ModelSource
 from jaxrl_llm.run.parts import datasets, episodes
+from jaxrl_llm.run.parts.meshes import make_meshes
 from jaxrl_llm.run.parts.methods import make_method, make_optimizers
 from jaxrl_llm.run.parts.model_rewards import ModelReward, names_a_model
 from jaxrl_llm.run.parts.sources import Critic, Sources
@@ -90,10 +90,11 @@ class Parts:
         dtype: str = "",
         use: Literal["train", "score", "sample"] = "train",
         model: str = "",
+        critic_mesh: Mesh | None = None,
     ) -> None:
         self.config, self.given, self._is_real, self._use, self._model = config, given or Given(), not mesh, use, model
         self._server = episodes.reserve_server(config) if self._is_real else None
-        self.mesh = mesh or make_mesh(**config.mesh.to_dict())
+        self.mesh, self.critic_mesh = (mesh, critic_mesh) if mesh else make_meshes(config)
         self.dtype: jnp.dtype = compute_dtype(dtype or config.model.dtype)
         self._sources = Sources(config, self.mesh, self.dtype, self._is_real)
         usual = "attention" if config.lora.rank else "matmuls"  # LoRA is chosen to save memory
@@ -138,7 +139,8 @@ class Parts:
 
     @cached_property
     def critic(self) -> Critic | None:
-        return self._sources.critic(self.policy) if self.method.trains else None
+        sources = dataclasses.replace(self._sources, mesh=self.critic_mesh or self.mesh)
+        return sources.critic(self.policy) if self.method.trains else None
 
     @property
     def read_only(self) -> dict[str, ModelSource]:

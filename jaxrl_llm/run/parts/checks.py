@@ -17,6 +17,8 @@ from jaxrl_llm.run.parts.build import Parts
 def check_parts(parts: Parts) -> None:
     parts.method, parts.data, parts.held_out, parts.optimizers  # noqa: B018 (building them checks them)
     check_same_tokens(parts.source, parts.others | ({"critic": parts.critic.origin} if parts.critic else {}))
+    if parts.critic_mesh and not parts.critic:
+        raise UserError("critic.devices would stand idle, since this method trains no critic. Unset it.")
     if isinstance(parts.data, Rollouts):
         parts.teachers.check(parts.datasets.train, parts.data.runner.sampling)
         if parts.config.checkpoint.keep_best and not parts.rewards:

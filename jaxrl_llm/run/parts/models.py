@@ -111,7 +111,7 @@ def _models(
             own = new | read(origin, {name: leaf for name, leaf in own.items() if name not in new}, seed)
         own |= (
             read(ModelSource(origin.source, spec), own_base)
-            if parts.config.critic.name
+            if parts.config.critic.name or parts.critic_mesh
             else {x: base[x] for x in own_base}
         )
         states["critic"] = state(

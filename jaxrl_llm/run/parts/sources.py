@@ -51,6 +51,8 @@ class Sources:
         return self._placed(open_source(name, key, self.mesh, self.dtype), role)
 
     def critic(self, policy: ModelSource) -> Critic:
+        if policy.spec.mesh != self.mesh:
+            policy = self.trained(policy.source, policy.spec.remat)
         pad_id = policy.source.pad_id
         origin = self._critics_origin(flatten(self.config), pad_id) if self.config.critic.name else policy
         spec = model_source.with_head(origin.spec, pad_id).replace(remat=policy.spec.remat)

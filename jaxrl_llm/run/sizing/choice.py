@@ -56,7 +56,8 @@ def _fitting(parts: Parts, longest: int, asked: Sizes) -> Sizes:
     config = parts.config
     had = hosts.on_leader(lambda: sizes_to_keep(config.workdir))
     kept = _filled(asked, Sizes(*(had.get(key, x) for key, x in zip(SIZE_KEYS, _OPEN, strict=True))))
-    free = min(hosts.gather(min(map(_free_bytes, parts.mesh.local_devices))))
+    devices = [device for mesh in (parts.mesh, parts.critic_mesh) if mesh for device in mesh.local_devices]
+    free = min(hosts.gather(min(map(_free_bytes, devices))))
     if math.isinf((limit := Limit.of(config, free)).most):
         return _filled(kept, parts.sizes)
 

@@ -47,7 +47,10 @@ class StepMemory:
 
     def resident(self, role: str = "") -> int:
         """Bytes on a device between programs. A role's update adds its gradients, and fetches offloaded weights."""
-        always = sum(size for name, size in self.held().items() if name != "gradients")
+        held = {name: size for name, size in self.held().items() if name != "gradients"}
+        if self.parts.critic_mesh:
+            held = {name: size for name, size in held.items() if (name == "critic") == (role == "critic")}
+        always = sum(held.values())
         if not role:
             return always
         return always + shard_bytes([self._grads(role), held_in(self.models.states[role].model.trainable, True)])
@@ -69,7 +72,8 @@ class StepMemory:
 
     def lowered(self, tokens: int, role: str = "policy", is_scoring: bool = False) -> jax.stages.Lowered:
         """The gradient's program for a full micro-batch, or that of a pass without gradients."""
-        mesh, grad_fn, model = self.parts.mesh, self.parts.grad_fns[role], self.models.states[role].model.for_jit()
+        grad_fn, model = self.parts.grad_fns[role], self.models.states[role].model.for_jit()
+        mesh = model.spec.mesh
         names = ["any", "ref_logprobs"] if "reference" in self.parts.method.needs else ["any"]
         values = dict.fromkeys(names, np.ones(tokens))
         own: dict[str, Any] = {"values": values, "kept": np.ones(tokens, int) if self.truncates else None}

@@ -44,6 +44,7 @@ def make_report(config: FrozenConfigDict, target: Target, rollout_gpu: str, comp
         "parameters": sum(leaf.size for leaf in spec.plain.abstract.values()),
         "topology": target.name,
         "mesh": dict(spec.mesh.shape),
+        "critic_devices": parts.critic_mesh.size if parts.critic_mesh else 0,
         "dtype": str(spec.dtype),
         "attention": compiled.attention or spec.attention,
         "remat": sizes.remat,
@@ -66,13 +67,14 @@ def make_report(config: FrozenConfigDict, target: Target, rollout_gpu: str, comp
 
 
 def _host(memory: StepMemory, target: Target, sync_bytes: int) -> dict[str, float]:
-    config, mesh = memory.parts.config, memory.parts.mesh
-    devices = target.trainers(config)[1]
+    config, held = memory.parts.config, memory.held(on_host=True)
+    hosts, devices = target.trainers(config)
+    apart = memory.parts.critic_mesh.size // hosts if memory.parts.critic_mesh else 0
     state = [(x.model.trainable, x.opt_state) for x in memory.models.states.values()]
     saved = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
     return {
-        "offloaded": devices * sum(memory.held(on_host=True).values()),
-        "a checkpoint being written": saved * devices / mesh.size,
+        "offloaded": sum(x * (apart if apart and name == "critic" else devices - apart) for name, x in held.items()),
+        "a checkpoint being written": saved / hosts,
         "weights kept for vLLM, on the first": (config.rollout.max_lag + 2) * sync_bytes,
     }
 

@@ -13,8 +13,8 @@ from ml_collections import FrozenConfigDict
 from jaxrl_llm.config.servers import Split, resolve_split, shares_gpus
 from jaxrl_llm.errors import UserError, did_you_mean
 from jaxrl_llm.parallel.devices import CHIPS, Chip
-from jaxrl_llm.parallel.mesh import make_mesh
 from jaxrl_llm.run.parts.build import Parts
+from jaxrl_llm.run.parts.meshes import make_meshes
 from jaxrl_llm.run.sizing.memory import GIB
 from jaxrl_llm.sampling.vllm.local import trainer_share
 
@@ -87,10 +87,11 @@ class Target:
     def parts(self, config: FrozenConfigDict, devices: Sequence[Any] = ()) -> Parts:
         """On `devices`, or else on stand-ins that nothing can be compiled for."""
         (hosts, each), devices = self.trainers(config), devices or [_StandIn(n, self.chip) for n in range(self.count)]
-        devices = [x for n, x in enumerate(devices[: hosts * self.per_host]) if n % self.per_host < each]
-        mesh = make_mesh(**config.mesh.to_dict(), devices=devices)
+        mesh, critic_mesh = make_meshes(config, [devices[host * self.per_host :][:each] for host in range(hosts)])
         automatic = "bfloat16" if self.chip.teraflops else "float32"
-        parts = Parts(config, mesh=mesh, dtype=automatic if config.model.dtype == "auto" else "")
+        parts = Parts(
+            config, mesh=mesh, critic_mesh=critic_mesh, dtype=automatic if config.model.dtype == "auto" else ""
+        )
         parts.source.tokenizer = types.SimpleNamespace(eos_token_id=0, pad_token_id=0)  # no shape depends on them
         return parts
 

@@ -14,6 +14,8 @@ def as_text(report: MemoryReport) -> str:
 def _run(report: MemoryReport) -> Iterator[str]:
     mesh = " x ".join(f"{axis} {size}" for axis, size in report["mesh"].items())
     yield f"{report['model']}, {report['parameters'] / 1e9:.3g}B parameters, on {report['topology']} ({mesh})"
+    if apart := report["critic_devices"]:
+        yield f"The critic has {apart} other device(s), and the lines for the critic are about those"
     yield f"{report['dtype']}, {report['attention']} attention, model.remat={report['remat']}"
     prompts = f"prompts of up to {report['longest_prompt']:,} tokens, " * bool(report["longest_prompt"])
     sizes = f"{prompts}rows of up to {report['longest_row']:,} tokens, and micro-batches of {report['micro_tokens']:,}"
