@@ -42,11 +42,14 @@ class Objective:
     correction_cap: float = 2.0
     dppo_mask: str = "none"
     dppo_delta: float = 0.2
+    score_centering: int = 0
 
     def __post_init__(self) -> None:
         for field, choices in CHOICES.items():
             if getattr(self, field) not in choices:
                 raise ValueError(f"Unknown {field} {getattr(self, field)!r}; choose from {choices}.")
+        if self.score_centering and (self.ratio != "token" or self.correction.startswith("sequence")):
+            raise ValueError("score_centering goes token by token, so it takes no sequence's ratio or correction.")
         if self.advantage not in ADVANTAGES and ":" not in self.advantage:
             raise ValueError(f"Unknown advantage {self.advantage!r}; choose from {ADVANTAGES}, or file.py:function.")
 

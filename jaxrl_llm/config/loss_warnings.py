@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 from jaxrl_llm.config.methods import OFFLINE_KEYS
 
 _CLIPS = ("clip_low", "clip_high", "dual_clip")
-_OFF_POLICY = ("dppo_mask", "dppo_delta")
+_OFF_POLICY = ("dppo_mask", "dppo_delta", "score_centering")
 
 
 def loss_warnings(config: ConfigDict, changed: Collection[str]) -> Iterator[str]:
@@ -41,6 +41,8 @@ def _without_effect(config: ConfigDict) -> Iterator[tuple[str, Collection[str]]]
         yield "A step of one update (batch.minibatches and batch.epochs are 1) clips nothing, and", _CLIPS
         if config.rollout.backend == "jax" and not config.rollout.max_lag:
             yield "A step of one update, with the JAX sampler and no lag, is on-policy, and", _OFF_POLICY
+    if loss.score_centering:
+        yield "loss.score_centering clips nothing, and", _CLIPS
     for option, value, options in (
         ("surrogate", "cispo", ["dual_clip"]),
         ("beta", 0, ["kl_in"] if loss.keep_reference else ["kl_in", "kl_estimator"]),

@@ -487,6 +487,11 @@ SCHEMA = {
         one_of(*CHOICES["dppo_mask"]),
     ),
     "loss.dppo_delta": Key(_GRPO.dppo_delta, "How far that is. With kl the default is 0.05.", POSITIVE),
+    "loss.score_centering": Key(
+        _GRPO.score_centering,
+        "Cancels the pull towards the sampler, from this many of its likeliest tokens, such as 8; 0 is off.",
+        at_least(0),
+    ),
     "loss.constant_length": Key(0, "The constant of that reduction; 0 is rollout.max_new_tokens.", at_least(0)),
     "loss.kl_target": Key(
         0.0, "With kl_in=reward, beta adapts to keep an episode's summed KL near this; 0 is off.", at_least(0)

@@ -168,6 +168,11 @@ def _check_online(config: ConfigDict, custom_advantage: bool) -> None:
             "rollout.group_size=1 makes every advantage zero, since a completion is compared with its group. "
             "Use a group size of at least 2, or loss.type=reinforce_pp or ppo."
         )
+    by_token = loss.ratio == "token" and not loss.correction.startswith("sequence")
+    if loss.score_centering and (has_pairs or not by_token):
+        raise UserError(
+            "loss.score_centering needs a policy gradient with loss.ratio=token, and no sequence's correction."
+        )
     if has_pairs and config.teacher.name:
         raise UserError(
             f"A teacher goes with a policy gradient, and loss.type={loss.type} is none. Unset teacher.name."

@@ -194,7 +194,7 @@ def _assemble(examples: Sequence[Example], totals: Sequence[int], rows: list[_Ro
     shape = len(rows), size
     targets, sources, sequence_ids, group_ids = np.zeros((4, *shape), np.int32)
     mask, shares = np.zeros(shape, bool), np.ones(shape, np.float32)
-    values = {name: np.zeros(shape, np.float32) for name in examples[0].values}
+    values = {name: np.zeros(shape + np.shape(x)[1:], np.float32) for name, x in examples[0].values.items()}
     kept, places = None if examples[0].kept is None else np.ones(shape, np.int32), {}
     experts = None if (first := examples[0].experts) is None else np.zeros((*shape, *first.shape[1:]), first.dtype)
     for shard, row in enumerate(rows):

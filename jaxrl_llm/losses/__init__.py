@@ -10,6 +10,7 @@ from jaxrl_llm.losses.advantages import (
     whiten,
     whitened_returns,
 )
+from jaxrl_llm.losses.centering import score_centering
 from jaxrl_llm.losses.correction import sampler_correction
 from jaxrl_llm.losses.distillation import distillation_loss, sampled_distillation_loss
 from jaxrl_llm.losses.inputs import LossInputs
@@ -45,6 +46,7 @@ __all__ = [
     "rloo_loss",
     "sampled_distillation_loss",
     "sampler_correction",
+    "score_centering",
     "sequence_mean",
     "sequence_sum",
     "value_loss",

@@ -21,9 +21,15 @@ def sampler_correction(
     if mode == "none":
         return jnp.ones_like(inputs.logprobs), {}
     inputs = inputs.zero_masked()
-    level, _, treatment = mode.partition("_")
+    level = mode.partition("_")[0]
     log_ratio = jax.lax.stop_gradient(inputs.old_logprobs - inputs.sampler_logprobs)
     ratio = bounded_exp(sequence_sum(log_ratio, inputs.mask, inputs.sequence_ids) if level == "sequence" else log_ratio)
-    outside = (ratio < floor) | (ratio > cap)
-    weights = jnp.clip(ratio, floor, cap) if treatment == "truncate" else jnp.where(outside, 0.0, ratio)
+    weights, outside = bounded_weights(ratio, mode, floor, cap), (ratio < floor) | (ratio > cap)
     return weights, {"correction/weight": weights, "correction/outside": outside.astype(weights.dtype)}
+
+
+def bounded_weights(ratio: PerToken, mode: str, floor: float, cap: float) -> PerToken:
+    if mode == "none":
+        return jnp.ones_like(ratio)
+    clipped = jnp.clip(ratio, floor, cap)
+    return clipped if mode.endswith("truncate") else jnp.where((ratio < floor) | (ratio > cap), 0.0, ratio)

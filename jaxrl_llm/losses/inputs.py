@@ -17,9 +17,9 @@ _MAX_LOG_RATIO = 20.0
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossInputs:
-    """One value per completion token. All arrays have one shape; the trainer's are flat, with sequences packed.
+    """One value per completion token. The trainer's arrays are flat, with sequences packed.
 
-    A sequence is always whole. A group may be split between calls.
+    All have one shape, but the last two have another axis. A sequence is always whole. A group may be split between calls.
 
     Attributes:
         logprobs: Of the policy being trained. They carry the gradient.
@@ -31,6 +31,8 @@ class LossInputs:
         mask: True where a token is scored.
         sequence_ids: Which sequence a token is of, from 0 and below `mask.size`.
         group_ids: Which group that sequence is of.
+        top_logprobs: For score centering: the policy's, of the sampler's likeliest tokens. They carry the gradient.
+        sampler_top_logprobs: The sampler's, of the same.
     """
 
     logprobs: PerToken
@@ -42,6 +44,8 @@ class LossInputs:
     mask: Bool[Array, "*tokens"]
     sequence_ids: Int[Array, "*tokens"]
     group_ids: Int[Array, "*tokens"]
+    top_logprobs: Float[Array, "*tokens top"] | None = None
+    sampler_top_logprobs: Float[Array, "*tokens top"] | None = None
 
     @classmethod
     def from_padded(
@@ -83,8 +87,12 @@ class LossInputs:
 
     def zero_masked(self) -> Self:
         """Zeroes every masked value first: a NaN that is only multiplied by 0 later still poisons the gradient."""
-        check_same_shape(**{name: value for name, value in vars(self).items() if value is not None})
-        return jax.tree.map(lambda x: jnp.where(self.mask, x, jnp.zeros_like(x)), self)
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        check_same_shape(**{name: x[..., 0] if "top_" in name else x for name, x in given.items()})
+        mask = jnp.asarray(self.mask)
+        return jax.tree.map(
+            lambda x: jnp.where(mask[..., None] if x.ndim > mask.ndim else mask, x, jnp.zeros_like(x)), self
+        )
 
 
 def check_same_shape(**arrays: ArrayLike) -> None:

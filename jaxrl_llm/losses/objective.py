@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_llm.choices import Objective
+from jaxrl_llm.losses.centering import score_centering
 from jaxrl_llm.losses.correction import sampler_correction
 from jaxrl_llm.losses.inputs import LossInputs, Metrics, PerToken, bounded_exp
 from jaxrl_llm.losses.kl import kl_estimate, weighted_kl
@@ -36,6 +37,7 @@ def grpo_loss(
     correction_cap: float = Objective.correction_cap,
     dppo_mask: str = Objective.dppo_mask,
     dppo_delta: float = Objective.dppo_delta,
+    score_centering: int = Objective.score_centering,
 ) -> tuple[PerToken, Metrics]:
     """GRPO (arXiv:2402.03300): the clipped surrogate of each token, and metrics. The keywords are `Objective`'s.
 
@@ -57,6 +59,7 @@ def grpo_loss(
         correction_cap=correction_cap,
         dppo_mask=dppo_mask,
         dppo_delta=dppo_delta,
+        score_centering=score_centering,
     )
     if beta and kl_in == "reward":
         raise ValueError(
@@ -90,7 +93,7 @@ def policy_loss(inputs: LossInputs, objective: Objective) -> tuple[PerToken, Met
 def compose(surrogate: Surrogate, inputs: LossInputs, objective: Objective) -> tuple[PerToken, Metrics]:
     """`policy_loss` around any surrogate."""
     inputs = inputs.zero_masked()
-    values, metrics = _corrected(surrogate, inputs, objective)
+    values, metrics = (_centered if objective.score_centering else _corrected)(surrogate, inputs, objective)
     penalty, penalty_metrics = _regularizers(inputs, objective)
     return values + penalty, {**metrics, **penalty_metrics}
 
@@ -112,6 +115,19 @@ def _corrected(surrogate: Surrogate, inputs: LossInputs, objective: Objective) -
     logprobs, entropy = jax.tree.map(lambda x: stop(x) + weights * (x - stop(x)), (inputs.logprobs, inputs.entropy))
     values, metrics = surrogate(dataclasses.replace(inputs, logprobs=logprobs, entropy=entropy))
     return stop(weights * values) + (values - stop(values)), {**metrics, **weight_metrics}
+
+
+def _centered(surrogate: Surrogate, inputs: LossInputs, objective: Objective) -> tuple[PerToken, Metrics]:
+    """The correction is from the policy as it is now, so nothing is clipped: a clip would bring the pull back."""
+    now = dataclasses.replace(inputs, old_logprobs=jax.lax.stop_gradient(inputs.logprobs))
+    values, metrics = _corrected(surrogate, now, objective)
+    options: dict[str, Any] = {"floor": objective.correction_floor, "cap": objective.correction_cap}
+    if objective.dppo_mask != "none" and inputs.top_logprobs is not None:
+        each: Any = inputs.top_logprobs, inputs.sampler_top_logprobs, inputs.advantages[..., None]
+        own, sampled, advantages = jnp.broadcast_arrays(*each)
+        options["trained"] = _inside(own, sampled, advantages, objective)
+    centre, more = score_centering(inputs, objective.correction, **options)
+    return values + centre, metrics | more
 
 
 def _inside(logprobs: PerToken, sampled: PerToken, advantages: PerToken, objective: Objective) -> PerToken:

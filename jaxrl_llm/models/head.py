@@ -31,6 +31,7 @@ class Draws:
     processor: LogitsProcessor | None = dataclasses.field(default=None, metadata={"static": True})
     context: tuple[Int[Array, "shard token"], ...] = ()  # the processor's other arguments
     cap: float = dataclasses.field(default=0.0, metadata={"static": True})  # the model's, on its logits
+    others: Int[Array, "shard token top"] | None = None  # whose logprobs are wanted too, even if they were not kept
 
 
 def split_hidden(hidden: Float[Array, "shard token hidden"]) -> Float[Array, "shard token hidden"]:
@@ -49,16 +50,15 @@ def capped(values: Array, cap: float) -> Array:
 
 def logprobs_and_entropy(
     hidden: Float[Array, "shard token hidden"], weight: Weight, draws: Draws, count: Int[Array, ""], chunk_size: int = 0
-) -> tuple[PerToken, PerToken]:
-    """Each target's logprob and its distribution's entropy, in float32.
+) -> tuple[Array, ...]:
+    """Each target's logprob and its distribution's entropy, in float32, and then the logprobs of any `others`.
 
     Only the first `count` tokens of each shard are wanted: chunks past them are not computed, and give 0.
     """
     tokens = hidden.shape[1]
     size = min(chunk_size or _chunk_size(weight), tokens)
     hidden, draws = jax.tree.map(lambda x: _pad(x, size), (hidden, draws))
-    logprobs, entropy = _chunked(hidden, weight, draws, -(-count // size), size)
-    return logprobs[:, :tokens], entropy[:, :tokens]
+    return tuple(x[:, :tokens] for x in _chunked(hidden, weight, draws, -(-count // size), size) if x is not None)
 
 
 def compare_logits(
@@ -80,13 +80,11 @@ def _chunk_size(weight: Weight) -> int:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _chunked(hidden: Array, weight: Weight, draws: Draws, chunks: Array, size: int) -> tuple[PerToken, PerToken]:
+def _chunked(hidden: Array, weight: Weight, draws: Draws, chunks: Array, size: int) -> tuple:
     return _forward(hidden, weight, draws, chunks, size)[0]
 
 
-def _forward(
-    hidden: Array, weight: Weight, draws: Draws, chunks: Array, size: int
-) -> tuple[tuple[PerToken, PerToken], tuple]:
+def _forward(hidden: Array, weight: Weight, draws: Draws, chunks: Array, size: int) -> tuple[tuple, tuple]:
     whole = _gathered(weight, hidden)
 
     def chunk(n: Array, outputs: tuple) -> tuple:
@@ -97,31 +95,37 @@ def _forward(
         )
         if own.kept is not None:
             lowest = jax.vmap(jax.vmap(boundary))(jnp.where(is_target, -jnp.inf, scores), own.kept - 1)
-        scores = _truncated(scores, is_target, lowest)
+        others, scores = _picked(scores, own.others), _truncated(scores, is_target, lowest)
         peak = scores.max(-1)
         shifted = scores - peak[..., None]
         weights = jnp.exp(shifted)
         total = weights.sum(-1)
         logprob = jnp.where(is_target, shifted, 0.0).sum(-1) - jnp.log(total)
         entropy = jnp.log(total) - (weights * shifted).sum(-1) / total
-        new = logprob, entropy, peak + jnp.log(total), lowest
+        log_total = peak + jnp.log(total)
+        new = logprob, jax.tree.map(lambda x: x - log_total[..., None], others), entropy, log_total, lowest
         return jax.tree.map(lambda output, value: _put(output, n, value), outputs, new)
 
     zeros = constrain(jnp.zeros(hidden.shape[:2], jnp.float32), "batch")
-    logprobs, *rest = jax.lax.fori_loop(0, chunks, chunk, (zeros, zeros, zeros, None if draws.kept is None else zeros))
-    return (logprobs, rest[0]), (hidden, weight, draws, chunks, *rest)
+    others = jax.tree.map(lambda x: constrain(jnp.zeros(x.shape, jnp.float32), "batch"), draws.others)
+    start = zeros, others, zeros, zeros, None if draws.kept is None else zeros
+    logprobs, others, *rest = jax.lax.fori_loop(0, chunks, chunk, start)
+    return (logprobs, rest[0], others), (hidden, weight, draws, chunks, *rest)
 
 
-def _backward(size: int, saved: tuple, cotangents: tuple[PerToken, PerToken]) -> tuple[Array, Weight, None, None]:
+def _backward(size: int, saved: tuple, cotangents: tuple) -> tuple[Array, Weight, None, None]:
     hidden, weight, draws, chunks, entropy, log_total, lowest = saved
 
     def d_logits(n: Array, values: Logits) -> Logits:
-        d_logprob, d_entropy, h, log_z = (_take(a, n, size)[..., None] for a in (*cotangents, entropy, log_total))
+        d_logprob, d_entropy, h, log_z = (_take(a, n, size)[..., None] for a in (*cotangents[:2], entropy, log_total))
         own = _take(draws, n, size)
         (scores, to_logits), is_target = jax.vjp(lambda x: _scores(x, own), values), _is_target(own.tokens, len(weight))
         log_p = _truncated(scores, is_target, _take(lowest, n, size)) - log_z
         # d logprob / d scores = onehot - p, and d entropy / d scores = -p (log p + entropy).
         d_scores = jnp.where(is_target, d_logprob, 0.0)
+        if (d_others := _take(cotangents[2], n, size)) is not None:
+            d_scores += jax.vjp(lambda x: _picked(x, own.others), scores)[1](d_others)[0]
+            d_logprob += d_others.sum(-1, keepdims=True)
         return to_logits(d_scores - jnp.exp(log_p) * (d_logprob + d_entropy * (log_p + h)))[0]
 
     return *_pull_back(d_logits, hidden, weight, chunks, size), None, None
@@ -136,6 +140,10 @@ def _scores(values: Logits, draws: Draws) -> Logits:
     # A processor that goes by the logits may rule out, under other weights or rounding, a token that was drawn.
     new = jnp.where(_is_target(draws.tokens, values.shape[-1]) & (new <= MASKED_SCORE), values, new)
     return constrain(jnp.maximum(new / draws.temperature, MASKED_SCORE), "batch", None, "logits")
+
+
+def _picked(scores: Logits, ids: Array | None) -> Array | None:
+    return None if ids is None else jnp.take_along_axis(scores, ids, -1, mode="promise_in_bounds")
 
 
 def _truncated(scores: Logits, is_target: Array, lowest: PerToken | None) -> Logits:

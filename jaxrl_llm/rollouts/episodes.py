@@ -53,6 +53,7 @@ class Trajectory(NamedTuple):
     kept: Sequence[int] = ()  # as a Completion's, and 0 at observations
     branches: Sequence[Any] = ()  # the episode's other sequences: each a Trajectory, or a list of its fields
     experts: str = ""  # as a Completion's, through `packed_experts`
+    top: Sequence[list[float]] = ()  # as a Completion's, for the sampled tokens alone
 
 
 class Turn(NamedTuple):
@@ -93,6 +94,7 @@ class Episode:
     temperature: float = 1.0  # that it was sampled at
     kept: Sequence[int] = ()  # with top-k, top-p or min-p, for each of completion_ids
     experts: str = ""  # with router replay, as a Trajectory's
+    top: Sequence[list[float]] = ()  # with top_logprobs, for each sampled token: those ids, and then their logprobs
     logits_processor: Callable[..., Any] | None = None
     transcript: Transcript | None = None
     branches: Sequence["Episode"] = ()

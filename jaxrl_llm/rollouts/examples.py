@@ -55,12 +55,14 @@ def as_example(episode: Episode) -> Example:
     sequences = episode.sequences
     sampled, lengths = joined("loss_mask", "?"), [len(x.prompt_ids) + len(x.completion_ids) for x in sequences]
     masks = ((np.zeros(len(x.prompt_ids), bool), _array(x.loss_mask, "?")) for x in sequences)
+    top = np.hsplit(np.concatenate([x.top for x in sequences], dtype=np.float32), 2) if episode.top else ()
     return Example(
         tokens=np.concatenate([_array(ids, "i") for x in sequences for ids in (x.prompt_ids, x.completion_ids)]),
         loss_mask=np.concatenate([part for mask in masks for part in mask]),
         starts=tuple(itertools.accumulate(lengths[:-1])),
         group=episode.group,
-        values={"sampler_logprobs": joined("sampler_logprobs", "f")[sampled]},
+        values={"sampler_logprobs": joined("sampler_logprobs", "f")[sampled]}
+        | dict(zip(("top_ids", "sampler_top_logprobs"), top, strict=False)),
         temperature=episode.temperature or 1.0,
         kept=joined("kept", "i")[sampled] if episode.kept else None,
         logits_processor=episode.logits_processor,

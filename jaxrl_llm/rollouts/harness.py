@@ -67,7 +67,7 @@ def opened(sampler: Sampler, harness: Harness, longest: int) -> Iterator[None]:
 
 async def _single_turn(prompt: Prompt, key: DrawKey, generate: Generate) -> list[Trajectory]:
     completions = await generate(Request(prompt.ids, key))
-    return [Trajectory(*x[:4], kept=x.kept, experts=packed_experts([x])) for x in completions]
+    return [Trajectory(*x[:4], kept=x.kept, experts=packed_experts([x]), top=x.top) for x in completions]
 
 
 class Start(NamedTuple):

@@ -200,7 +200,8 @@ def _asked(runner: EpisodeRunner, prompts: Sequence[Prompt]) -> int:
     sampling = runner.sampling
     how = sampling.samples, sampling.max_new_tokens, sampling.temperature, sampling.top_k, sampling.top_p, runner.seed
     rest = float(sampling.min_p), sampling.stop and sampling.stop.strings, bool(sampling.logits_processor)
-    numbers = np.concatenate([how, *(prompt.ids for prompt in prompts)], dtype=np.float64)
+    top = [sampling.top_logprobs] * bool(sampling.top_logprobs)
+    numbers = np.concatenate([how, top, *(prompt.ids for prompt in prompts)], dtype=np.float64)
     return zlib.crc32(numbers.tobytes() + ascii(rest).encode())
 
 

@@ -94,7 +94,8 @@ def _sequence(exchanges: Sequence[Exchange], fields: dict[str, Any]) -> Trajecto
     own = {"prompt_ids": exchanges[0].context.whole(), "loss_mask": mask, "turn_ends": ends}
     transcript: Any = fields | own | {"messages": list(map(packed_message, messages))}
     experts = packed_experts(x.completion for x in exchanges[-1].path())
-    return Trajectory(ids, logprobs, versions, exchanges[-1].completion.finish_reason, transcript, kept, (), experts)
+    top, reason = [row for x in exchanges for row in x.completion.top], exchanges[-1].completion.finish_reason
+    return Trajectory(ids, logprobs, versions, reason, transcript, kept, (), experts, top)
 
 
 def _request(path: Sequence[Exchange]) -> str:

@@ -30,6 +30,7 @@ from jaxrl_llm.rollouts.runner import EpisodeRunner
 from jaxrl_llm.rollouts.verify import verify
 from jaxrl_llm.rollouts.watch import LengthWatch, RewardWatch
 from jaxrl_llm.sampling.sampler import Sampler, SamplingParams
+from jaxrl_llm.sampling.vllm.sampler import VllmSampler
 
 _TRAINING_STREAM = 0
 
@@ -91,6 +92,7 @@ class Rollouts:
             logits. The examples carry it, so training applies it too. It needs a `JaxSampler`.
         stop: A string or a list of them. A completion, or a turn, ends with the token that completes one.
         ignore_eos: The model's stop tokens don't end a completion.
+        top_logprobs: For score centering: how many of its likeliest tokens the sampler reports with each that it draws.
         seed: With the row, the sample and the position, it decides each draw.
         max_lag: How many batches sampling runs ahead of training; 0 is on-policy.
         max_refills: Dynamic sampling: how many times a batch replaces groups whose rewards are all equal.
@@ -121,6 +123,7 @@ class Rollouts:
         logits_processor: Callable[..., Any] | None = None,
         stop: str | Sequence[str] = (),
         ignore_eos: bool = False,
+        top_logprobs: int = 0,
         seed: int = 0,
         max_lag: int = 0,
         max_refills: int = 0,
@@ -144,7 +147,12 @@ class Rollouts:
             logits_processor=logits_processor,
             stop=stop,
             ignore_eos=ignore_eos,
+            top_logprobs=top_logprobs,
         )
+        if not 0 <= top_logprobs <= (vocab := prompts.encoder.vocab_size):
+            raise UserError(f"loss.score_centering, or top_logprobs, should be from 0 to the vocabulary's {vocab}.")
+        if top_logprobs and isinstance(sampler, VllmSampler):
+            raise UserError("loss.score_centering, or top_logprobs, needs the JAX sampler.")
         dataset, encoder, limit = prompts.dataset, prompts.encoder, prompts.limits.of_prompts(max_new_tokens)
         if not isinstance(harness := env, Harness):
             harness = open_harness(encoder, [dataset], env, tools, agent, config=env_config)

@@ -114,6 +114,7 @@ class EpisodeRunner:
             temperature=self.sampling.temperature,
             kept=trajectory.kept,
             experts=trajectory.experts,
+            top=trajectory.top,
             logits_processor=self.sampling.logits_processor,
             transcript=transcript,
             branches=[self._episode(prompt, group, Trajectory(*fields)) for fields in trajectory.branches],

@@ -42,6 +42,7 @@ class SamplingParams:
     top_p: float = 1.0
     min_p: float = 0.0
     logits_processor: LogitsProcessor | None = None
+    top_logprobs: int = 0
     stop_ids: tuple[int, ...] = ()
     stop: StopRule | None = None
     is_turn: bool = False  # of an episode, which asks again whenever its tools have ended
@@ -105,6 +106,7 @@ class Completion(NamedTuple):
     kept: Sequence[int] = ()  # if the sampling truncates: how many of the likeliest tokens each was drawn from
     # With router replay, of the prompt and of all its ids but the last, which was never read. 0 in a layer with none.
     experts: Int[np.ndarray, "token layer active"] | None = None
+    top: Sequence[list[float]] = ()  # for each, the ids of the `top_logprobs` likeliest, and then their logprobs
 
 
 Generate = Callable[[Request], Awaitable[list[Completion]]]  # `samples` of them. A turn may be cancelled

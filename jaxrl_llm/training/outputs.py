@@ -1,5 +1,6 @@
 """What a model gives for each scored token of a Batch."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -16,15 +17,17 @@ from jaxrl_llm.models.modules import Hidden
 
 
 class Outputs(NamedTuple):
-    """What a loss gets from a language model, with a value for each of `batch.targets`. Both carry the gradient.
+    """What a loss gets from a language model, with a value for each of `batch.targets`. They carry the gradient.
 
     Attributes:
         logprobs: Of those tokens.
         entropy: Of the next-token distribution at each, after any logits processor, top-k, top-p and min-p.
+        top_logprobs: If the examples have the value `top_ids`, as with `top_logprobs` in `Rollouts`: of those tokens.
     """
 
     logprobs: Float[Array, "*shard size"]
     entropy: Float[Array, "*shard size"]
+    top_logprobs: Float[Array, "*shard size top"] | None = None
 
 
 class Forward:
@@ -74,6 +77,8 @@ class Forward:
         kept = None if kept is None else jnp.asarray(kept)
         cap = self.decoder.arch.logit_cap
         draws = Draws(jnp.asarray(batch.targets), batch.temperature, kept, batch.logits_processor, context, cap)
+        if "top_ids" in batch.values:
+            draws = dataclasses.replace(draws, others=jnp.asarray(batch.values["top_ids"], jnp.int32))
         return Outputs(*logprobs_and_entropy(self.hidden, self.decoder.head(), draws, self.scored_count))
 
     def scores(self) -> Float[Array, "shard size"]:

@@ -125,7 +125,7 @@ def make_rollouts(
 ) -> Rollouts:
     names = "group_size", "max_new_tokens", "temperature", "ignore_eos", "max_lag", "max_refills", "curriculum"
     options = {name: config.rollout[name] for name in names} | drawing(config, processor)
-    options |= {"batch_size": config.batch.size, "seed": config.seed}
+    options |= {"batch_size": config.batch.size, "seed": config.seed, "top_logprobs": config.loss.score_centering}
     rollouts = Rollouts(sampler, rows, rewards=rewards or None, env=harness, **options)
     rollouts.reward_watch = RewardWatch(last_version=config.steps - 1) if needs_reward else None
     return rollouts

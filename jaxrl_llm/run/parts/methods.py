@@ -50,6 +50,8 @@ def make_method(
     options["several_updates"] = config.batch.minibatches * config.batch.epochs > 1
     if is_online and keys.type not in ONLINE_PAIRS:
         objective = objective_of(config)
+        if loss and objective.score_centering:
+            raise UserError("loss.score_centering centres the built-in surrogates, and can't know your own loss's.")
         if loss:
             check_loss(loss, has_reference=objective.beta > 0 or keys.keep_reference)
         policy = _with_options(policy_gradient, options | {"objective": objective, "surrogate": loss})

@@ -76,6 +76,8 @@ class StepMemory:
         mesh = model.spec.mesh
         names = ["any", "ref_logprobs"] if "reference" in self.parts.method.needs else ["any"]
         values = dict.fromkeys(names, np.ones(tokens))
+        if top := self.parts.config.loss.score_centering * self.parts.is_online:
+            values |= dict.fromkeys(("top_ids", "sampler_top_logprobs"), np.ones((tokens, top)))
         own: dict[str, Any] = {"values": values, "kept": np.ones(tokens, int) if self.truncates else None}
         if (experts := (arch := model.spec.arch).experts) and model.spec.router_replay:
             own["experts"] = np.zeros((tokens + 1, arch.num_layers, experts.active), experts.index_type)

@@ -94,7 +94,7 @@ def _begin(sampling: SamplingParams | None, steps: int, decoder: Decoder, packed
     if sampling:
         logits = jax.ShapeDtypeStruct((*starts.shape, decoder.arch.vocab_size), jnp.float32)
         one = jax.eval_shape(functools.partial(_draw_each, sampling), keys, logits, starts, starts)
-        drawn = jax.tree.map(lambda x: jnp.zeros((*x.shape, steps), x.dtype), one)
+        drawn = jax.tree.map(lambda x: jnp.zeros((*x.shape[:2], steps, *x.shape[2:]), x.dtype), one)
     state = State(jnp.int32(0), jnp.bool(True), batch.tokens, starts >= 0, jnp.zeros_like(starts), drawn)
     return Fixed(batch, list(rotations.values()), keys), state
 

@@ -12,6 +12,7 @@ from jaxrl_llm.models.distribution import Scores, cutoff, processed
 from jaxrl_llm.sampling.sampler import Completion, SamplingParams
 
 _BLOCK = 256
+_NEVER = -9999.0  # a logprob that JSON can hold, and vLLM's too
 
 
 class Drawn(NamedTuple):
@@ -20,6 +21,7 @@ class Drawn(NamedTuple):
     tokens: Int[Array, "*token"]
     logprobs: Float[Array, "*token"]
     kept: Int[Array, "*token"] | None  # only if the sampling truncates
+    top: Float[Array, "*token pairs"] | None = None
 
 
 def draw(
@@ -43,7 +45,11 @@ def draw(
         block = jax.random.categorical(block_key, jnp.log(totals), mode="high")
         token = block * _BLOCK + jax.random.categorical(token_key, blocks[block], mode="high")
     kept = jnp.sum(scores > -jnp.inf) if sampling.truncates else None
-    return Drawn(token, scores[token] - jnp.log(totals.sum()), kept)
+    log_total, top = jnp.log(totals.sum()), None
+    if sampling.top_logprobs:
+        highest, ids = jax.lax.top_k(scores, sampling.top_logprobs)
+        top = jnp.concatenate([ids, jnp.maximum(highest - log_total, _NEVER)])
+    return Drawn(token, scores[token] - log_total, kept, top=top)
 
 
 def as_completion(drawn: Drawn, version: int, sampling: SamplingParams, has_stopped: bool) -> Completion:
@@ -51,7 +57,8 @@ def as_completion(drawn: Drawn, version: int, sampling: SamplingParams, has_stop
     ids, kept = drawn.tokens.tolist(), [] if drawn.kept is None else drawn.kept.tolist()
     if sampling.logits_processor and not math.isfinite(drawn.logprobs.sum()):
         raise UserError("No token could be drawn: the logits processor returned only -inf, or a logit is NaN or +inf.")
-    return Completion(ids, drawn.logprobs.tolist(), [version] * len(ids), "stop" if has_stopped else "length", kept)
+    top, reason = [] if drawn.top is None else drawn.top.tolist(), "stop" if has_stopped else "length"
+    return Completion(ids, drawn.logprobs.tolist(), [version] * len(ids), reason, kept, top=top)
 
 
 def _truncated(scores: Scores, sampling: SamplingParams) -> Scores:
