@@ -7,7 +7,6 @@ from ml_collections import ConfigDict
 from jaxrl_llm.config.methods import OFFLINE_KEYS
 
 _CLIPS = ("clip_low", "clip_high", "dual_clip")
-_OFF_POLICY = ("dppo_mask", "dppo_delta", "score_centering")
 
 
 def loss_warnings(config: ConfigDict, changed: Collection[str]) -> Iterator[str]:
@@ -39,8 +38,6 @@ def _without_effect(config: ConfigDict) -> Iterator[tuple[str, Collection[str]]]
     yield of_type, set(loss) - read - {"type", "balance_weight", "kl_times_ratio"}  # the last: older runs keep it
     if config.batch.minibatches * config.batch.epochs == 1:
         yield "A step of one update (batch.minibatches and batch.epochs are 1) clips nothing, and", _CLIPS
-        if config.rollout.backend == "jax" and not config.rollout.max_lag:
-            yield "A step of one update, with the JAX sampler and no lag, is on-policy, and", _OFF_POLICY
     if loss.score_centering:
         yield "loss.score_centering clips nothing, and", _CLIPS
     for option, value, options in (

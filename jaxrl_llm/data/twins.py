@@ -27,6 +27,5 @@ def _with_twin(batch: Batch, places: Places, twins: Sequence[Example]) -> Batch:
     size = grown(sources.shape[1], max(tree.size for tree in trees))
     tokens, positions, span_end = np.stack([tree.arrays(size) for tree in trees], axis=1)
     uses = np.stack([tree.uses(size) for tree in trees])
-    scored: Any = batch.targets, sources, batch.mask, batch.sequence_ids, batch.group_ids, {}, batch.shares
-    drawn = batch.temperature, batch.kept, batch.logits_processor
-    return dataclasses.replace(batch, twin=Batch(tokens, positions, span_end, uses, *scored, *drawn))
+    rows: dict[str, Any] = {"tokens": tokens, "positions": positions, "span_end": span_end, "uses": uses}
+    return dataclasses.replace(batch, twin=dataclasses.replace(batch, sources=sources, values={}, experts=None, **rows))

@@ -19,7 +19,8 @@ _MAX_LOG_RATIO = 20.0
 class LossInputs:
     """One value per completion token. The trainer's arrays are flat, with sequences packed.
 
-    All have one shape, but the last two have another axis. A sequence is always whole. A group may be split between calls.
+    All have one shape, but the last two have another axis. A sequence is always whole. A group may be split between
+    calls.
 
     Attributes:
         logprobs: Of the policy being trained. They carry the gradient.

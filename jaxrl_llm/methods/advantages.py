@@ -21,9 +21,8 @@ from jaxrl_llm.rollouts.examples import Group
 
 AdvantageFunction = Callable[..., Any]  # [groups, group_size] in and out
 Advantages = list[Float[np.ndarray, " scored"]]
-_whitened_returns, _gdpo, _maxrl = map(
-    jax.jit, (losses.whitened_returns, losses.gdpo_advantages, losses.maxrl_advantages)
-)
+_whitened_returns = jax.jit(losses.whitened_returns)
+_gdpo, _maxrl = jax.jit(losses.gdpo_advantages), jax.jit(losses.maxrl_advantages)
 
 
 class Rewarded(NamedTuple):

@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from jaxrl_llm import losses
 from jaxrl_llm.data.batch import Batch, Counts, Example, Metrics, Scalar
+from jaxrl_llm.errors import UserError
 from jaxrl_llm.losses.objective import Surrogate, compose
 from jaxrl_llm.methods.advantages import Estimator, Rewarded, padded
 from jaxrl_llm.methods.method import Context, Method, Reduction
@@ -37,6 +38,8 @@ def policy_gradient(
     def prepare(groups: Sequence[Group], context: Context) -> list[Example]:
         """Also writes each episode's advantage into it. A masked completion's reward stays in its group's baseline."""
         episodes = [episode for group in groups for episode in group]
+        if objective.score_centering and not episodes[0].top:
+            raise UserError("loss.score_centering needs the sampler's likeliest tokens, which these episodes lack.")
         examples = list(map(as_example, episodes))
         trained = np.array([not (mask_truncated and episode.finish_reason == "length") for episode in episodes])
         trained &= [episode.reward is not None or not needs_reward for episode in episodes]

@@ -27,7 +27,7 @@ def side_by_side(first: Callable[[], T], *others: Callable[[], T]) -> list[T]:
         begun = [pool.submit(run, work) for work in others]
         try:
             own = first()
-            while begun and hosts.on_leader(lambda: bool(futures.wait(begun, 0.1).not_done)):
+            while len(begun) > 0 and hosts.on_leader(lambda: bool(futures.wait(begun, 0.1).not_done)):
                 interrupts.check()
             return [own, *(future.result() for future in begun)]
         finally:

@@ -1,10 +1,14 @@
 """The bundled configs, unchanged, teach the real SmolLM2 their task."""
 
+import contextlib
+import io
+import json
 import subprocess
 import sys
 
 import pytest
 
+from jaxrl_llm import cli
 from tests import tiny
 from tests.vllm.servers import KEY, RealServer
 
@@ -30,6 +34,14 @@ def accuracy(config, seed, folder, *more):
     first, *_, last = curve(config, folder, f"seed={seed}", *more)
     assert first < 0.1
     return last
+
+
+def held_out_score(model):
+    command = ["eval", "--config=grpo", f"--config.model.name={model}"]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert cli.main(command) == 0
+    print(f"\n{model}: {(score := json.loads(output.getvalue())['reward'])}")
+    return score
 
 
 def test_grpo_learns_on_two_seeds_of_three(tmp_path):
@@ -99,10 +111,7 @@ def test_on_policy_distillation_with_no_reward_nears_a_teacher_that_has_learnt_t
     taught = f"teacher.name={teacher}", "reward.functions=", *limits, *quick
     curve("on_policy_distill", student.parent, *taught, metric="teacher/kl")
     assert all(line["reward"] is None for line in tiny.rollouts(student.parent))
-    (before,), (best,), (after,) = (
-        curve("grpo", tmp_path / str(number), f"model.name={name}", "steps=0", "optimizer.name=sgd")
-        for number, name in enumerate(["HuggingFaceTB/SmolLM2-135M-Instruct", teacher, student])
-    )
+    after, best, before = map(held_out_score, [student, teacher, "HuggingFaceTB/SmolLM2-135M-Instruct"])
     assert before < 0.1 and best >= 0.9 and after >= best - 0.1
 
 

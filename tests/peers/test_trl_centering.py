@@ -20,8 +20,9 @@ LENGTH, TOP, TEMPERATURE, BOUNDS = 40, 6, 0.8, (0.7, 1.25)
 COUNTERS = ("forward_tokens", "trained_tokens", "seq_len_weighted", "samples", "forward_s")
 
 
-def test_the_gradient(model_folder):
+def test_the_gradient(model_folder, monkeypatch):
     """TRL's trainer needs a server to start, so only its `compute_loss` runs, on a head that is written out here."""
+    monkeypatch.setattr("trl.trainer.async_grpo_trainer.unpad_tree", lambda inputs: {})  # only its model reads that
     generator, theirs = torch.Generator().manual_seed(0), reference.load(model_folder)
     tokens = torch.randint(3, 64, (LENGTH + 1,), generator=generator)
     logprobs = (theirs(tokens[None, :-1]).logits[0] / TEMPERATURE).log_softmax(-1)

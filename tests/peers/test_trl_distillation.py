@@ -11,12 +11,13 @@ from jaxrl_llm.methods.method import Reduction
 from jaxrl_llm.methods.on_policy_distill import on_policy_distill
 from jaxrl_llm.methods.policy_gradient import policy_gradient
 from jaxrl_llm.models.hf.names import hf_names
-from tests import matrix, tiny
+from tests import tiny
 from tests.peers import reference
 from tests.peers.test_trl import make_episode
 
 
-@pytest.mark.parametrize("loss_type", matrix.cases(["reverse_kl", "forward_kl"], narrow=["reverse_kl"]))
+@pytest.mark.wide
+@pytest.mark.parametrize("loss_type", ["reverse_kl", "forward_kl"])
 def test_loss_and_gradient(loss_type, model_folder, other_model, tmp_path):
     options = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
     options |= {"beta": float(loss_type == "reverse_kl"), "temperature": 0.8, "max_completion_length": 8}

@@ -18,6 +18,7 @@ def test_gdpo_weighs_each_reward_whatever_its_scale(config):
     np.testing.assert_allclose(advantages(config, "gdpo", rewards, reward__weights="1,2"), expected, atol=2e-4)
 
 
+@pytest.mark.wide
 def test_under_gdpo_a_completion_gains_nothing_by_making_a_reward_fail(config):
     calls = iter(range(4))
 
@@ -28,6 +29,7 @@ def test_under_gdpo_a_completion_gains_nothing_by_making_a_reward_fail(config):
     assert found[3] == min(found) < 0
 
 
+@pytest.mark.wide
 def test_maxrl_divides_by_the_mean_and_refuses_a_negative_reward(config, tmp_path):
     assert advantages(config, "maxrl", lambda completions: [1, 0, 0, 0]) == pytest.approx([3, -1, -1, -1], abs=1e-4)
     with pytest.raises(UserError, match=r"none may be negative.* got -1"):

@@ -5,7 +5,7 @@ import pytest
 
 import jaxrl_llm
 from jaxrl_llm import UserError, fit
-from tests import matrix, tiny
+from tests import tiny
 
 # A third are always solved, a third never, and the last is too long.
 ROWS = [{"prompt": f"{n}" + " up" * 40 * (n == 9), "kind": n % 3} for n in range(10)]
@@ -35,7 +35,8 @@ def test_a_tied_row_rests_for_longer_each_time_and_comes_back_for_good_once_it_s
     assert ids == "01111" + "01111" + "011111111" * 2 + "010101"  # in the epochs 0, 4, 8, 16, 24, 25 and 26
 
 
-@pytest.mark.parametrize("ahead", matrix.cases([(0, 0), (2, 0), (0, 2), (1, 2)], narrow=[(1, 2)]), ids=str)
+@pytest.mark.wide
+@pytest.mark.parametrize("ahead", [(0, 0), (2, 0), (0, 2), (1, 2)], ids=str)
 def test_a_resume_draws_the_same_rows_with_lag_and_refills(config, tmp_path, ahead):
     tiny.change(config, rollout__curriculum=6, rollout__max_lag=ahead[0], rollout__max_refills=ahead[1])
     whole = fit(tiny.change(config, steps=8), rewards=reward, train_data=ROWS)

@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 from jaxrl_llm import UserError, cli, fit
-from tests import episodes, matrix, tiny
+from jaxrl_llm.config.validation import resolve
+from jaxrl_llm.run.parts.build import Parts
+from jaxrl_llm.run.sizing.memory import StepMemory
+from tests import episodes, tiny
 from tests.endpoint import tiny_agent
 from tests.vllm.servers import trainer_logprobs
 
@@ -107,7 +110,8 @@ def test_an_agents_hinted_update_does_not_depend_on_micro_batches_or_the_mesh(ma
     np.testing.assert_allclose(change(split, model_folder), change(whole, model_folder), atol=1e-5)
 
 
-@pytest.mark.parametrize("lora", matrix.cases([0, 4], narrow=[]))
+@pytest.mark.wide
+@pytest.mark.parametrize("lora", [0, 4])
 def test_a_resume_is_the_same_run_and_needs_the_same_teachers(make, model_folder, other_model, lora):
     options = {"lora__rank": lora, "rollout__max_lag": 1, "teacher__name": f"a={other_model},{model_folder}"}
     whole = fit(make("whole", steps=3, **options), train_data=ROWS)
@@ -128,6 +132,15 @@ def test_check_plan_and_eval_take_the_config(model_folder, other_model, capsys):
     for command in (["check"], ["eval"], ["plan", "--topology=h100:1", "--compile-seconds=0"]):
         assert cli.main([*command, *flags]) == 0
     assert "other models" in capsys.readouterr().out
+
+
+@pytest.mark.wide
+def test_the_gradient_is_sized_with_a_hint_score_centering_and_a_critic_apart(make):
+    changes = {"teacher__loss": "reverse_kl", "teacher__hint": "x", "loss__score_centering": 4, "critic__devices": 2}
+    memory = StepMemory(Parts(resolve(make(loss__advantage="gae", **changes))))
+    policy, critic = (memory.lowered(64, role).args_info[0][3] for role in ("policy", "critic"))
+    assert policy.twin.tokens.shape == (2, 128) and policy.values["top_ids"].shape == (2, 64, 4)
+    assert critic.tokens.shape == (2, 64)
 
 
 def test_another_tokenizer_is_refused(make, other_model, tmp_path):

@@ -170,12 +170,13 @@ def test_a_mistake_is_named(model_folder, tmp_path, name, change, message):
 APART = {"critic__devices": 2, "optimizer__name": "sgd", "batch__minibatches": 2, "critic__warmup_steps": 1, "steps": 3}
 
 
+@wide
 @pytest.mark.parametrize(
     "more",
     [
         {},
-        pytest.param(offline.LORA | {"critic__devices": 1, "mesh__data": -1, "memory__offload": "critic"}, marks=wide),
-        pytest.param({"mesh__tensor": 2, "critic__name": "other"}, marks=wide),
+        offline.LORA | {"critic__devices": 1, "mesh__data": -1, "memory__offload": "critic"},
+        {"mesh__tensor": 2, "critic__name": "other"},
     ],
 )
 def test_a_critic_on_its_own_devices_trains_at_the_same_time_and_to_the_same_weights(

@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl_llm
 from jaxrl_llm import UserError, fit
-from tests import episodes, matrix, tiny
+from tests import episodes, tiny
 from tests.endpoint import tiny_agent
 
 LAGGED = {"rollout__max_lag": 1, "optimizer__name": "sgd", "optimizer__learning_rate": 0.5, "steps": 3}
@@ -34,7 +34,8 @@ def top_gap(model, rollouts):
 PLAYED = {"plain": {}, "top_k": {"top_k": 3}, "agent": {"agent": tiny_agent.agent}, "env": {"env": episodes.Walk}}
 
 
-@pytest.mark.parametrize("case", matrix.cases(PLAYED, narrow=["top_k"]))
+@pytest.mark.wide
+@pytest.mark.parametrize("case", PLAYED)
 def test_the_sampler_reports_its_likeliest_tokens_and_the_trainer_agrees(model_folder, case):
     model, tokenizer = jaxrl_llm.load_model(model_folder, tiny.mesh(fsdp=2, tensor=2))
     prompts = jaxrl_llm.load_prompts([{"question": "a"}, {"question": "b c"}], tokenizer, max_prompt_tokens=64)

@@ -50,7 +50,7 @@ CASES = [(kind, hint, "") for kind in ("sampled", "reverse_kl", "forward_kl") fo
 CASES += [("sampled", "", "with an older sampler")]
 
 
-@pytest.mark.parametrize("case", matrix.cases(CASES, narrow=[CASES[0], CASES[3]]), ids=" ".join)
+@pytest.mark.parametrize("case", matrix.cases(CASES, narrow=CASES[:1]), ids=" ".join)
 def test_the_expected_gradient_is_that_of_the_kl_at_each_position(case, tmp_path):
     loss_type, hint, is_stale = case
     student, teacher, prompt = small_model(tmp_path, 0), small_model(tmp_path, 1), ids("<s>1, 2")

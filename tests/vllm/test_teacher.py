@@ -22,9 +22,8 @@ def teacher(server, two_versions, key, monkeypatch):
         submit(sampler, REQUESTS[:1], SAMPLING).result(60)
 
 
-@pytest.mark.parametrize(
-    "more", [{}, pytest.param(tiny_agent.SETTINGS | {"teacher__hint": "a hint"}, marks=pytest.mark.wide)]
-)
+@pytest.mark.wide
+@pytest.mark.parametrize("more", [{}, tiny_agent.SETTINGS | {"teacher__hint": "a hint"}], ids=["plain", "agent"])
 def test_a_server_teaches_as_the_same_model_does_when_it_is_loaded(server, model_folder, other_model, tmp_path, more):
     def run(name, teacher):
         config = tiny.config(model_folder, tmp_path / name, "on_policy_distill", teacher__name=teacher)
