@@ -33,8 +33,11 @@ _DEFAULTS = {
 _FIXED = {"VLLM_SERVER_DEV_MODE": "0", "VLLM_USE_RUST_FRONTEND": "0"}
 _FIXED["VLLM_MAX_STOP_STRINGS"] = str(wire.STOP_STRINGS)
 _TEXT_MODELS = {"gemma3": "Gemma3", "gemma4": "Gemma4", "qwen3_5": "Qwen3_5", "qwen3_5_moe": "Qwen3_5Moe"}
-# transformers always routes so. vLLM does only if the config says it, and one that transformers made does not.
-_DEEPSEEK_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+# What transformers takes for granted, and so leaves out of a config that it makes. vLLM has to be told.
+_UNSAID: dict[str, dict[str, object]] = {
+    "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "glm4_moe_lite": {"first_k_dense_replace": 1},
+}
 
 
 def serve(flags: Sequence[str]) -> NoReturn:
@@ -95,12 +98,13 @@ def as_trained(model: str) -> list[str]:
             del config["quantization_config"]
     except Exception:  # vLLM will say what is wrong with it
         return []
-    flags = [] if config == stored else ["--load-format", "dummy"]
+    # Nor can vLLM read OLMo hybrid's norms, under the names that transformers saves.
+    flags = ["--load-format", "dummy"] if config != stored or kind == "olmo_hybrid" else []
     if flags:
-        print(f"The weights are random until a trainer sends its own: {model} is multimodal or quantised.", flush=True)
-    config |= _DEEPSEEK_ROUTING if kind == "deepseek_v3" else {}
+        print(f"The weights of {model} are not read. They are random until a trainer sends its own.", flush=True)
+    config |= _UNSAID.get(kind, {})
     if config == stored:
-        return []
+        return flags
     content = json.dumps({x: value for x, value in config.items() if x != "auto_map"})  # that code is not in the copy
     folder = storage.cache_folder("text_configs") / hashlib.sha256(content.encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,8 @@ from vllm.model_executor.model_loader import reload
 
 from jaxrl_llm.vllm_plugin import kept, wire
 
-# In a reload vLLM drops gpt-oss's stacks of experts, with only a warning. It takes them one by one, under these names.
+# When vLLM reloads layer by layer, as it does to quantise or offload, it drops gpt-oss's stacks of experts with only
+# a warning. It takes them one by one, under these names.
 _GPT_OSS_EXPERTS = {
     "gate_up_proj": "w13_weight",
     "gate_up_proj_bias": "w13_bias",

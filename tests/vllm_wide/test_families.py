@@ -10,12 +10,25 @@ from jaxrl_llm import UserError, fit
 from jaxrl_llm.sampling.sampler import SamplingParams
 from tests import tiny
 from tests.peers import reference
+from tests.peers.test_stored_forms import as_fp8, as_mxfp4
 from tests.vllm import servers
 from tests.vllm.proxy import Proxy
 from tests.vllm.servers import FAST, KEY, REQUESTS, ROWS, SAMPLING, RealServer, assert_on_policy, through
 from tests.vllm.test_uploads import Client
 
-SPLIT = ("qwen3_5_moe",)
+# Each with the changes that leave out what vLLM ignores, and spell out what it has no default for.
+UNLIKE_LAYERS = {
+    **{name: {} for name in ("qwen3_5", "qwen3_5_moe", "olmo_hybrid", "glm4_moe", "deepseek_v3", "gemma4")},
+    "qwen3_5_multimodal": {"attention_bias": False},
+    "gemma4_moe_multimodal": {},
+    "gpt_oss": {
+        "swiglu_limit": 7.0,
+        "rope_parameters": reference.YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False},
+    },
+    "glm4_moe_lite": {"rope_interleave": True, "attention_bias": False, "mlp_layer_types": None},
+}
+SPLIT = ("qwen3_5_moe", "gpt_oss", "deepseek_v3")  # over two workers
+LAYERWISE = ("gpt_oss", "glm4_moe_lite")  # the way that vLLM reloads a model which it quantises or offloads
 
 
 @pytest.fixture(autouse=True)
@@ -70,17 +83,48 @@ def assert_nothing_outlives_an_update(server, model):
         [[completion]] = running.result(240)
     assert {0, 1} <= set(completion.policy_versions) and proxy.uploads[2].size < proxy.uploads[0].size / 4
     under = [servers.trainer_logprobs(weights, request.prompt_ids, completion.ids) for weights in versions]
-    np.testing.assert_allclose(completion.logprobs, np.choose(completion.policy_versions, under), atol=1e-3)
+    # What is stale shows at once. Over hundreds of tokens two experts may tie, and rounding then picks one.
+    for version in set(completion.policy_versions):
+        first = np.flatnonzero(np.equal(completion.policy_versions, version))[:32]
+        np.testing.assert_allclose(np.take(completion.logprobs, first), under[version][first], atol=1e-3)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
-def test_stacks_of_unlike_layers_stay_on_policy(tmp_path, family):
+@pytest.mark.parametrize("family", UNLIKE_LAYERS)
+def test_stacks_of_unlike_layers_stay_on_policy(tmp_path, monkeypatch, family):
     """The servers read the checkpoint where they can, so a weight that an update misses is stale, and not random."""
-    model = reference.write_model(tmp_path / "model", family)
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise" if family in LAYERWISE else "auto")
+    model = reference.write_model(tmp_path / "model", family, **UNLIKE_LAYERS[family])
     with RealServer(model, tmp_path / "log", "--tensor-parallel-size", "2" if family in SPLIT else "1") as server:
         config = through(tiny.config(model, tmp_path / "run"), server.wait().url, steps=3, **FAST)
         assert_on_policy(fit(config, train_data=ROWS), 3)
         assert_nothing_outlives_an_update(server, tiny.load(model))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
+def test_a_runs_own_server_follows_a_quantised_checkpoint(tmp_path, family):
+    model = reference.write_model(tmp_path / "model", family, **UNLIKE_LAYERS[family])
+    as_mxfp4(model) if family == "gpt_oss" else as_fp8(model, [4, 4])
+    own = {"rollout__server_python": str(servers.SCRIPTS / "python")}
+    own["rollout__server_flags"] = "--enforce-eager --block-size 32 --kv-cache-memory-bytes 4000000"
+    config = through(tiny.config(model, tmp_path / "run"), steps=3, **own, **FAST)
+    assert_on_policy(fit(config, train_data=ROWS), 3)
+
+
+def test_a_bfloat16_server_routes_by_the_float32_bias(tmp_path):
+    """Adding to every expert's bias changes no choice, unless it is rounded. The odd rank misaligns its bytes."""
+    folder = reference.write_model(tmp_path / "model", "deepseek_v3", q_lora_rank=21)
+    model, sampled = tiny.load(folder), []
+    [name] = (name for name in model.params if name.endswith("e_score_correction_bias"))
+    bias = model.params[name] - 7
+    with (
+        RealServer(folder, tmp_path / "log", "--dtype", "bfloat16") as server,
+        servers.connect(model, server.wait().url) as sampler,
+    ):
+        for version, values in enumerate([bias, bias + 64, (bias + 64).astype("bfloat16").astype("float32")]):
+            sampler.update_weights(model.with_params({name: values}), version)
+            sampler.settle()
+            sampled.append(Client(server, run="").sample()[1])
+    assert sampled[0] == sampled[1] and not np.allclose(sampled[0], sampled[2], atol=0.05)
 
 
 def test_after_twenty_deltas_a_server_equals_one_started_cold_from_the_export(config, model_folder, tmp_path):

@@ -42,9 +42,11 @@ def _assumed(model_type: str, layers: int) -> dict[str, Any]:
         case "qwen3_5_text" | "qwen3_5_moe_text" | "olmo_hybrid":
             return {"attention_bias": False}
         case "deepseek_v3" | "glm4_moe_lite":
-            return {"attention_bias": False, "rope_interleave": True}
+            mlps = {"mlp_layer_types": ["dense"] + ["sparse"] * (layers - 1)} if model_type == "glm4_moe_lite" else {}
+            return {"attention_bias": False, "rope_interleave": True, **mlps}
         case "gpt_oss":
-            return {"swiglu_limit": 7.0, "layer_types": (["sliding_attention", "full_attention"] * layers)[:layers]}
+            types = (["sliding_attention", "full_attention"] * layers)[:layers]
+            return {"swiglu_limit": 7.0, "swiglu_alpha": 1.702, "layer_types": types}
     return {}
 
 
