@@ -80,7 +80,7 @@ def _servers(node: Node, is_local: bool, run: Run) -> dict[str, Role]:
     longest = prompt + max(config.rollout.max_new_tokens, config.eval.max_new_tokens) if prompt > 0 else FITTING_LENGTH
     python, servers = config.rollout.server_python or sys.executable, {}
     for gpus, port in zip(_split(node.gpus, len(node.gpus) // size or 1), node.ports[1:], strict=False):
-        own = config.rollout.server_memory, config.rollout.server_flags
+        own = config.rollout.server_memory, config.rollout.server_flags, config.model.router_replay
         words = serve_command(python, config.model.name, config.model.dtype, longest, len(gpus), *own)
         words += ["--host", listen, "--port", str(port)]
         servers[f"http://{address}:{port}"] = Role(node.name, node.tasks[-1], Command(words, _visible(gpus)))

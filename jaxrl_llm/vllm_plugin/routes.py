@@ -15,7 +15,7 @@ from vllm.engine.protocol import EngineClient
 from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
-from jaxrl_llm.vllm_plugin import NAME, kept, wire
+from jaxrl_llm.vllm_plugin import NAME, experts, kept, wire
 from jaxrl_llm.vllm_plugin.mirror import Refusal
 from jaxrl_llm.vllm_plugin.receiver import LEASE_SECONDS, Receiver
 from jaxrl_llm.vllm_plugin.serve import api_keys, check_exposure
@@ -30,6 +30,7 @@ class Plugin:
 
     def attach_router(self, app: FastAPI) -> None:
         kept.report_in(OpenAIServingCompletion)
+        experts.report_in(OpenAIServingCompletion)
         app.include_router(router)
         app.add_exception_handler(Refusal, lambda _, refusal: _reply(refusal))
         app.add_middleware(_OwnWeightsOnly)

@@ -13,6 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 PROTOCOL = 4
+EXPERTS = "jaxrl_llm_experts"  # in vllm_xargs it asks for the events of `experts.py`, and in those it holds the array
 KEPT = "jaxrl_llm_kept"  # in vllm_xargs it asks for the counts of `kept.py`, and beside the logprobs it holds them
 STOP_STRINGS = 256  # the most in a request
 ROUTES = "/v1/jaxrl_llm"

@@ -8,13 +8,15 @@ FITTING_LENGTH = -1  # vLLM takes the model's context, or as much of it as its K
 START_SECONDS = 1800  # a first start compiles the model and captures CUDA graphs
 
 
-def serve_command(python: str, model: str, dtype: str, longest: int, gpus: int, memory: float, flags: str) -> list[str]:
+def serve_command(
+    python: str, model: str, dtype: str, longest: int, gpus: int, memory: float, flags: str, router_replay: bool
+) -> list[str]:
     """But for its host and port. The user's flags come last, and so win."""
     words = [python, "-m", "jaxrl_llm.cli", "serve", model, "--skip-load", "--tensor-parallel-size", str(gpus or 1)]
     words += ["--dtype", dtype, "--max-model-len", str(longest)]
     if memory:
         words += ["--gpu-memory-utilization", str(memory)]
-    return words + shlex.split(flags)
+    return words + ["--enable-return-routed-experts"] * router_replay + shlex.split(flags)
 
 
 def check_vllm_temperature(key: str, temperature: float) -> None:

@@ -7,6 +7,9 @@ import math
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from jaxrl_llm.array_text import array_from_text
 from jaxrl_llm.errors import ServerError
 from jaxrl_llm.sampling.sampler import Completion, Request, SamplingParams
 from jaxrl_llm.sampling.vllm.server import Server, WrongWeights
@@ -19,6 +22,7 @@ _TOKENS_PER_EVENT = 8
 class PartialCompletion:
     request: Request  # for this one alone
     sampling: SamplingParams
+    experts: list[np.ndarray] | None = None  # with router replay, of each token that has been read
     ids: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     versions: list[int] = dataclasses.field(default_factory=list)
@@ -31,11 +35,22 @@ class PartialCompletion:
             return "stop"
         return "length" if len(self.ids) >= self.sampling.max_new_tokens else ""
 
+    @property
+    def lacks_experts(self) -> bool:
+        return self.experts is not None and len(self.experts) < self._read
+
+    @property
+    def _read(self) -> int:
+        return len(self.request.prompt_ids) + len(self.ids) - 1
+
     def cut_to(self, length: int) -> None:
         del self.ids[length:], self.logprobs[length:], self.versions[length:], self.kept[length:]
+        if self.experts:
+            del self.experts[self._read if length else 0 :]
 
     def result(self) -> Completion:
-        return Completion(self.ids, self.logprobs, self.versions, self.finish_reason, self.kept)
+        experts = np.array(self.experts[: self._read]) if self.experts else None
+        return Completion(self.ids, self.logprobs, self.versions, self.finish_reason, self.kept, experts)
 
 
 def as_requests(completions: Sequence[PartialCompletion]) -> list[list[PartialCompletion]]:
@@ -53,10 +68,15 @@ async def extend(
     which is the oldest that they can be.
     """
     start, has_grown = len(completions[0].ids), False
+    for completion in completions:
+        completion.cut_to(start)  # its experts may have come, and the ids after them not
     async with contextlib.aclosing(server.complete(_body(completions))) as choices:  # type: ignore[type-var]
         async for choice in choices:
-            completion, ids = completions[choice["index"]], choice["token_ids"] or []
-            logprobs = (choice["logprobs"] or {}).get("token_logprobs") or []
+            completion = completions[choice["index"]]
+            if completion.experts is not None and wire.EXPERTS in choice:
+                completion.experts.extend(array_from_text(choice[wire.EXPERTS]))
+                continue
+            ids, logprobs = choice["token_ids"] or [], (choice["logprobs"] or {}).get("token_logprobs") or []
             if len(logprobs) != len(ids) or not all(x is not None and math.isfinite(x) for x in logprobs):
                 raise ServerError("it sent tokens without finite logprobs")
             if choice["finish_reason"]:
@@ -88,7 +108,8 @@ def _body(completions: Sequence[PartialCompletion]) -> dict[str, Any]:
         "top_k": sampling.top_k,
         "top_p": sampling.top_p,
         "min_p": sampling.min_p,
-        "vllm_xargs": {wire.KEPT: 1} if sampling.truncates else None,
+        "vllm_xargs": dict.fromkeys([wire.KEPT] * sampling.truncates + [wire.EXPERTS] * (first.experts is not None), 1),
+        "routed_experts_prompt_start": len(first.experts or ()),
         "repetition_penalty": 1.0,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,

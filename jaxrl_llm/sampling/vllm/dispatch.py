@@ -20,8 +20,8 @@ T = TypeVar("T")
 
 
 class Dispatcher:
-    def __init__(self, pool: ServerPool) -> None:
-        self._pool = pool
+    def __init__(self, pool: ServerPool, router_replay: bool = False) -> None:
+        self._pool, self._router_replay = pool, router_replay
         self._turn = asyncio.Lock()  # first come, first served; and only the first in line wakes to look for room
 
     async def run(
@@ -44,7 +44,9 @@ class Dispatcher:
         async def generate(request: Request) -> list[Completion]:
             own = sampling.of(request)
             keys = (request.key._replace(sample=request.key.sample + number) for number in range(sampling.samples))
-            group = [PartialCompletion(request._replace(key=key), own) for key in keys]
+            group = [
+                PartialCompletion(request._replace(key=key), own, [] if self._router_replay else None) for key in keys
+            ]
             await self._finish(group, version, choose)
             return [completion.result() for completion in group]
 
@@ -80,6 +82,11 @@ class Dispatcher:
                     completion.cut_to(length)
                 elif end := completion.sampling.stop_at(completion.ids, length):
                     completion.cut_to(end)  # a server misses a stop string that began before its request
+                    if completion.lacks_experts and replica.error:  # it failed before it stopped
+                        completion.cut_to(length)
+            if any(x.finish_reason and x.lacks_experts for x in completions):
+                cause = "it doesn't report the experts, which router replay needs. Add --enable-return-routed-experts"
+                raise UserError(f"Can't use the vLLM server at {replica.server.url}: {cause}.")
             if any(x.sampling.truncates and len(x.kept) != len(x.ids) for x in completions):
                 cause = "it doesn't report what top-k, top-p and min-p kept. Serve without speculative decoding"
                 raise UserError(f"Can't use the vLLM server at {replica.server.url}: {cause}.")

@@ -101,7 +101,8 @@ class VllmSampler:
             run = hosts.on_leader(lambda: secrets.token_hex(8))
             self._senders = Senders(1 if self._server else hosts.count())  # only the leader has its own server's key
             self._pool = ServerPool(dataclasses.replace(options, **own), run, self._senders)
-            self._snapshots, self._dispatcher = SnapshotMaker(self._snapshot_bytes), Dispatcher(self._pool)
+            self._snapshots = SnapshotMaker(self._snapshot_bytes)
+            self._dispatcher = Dispatcher(self._pool, self._spec.router_replay)
             self._version: int | None = None
             self._weight: Callable[[], object] = lambda: None
             self._dtype, self._loop = "", asyncio.new_event_loop()
@@ -164,7 +165,8 @@ class VllmSampler:
         assert self._source
         gpus, python = server.reserved
         name, length = str(self._source.folder.resolve()), longest if server.is_exact else FITTING_LENGTH
-        command = serve_command(python, name, str(self._spec.dtype), length, len(gpus), server.memory, server.flags)
+        own = server.memory, server.flags, self._spec.router_replay
+        command = serve_command(python, name, str(self._spec.dtype), length, len(gpus), *own)
         folder: Any = stack.enter_context(
             storage.staged(self._folder) if self._folder else tempfile.TemporaryDirectory()
         )

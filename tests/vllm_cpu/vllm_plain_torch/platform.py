@@ -21,6 +21,8 @@ class PlainTorchPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config):
         vllm_config.parallel_config.worker_cls = "vllm_plain_torch.worker.Worker"
         super().check_and_update_config(vllm_config)
+        if vllm_config.aux_output_config.enabled:  # which that worker adds
+            type(vllm_config)._get_standalone_cpu_model_runner_unsupported_features = lambda self: []
 
     @classmethod
     def import_kernels(cls):

@@ -2,8 +2,10 @@
 
 import copy
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import PluggableLayer
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
@@ -22,6 +24,34 @@ class Worker(CPUWorker):
         CPUUnquantizedExperts.output_alignment = 1
         super().load_model(*arguments, **options)
         torch.ops.vllm.cpu_gdn_attention_core = delta_net  # over the one just registered, which takes only bfloat16
+
+    def initialize_from_config(self, kv_cache_config):
+        super().initialize_from_config(kv_cache_config)
+        if self.vllm_config.aux_output_config.enabled:
+            record_experts(self.model_runner, kv_cache_config)
+
+
+def record_experts(runner, kv_cache_config):
+    """With vLLM's own connector, which only its GPU runner calls."""
+    connector = get_aux_output_connector(runner.get_model(), runner.vllm_config)
+    connector.initialize_output_storage(kv_cache_config)
+    execute, sample = runner.execute_model, runner.sample_tokens
+
+    def begin_and_execute(scheduled, *arguments, **options):
+        if not options.get("dummy_run"):
+            connector.begin_step(scheduled.aux_output_connector_metadata)
+        return execute(scheduled, *arguments, **options)
+
+    def sample_and_report(grammar):
+        pending = runner.execute_model_state and connector.prepare_output(runner.execute_model_state.input_batch)
+        output = sample(grammar)
+        if pending:
+            counts = np.array(list(map(len, output.sampled_token_ids)))
+            pending.enqueue_cpu_copy(counts, 0 * counts)
+            output.aux_output_connector_output = pending.process_output()
+        return output
+
+    runner.execute_model, runner.sample_tokens = begin_and_execute, sample_and_report
 
 
 @PluggableLayer.register_oot(name=OlmoHybridGatedDeltaNetAttention.__name__)
