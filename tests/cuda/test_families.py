@@ -35,12 +35,13 @@ def compiled(python_with_cuda, module, **asked):
 def test_the_gradient_has_fused_attention_and_no_racing_sum(python_with_cuda, model):
     _, program = compiled(python_with_cuda, "step", gpus="h100:8", config=MODELS[model], tokens=4096, remat="attention")
     assert attention_calls(program)
-    assert all("unique_indices=true" in op.rest for op in program.ops.values() if op.kind == "scatter")
+    sums = [op for op in program.ops.values() if op.kind == "scatter" and "f" in op.results[0][0]]  # of floats
+    assert sums and all("unique_indices=true" in op.rest for op in sums)
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_decoding_copies_no_cache(python_with_cuda, model):
-    """A layer's has 1 GiB or more. The logits take half of that."""
+    """A layer's has 1 GiB or more. The logits take half of that, and as much again once they are capped."""
     options = {"requests": 512, "longest": 512, "cache_tokens": 2**20}
     temporaries, _ = compiled(python_with_cuda, "decode", gpus="h100:1", config=MODELS[model], part="decode", **options)
-    assert temporaries < GIB
+    assert temporaries < (1.25 if "gemma" in model else 0.75) * GIB

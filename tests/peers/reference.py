@@ -118,6 +118,8 @@ def write_model(folder, family, **changes):
         torch.nn.init.normal_(
             weight, mean=float(bool(re.search(r"(norm(_.)?.weight|scale)$", name)) and not is_centred), std=0.15
         )
+        if "gemma4" in kind and name.endswith("k_norm.weight"):
+            weight.data /= len(weight) ** 0.5  # nothing else scales its scores, and sharp ones magnify rounding
         if name.endswith("A_log"):  # some heads remember for hundreds of tokens
             weight.data += torch.linspace(-5, 0, len(weight))
     for name, buffer in model.named_buffers():

@@ -157,7 +157,7 @@ def test_a_routers_bias_is_never_trained_and_a_checkpoint_has_it(tmp_path):
     )
     fit(config)
     result, name = fit(tiny.change(config, steps=2)), "model.layers.1.mlp.gate.e_score_correction_bias"
-    assert cli.main(["export", str(tmp_path / "run" / "2"), f"--output={tmp_path / 'again'}"]) == 0
+    assert cli.main(["export", str(tmp_path / "run" / "2"), str(tmp_path / "again")]) == 0
     assert tiny.same_weights(result.export, tmp_path / "again")
     for output in result.export, result.workdir / "critic":
         np.testing.assert_array_equal(tiny.tensors(output)[name], tiny.tensors(folder)[name])
