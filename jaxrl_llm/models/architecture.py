@@ -180,10 +180,6 @@ class ModelConfig:
         return [lenders[x.config.kv_group] if x.config.borrows_kv else n for n, x in enumerate(self.layers)]
 
     @property
-    def attention_kinds(self) -> list["ModelConfig"]:
-        return [stack.config for stack in self.stacks.values() if not stack.config.delta]
-
-    @property
     def rotary_dim(self) -> int:
         return self.latent.rotary_dim if self.latent else int(self.head_dim * self.rotary_share)
 

@@ -107,7 +107,7 @@ class Decoder(nnx.Module):
         x, embeddings = self.embed(tokens, _look_up)
         lent = {
             own.kv_group: (jnp.zeros((*tokens.shape, own.num_kv_heads, own.head_dim), self.dtype),) * 2
-            for own in arch.attention_kinds
+            for _, own in arch.stacks.values()
             if own.kv_group
         }
         numbers = np.array([variants[layer.stack].index(layer) for layer in arch.layers], np.int32)

@@ -17,7 +17,7 @@ import numpy as np
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.architecture import ModelConfig
 from jaxrl_llm.models.hf import fingerprint
-from jaxrl_llm.models.hf.names import hf_names, is_float32
+from jaxrl_llm.models.hf.names import hf_names, may_be_float32
 from jaxrl_llm.models.hf.peft import EMBEDDING, HEAD, ROW_IDS, ROWS, Adapter, is_replaceable
 from jaxrl_llm.models.hf.pretrained import Pretrained
 from jaxrl_llm.models.hf.tensor_files import DTYPES, open_tensors
@@ -53,9 +53,11 @@ def load_weights(source: Pretrained, spec: ModelSpec, wanted: Mapping[str, Any],
 
 
 def lossless_dtype(source: Pretrained) -> jnp.dtype:
-    """For all the weights but those that are always float32."""
+    """For all the weights but those that are always held in float32."""
     with open_tensors(source) as tensors:
-        stored = {DTYPES.get(tensor.get_dtype(), "float32") for name, tensor in tensors.items() if not is_float32(name)}
+        stored = {
+            DTYPES.get(tensor.get_dtype(), "float32") for name, tensor in tensors.items() if not may_be_float32(name)
+        }
         first, *others = stored or {"float32"}
     return jnp.dtype("float32" if others else first)
 

@@ -20,7 +20,7 @@ from jaxrl_llm.errors import UserError
 from jaxrl_llm.models import weights
 from jaxrl_llm.models.architecture import ModelConfig, Scorer
 from jaxrl_llm.models.hf import fingerprint
-from jaxrl_llm.models.hf.names import hf_names, is_buffer, is_float32
+from jaxrl_llm.models.hf.names import hf_names, is_buffer, may_be_float32
 from jaxrl_llm.models.hf.pretrained import Pretrained, open_pretrained
 from jaxrl_llm.models.kernel_check import checked
 from jaxrl_llm.models.lora import Lora
@@ -134,7 +134,7 @@ class ModelSource:
                 shapes[name] = (
                     leaf if is_fixed or replaced & {*hf_names(name, spec.arch).flat} else leaf.update(dtype=base)
                 )
-        return shapes | {name: leaf for name, leaf in spec.abstract.items() if is_float32(name)}
+        return shapes | {name: leaf for name, leaf in spec.abstract.items() if may_be_float32(name)}
 
     def read(self, wanted: Shapes, seed: int = 0) -> Params:
         source, checkpoint = self.source, self.checkpoint

@@ -10,8 +10,11 @@ import torch
 import jaxrl_llm
 from jaxrl_llm import Example, UserError, fit
 from jaxrl_llm.array_text import array_from_text
+from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.data.packing import pack
 from jaxrl_llm.models import experts
+from jaxrl_llm.run.parts.build import Parts
+from jaxrl_llm.run.parts.models import abstract_models
 from jaxrl_llm.sampling.jax import scheduler
 from jaxrl_llm.sampling.sampler import DrawKey, Request, SamplingParams
 from jaxrl_llm.training.outputs import Forward
@@ -133,6 +136,19 @@ def test_episodes_replay_their_turns_and_resume_with_lag(tmp_path):
     assert whole.metrics[-3]["experts/overruled"] == 0 < whole.metrics[-1]["experts/overruled"]  # by older weights
     fit(tiny.change(config, workdir=str(tmp_path / "parts"), steps=2))
     assert tiny.same_weights(fit(tiny.change(config, steps=3)).export, whole.export)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_only_the_policy_replays(rank, tmp_path):
+    changes = {"model__router_replay": True, "loss__beta": 0.1, "lora__rank": rank}
+    config = tiny.config(reference.write_model(tmp_path, "qwen3_moe"), tmp_path / "run", "ppo", **changes)
+    models = abstract_models(Parts(resolve(config)))
+    found = {role: x.model for role, x in models.states.items()} | models.frozen
+    assert {role: x.spec.router_replay for role, x in found.items()} == {
+        "policy": True,
+        "critic": False,
+        "reference": False,
+    }
 
 
 def test_a_model_with_no_experts_is_refused(model_folder):

@@ -65,6 +65,22 @@ def test_an_export_and_a_merge_keep_towers_and_prediction_heads(family, unused, 
         assert type(whole) is type(original) and report == expected and not report["missing_keys"]
 
 
+def test_more_layers_than_a_config_has_do_not_pass_for_prediction_heads(tmp_path):
+    folder = reference.write_model(tmp_path, "deepseek_v3")
+    rewrite(folder, stored(folder), num_hidden_layers=2, num_nextn_predict_layers=0)
+    with pytest.raises(UserError, match=r"layers\.2\..* is not part of this architecture"):
+        tiny.load(folder)
+
+
+@pytest.mark.parametrize(("family", "targets"), [("deepseek_v3", "q_a_proj,kv_b_proj"), ("gpt_oss", "gate_up_proj")])
+def test_an_adapter_is_read_with_the_targets_that_it_was_written_with(family, targets, tmp_path):
+    folder, options = reference.write_model(tmp_path / "model", family), {"lora_rank": 2, "lora_targets": targets}
+    model, tokenizer = jaxrl_llm.load_model(folder, tiny.mesh(), **options)
+    jaxrl_llm.export(model, tokenizer, tmp_path / "export")
+    again = jaxrl_llm.load_model(tmp_path / "export" / "adapter", tiny.mesh(), seed=1, **options)[0]
+    np.testing.assert_equal(*(jax.device_get(x.trainable) for x in (again, model)))
+
+
 def test_a_language_model_that_transformers_saved_alone_loads(tmp_path):
     folder = reference.write_model(tmp_path / "whole", "qwen3_5_multimodal")
     reference.load(folder).save_pretrained(tmp_path / "text")
@@ -75,7 +91,7 @@ def test_a_language_model_that_transformers_saved_alone_loads(tmp_path):
 @pytest.mark.parametrize(("family", "wide"), [("qwen3_5", "A_log"), ("deepseek_v3", "correction_bias")])
 def test_a_few_float32_tensors_stay_exact_and_widen_no_others(family, wide, tmp_path):
     folder = reference.write_model(tmp_path / "model", family)
-    tensors = rewrite(folder, {k: x if wide in k else x.bfloat16() for k, x in stored(folder).items()})
+    tensors = rewrite(folder, {k: x if wide in k or ".gate." in k else x.bfloat16() for k, x in stored(folder).items()})
     params = jaxrl_llm.load_model(folder, tiny.mesh(), lora_rank=2)[0].params
     assert params["layers.like_0.mlp.up_proj.weight"].dtype == "bfloat16"
     found = exported(folder, tmp_path / "export", "bfloat16")

@@ -68,6 +68,11 @@ def is_float32(name: str) -> bool:
     return name.endswith(("A_log", "dt_bias", "linear_attn.norm.weight", "e_score_correction_bias"))
 
 
+def may_be_float32(name: str) -> bool:
+    """transformers also saves some routers so, though we compute with them in the usual type."""
+    return is_float32(name) or name.endswith("mlp.gate.weight")
+
+
 def kept_dtype(name: str, dtype: np.dtype) -> np.dtype:
     """Of a weight or tensor, where the others have `dtype`."""
     return np.dtype(np.float32) if is_float32(name) else dtype

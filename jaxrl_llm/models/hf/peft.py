@@ -93,7 +93,7 @@ def read_adapter(name: str, folder: Path, arch: ModelConfig) -> Adapter:
         tensors = peft_experts.from_peft(tensors, config.get("target_parameters") or [], arch)
     if not scorer and "score.weight" in tensors:
         scorer = Scorer("steps" if config.get("task_type") == _TASKS["steps"] else "sequence")
-    targets = tuple(target for target in PROJECTIONS if any(key.endswith(f"{target}.lora_A") for key in tensors))
+    targets = tuple(target for target in PROJECTIONS if any(key.endswith(f".{target}.lora_A") for key in tensors))
     lora = Lora(rank, alpha * math.sqrt(rank) if config.get("use_rslora") else alpha, targets)
     for table in (EMBEDDING, HEAD):
         if table + ROWS in tensors:

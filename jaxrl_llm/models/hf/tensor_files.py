@@ -49,7 +49,7 @@ def open_tensors(source: Pretrained, others: bool = False) -> Iterator[Tensors]:
         for key, tensor in stored.items():
             # A language model that was saved alone may keep the names that it had in the whole.
             name = as_text_only(key) if kind in MULTIMODAL.values() else key
-            if not name or FAMILIES[kind].is_unused(source.stored, name):
+            if not name or FAMILIES[kind].is_unused(source.config, source.stored, name):
                 tensors |= {key: tensor} if others else {}
             elif not others:
                 tensors[name] = tensor

@@ -127,7 +127,7 @@ def _is_cached(parts: Parts, role: str) -> bool:
 
 
 def read_only(parts: Parts, role: str) -> ModelSource:
-    spec = parts.policy.spec.replace(offloaded=parts.is_offloaded(role))
+    spec = parts.policy.spec.replace(offloaded=parts.is_offloaded(role), router_replay=False)
     return parts.others.get(role) or ModelSource(parts.source, spec)
 
 

@@ -69,7 +69,7 @@ async def extend(
     """
     start, has_grown = len(completions[0].ids), False
     for completion in completions:
-        completion.cut_to(start)  # its experts may have come, and the ids after them not
+        completion.cut_to(start)  # a failed request's experts may have come, and not its last ids
     async with contextlib.aclosing(server.complete(_body(completions))) as choices:  # type: ignore[type-var]
         async for choice in choices:
             completion = completions[choice["index"]]

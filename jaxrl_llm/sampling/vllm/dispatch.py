@@ -82,9 +82,9 @@ class Dispatcher:
                     completion.cut_to(length)
                 elif end := completion.sampling.stop_at(completion.ids, length):
                     completion.cut_to(end)  # a server misses a stop string that began before its request
-                    if completion.lacks_experts and replica.error:  # it failed before it stopped
-                        completion.cut_to(length)
-            if any(x.finish_reason and x.lacks_experts for x in completions):
+                if completion.lacks_experts and replica.error:  # they come only as a request ends
+                    completion.cut_to(length)
+            if any(x.ids and x.lacks_experts for x in completions):
                 cause = "it doesn't report the experts, which router replay needs. Add --enable-return-routed-experts"
                 raise UserError(f"Can't use the vLLM server at {replica.server.url}: {cause}.")
             if any(x.sampling.truncates and len(x.kept) != len(x.ids) for x in completions):

@@ -65,9 +65,10 @@ def _glm_lite(config: HfConfig) -> Features:
     return _latent(config) | _mixture(config, [n for n, kind in enumerate(types) if kind == "dense"])
 
 
-def _is_prediction_head(arch: ModelConfig, name: str) -> bool:
+def _is_prediction_head(config: HfConfig, arch: ModelConfig, name: str) -> bool:
     """They are stored as more layers."""
-    return bool((layer := re.match(r"model\.layers\.(\d+)\.", name)) and int(layer[1]) >= arch.num_layers)
+    layer, heads = re.match(r"model\.layers\.(\d+)\.", name), size(config, "num_nextn_predict_layers", 1, least=0)
+    return bool(layer and 0 <= int(layer[1]) - arch.num_layers < heads)
 
 
 _EXPERTS = {"n_shared_experts": 1, "norm_topk_prob": True, "num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}

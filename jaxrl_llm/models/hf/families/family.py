@@ -23,7 +23,7 @@ class Family:
     hf_scorer_name: str = ""  # where its reward models' classes begin otherwise
     hf_alias: str = ""  # how a config may name its classes too
     # Whether its files may hold such a tensor, which isn't computed with. An export keeps those.
-    is_unused: Callable[[ModelConfig, str], bool] = lambda arch, name: False
+    is_unused: Callable[[HfConfig, ModelConfig, str], bool] = lambda config, arch, name: False
 
 
 def size(config: HfConfig, field: str, default: int | None = None, least: int = 1) -> int:

@@ -75,7 +75,7 @@ def _shared_kv(config: HfConfig) -> tuple[Override, ...]:
     return *groups, *override(range(len(types) - count, len(types)), borrows_kv=True, **wider)
 
 
-def _is_of_a_borrower(arch: ModelConfig, name: str) -> bool:
+def _is_of_a_borrower(config: HfConfig, arch: ModelConfig, name: str) -> bool:
     """Google's files have keys and values for the layers that read another's too."""
     layer = re.match(r"model\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.", name)
     return bool(layer and int(layer[1]) < arch.num_layers and arch.layers[int(layer[1])].config.borrows_kv)

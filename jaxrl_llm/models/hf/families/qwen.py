@@ -47,7 +47,7 @@ _QWEN3_5 = Family(
     _qwen3_5,
     recurs=lambda config, layer: (layer + 1) % size(config, "full_attention_interval", 4) > 0,
     hf_scorer_name="Qwen3_5Text",
-    is_unused=lambda arch, name: name.removeprefix("model.").startswith("mtp."),
+    is_unused=lambda config, arch, name: name.removeprefix("model.").startswith("mtp."),
 )
 FAMILIES = {
     "qwen2": Family("Qwen2", _QWEN, lambda config: {"qkv_bias": True}, _slides),
