@@ -181,8 +181,7 @@ def _outline(*arguments: Any) -> tuple[nnx.GraphDef, dict]:
 
 def _check_divisible(arch: ModelConfig, mesh: Mesh) -> None:
     kinds = [stack.config for stack in arch.stacks.values()]
-    heads = {"num_key_value_heads": arch.num_kv_heads}
-    heads |= {"num_global_key_value_heads": x.num_kv_heads for x in kinds if x.num_kv_heads != arch.num_kv_heads}
+    heads = {f"num_{'global_' * (x.num_kv_heads != arch.num_kv_heads)}key_value_heads": x.num_kv_heads for x in kinds}
     heads |= {"linear_num_key_heads": arch.delta.key_heads} if arch.delta else {}
     split = {
         ("tensor",): heads | {"intermediate_size": math.gcd(*(x.intermediate_size for x in kinds))},

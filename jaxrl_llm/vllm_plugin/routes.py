@@ -104,7 +104,10 @@ class _KeyRequired:
 
 
 class _OwnWeightsOnly:
-    """A run's requests are never answered from other weights, as they would be by a server that has restarted."""
+    """A run's requests are never answered from other weights, as they would be by a server that has restarted.
+
+    Nor are anyone's answered from the random weights of a server that read none.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -112,9 +115,13 @@ class _OwnWeightsOnly:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and wire.ROUTES not in scope["path"]:
-            run = Headers(scope=scope).get(wire.RUN_HEADER)
-            if run and wire.parse_label(scope["app"].state.jaxrl_llm.loaded, run) is None:
+            run, state = Headers(scope=scope).get(wire.RUN_HEADER), scope["app"].state
+            if run and wire.parse_label(state.jaxrl_llm.loaded, run) is None:
                 app = _reply(Refusal(412, "it doesn't hold this run's weights"))
+            elif scope["method"] == "POST" and state.args.load_format == "dummy" and not state.jaxrl_llm.loaded:
+                app = _reply(
+                    Refusal(412, "it has read no weights, and awaits a trainer's. Use `vllm serve` to serve alone")
+                )
         await app(scope, receive, send)
 
 

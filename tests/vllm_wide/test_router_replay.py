@@ -1,5 +1,8 @@
 """vLLM's record of each token's experts, against transformers' choices."""
 
+import urllib.error
+import urllib.request
+
 import pytest
 
 from jaxrl_llm import UserError, fit
@@ -17,7 +20,12 @@ def test_episodes_and_interrupted_completions_have_every_tokens_experts(tmp_path
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     folder = reference.write_model(tmp_path / "model", "glm4_moe")
     theirs, model, body = reference.load(folder), load(folder), completions._body
-    with RealServer(folder, tmp_path / "log", "--enable-return-routed-experts") as server:
+    with RealServer(folder, tmp_path / "log", "--enable-return-routed-experts", "--skip-load") as server:
+        with pytest.raises(urllib.error.HTTPError, match="412"):  # rather than an answer from random weights
+            headers = {"Authorization": f"Bearer {KEY}"}
+            urllib.request.urlopen(
+                urllib.request.Request(f"{server.wait().url}/v1/completions", b"{}", headers), timeout=60
+            )
         config = tiny.config(folder, tmp_path / "run", steps=1, model__router_replay=True, **SETTINGS)
         result = fit(through(config, server.wait().url))
         assert result.metrics[-1]["experts/overruled"] == 0
