@@ -51,10 +51,10 @@ def pretrained(folder):
     return state.model, tokenizer, jrl.JaxSampler(state.model)
 
 
-def curve(start, seed, steps, curriculum, rate=RATE):
+def curve(start, seed, steps, curriculum):
     """By step, the share of held-out prompts that are answered rightly. It is 0.6 at most."""
     model, tokenizer, sampler = start
-    state = jrl.TrainState.create(model.with_params(jax.tree.map(jax.numpy.copy, model.params)), optax.adam(rate))
+    state = jrl.TrainState.create(model.with_params(jax.tree.map(jax.numpy.copy, model.params)), optax.adam(RATE))
     prompts, scores = jrl.load_prompts(rows(150, "ccxxn", 1000 + seed), tokenizer, seed=seed), {}
     options = {"batch_size": 5, "group_size": 16, "max_new_tokens": 1, "seed": seed, "curriculum": curriculum}
     with jrl.Rollouts(sampler, prompts, rewards=is_right, **options) as rollouts:
