@@ -15,6 +15,7 @@ _COMMANDS = {
     "export": "jaxrl_llm.cli.export:main",
     "merge": "jaxrl_llm.cli.merge:main",
     "plan": "jaxrl_llm.cli.plan:main",
+    "replay": "jaxrl_llm.cli.replay:main",
     "report": "jaxrl_llm.cli.report:main",
     "serve": "jaxrl_llm.cli.serve:main",
 }
@@ -27,6 +28,7 @@ usage: jaxrl-llm train --config=NAME_OR_FILE [--config.KEY=VALUE ...]
        jaxrl-llm export RUN/STEP OUTPUT
        jaxrl-llm merge MODEL_OR_ADAPTER ... --output FOLDER [--weights A,B,...] [--method slerp|ties|dare_ties]
        jaxrl-llm plan --config=NAME_OR_FILE --topology=v5e:16x16
+       jaxrl-llm replay RUN/STEP [--config.loss.KEY=VALUE ...]
        jaxrl-llm report RUN ... [--output FILE]
        jaxrl-llm serve MODEL [--host ADDRESS] [--port PORT] [vLLM's flags ...]
        jaxrl-llm serve MODEL --backend jax [--port PORT]

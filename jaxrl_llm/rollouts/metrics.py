@@ -83,7 +83,7 @@ def _of_environments(episodes: Sequence[Episode]) -> dict[str, float]:
 
 
 def episode_records(episodes: Iterable[Episode]) -> Iterator[dict[str, Any]]:
-    """One for each sequence, with its episode's number and rewards."""
+    """One for each sequence, with its episode's number and rewards. `saved_groups` reads them back, for a replay."""
     row, columns = None, {}
     for number, episode in enumerate(episodes):
         if episode.row is not row:

@@ -44,11 +44,9 @@ def train(parts: Parts, run: Run, models: Models, counters: "Counters") -> None:
         batch = data.next(models.states["policy"].model, version=step - 1)
         parts.check_fits(data)
         sampled = time.perf_counter()
-        context = Context(models.logprobs, dict(counters.carry))
-        updates = _update(parts, models, parts.method.examples(batch, context), context, step, run.close_step)
+        metrics = learn(parts, models, counters, batch, step, run.close_step)
         seconds = {"time/train": time.perf_counter() - sampled, "time/step": time.perf_counter() - started}
-        metrics = {"loss": 0.0, "grad_norm": 0.0} | combine([x.prefixed for x in updates], "mean")
-        metrics |= context.metrics | batch.metrics | counters.count(step, batch.tokens, updates, context.carry)
+        metrics |= batch.metrics
         run.log(step, metrics | seconds | _speed(parts, batch.tokens, microbatches.flops - flops, seconds))
         save(step)
         del batch  # millions of objects, which whatever writes them can then free in the background
@@ -56,6 +54,16 @@ def train(parts: Parts, run: Run, models: Models, counters: "Counters") -> None:
             step, metrics, _MAX_NONFINITE_STEPS if step < config.steps else min(_MAX_NONFINITE_STEPS, step)
         )
     _check_learnt(parts, run, models, counters)
+
+
+def learn(
+    parts: Parts, models: Models, counters: "Counters", batch: Any, step: int, wait: Callable[[], None] = lambda: None
+) -> dict[str, Any]:
+    """All that a step does with its batch, which a replay does again. It calls `wait` before it overwrites weights."""
+    context = Context(models.logprobs, dict(counters.carry))
+    updates = _update(parts, models, parts.method.examples(batch, context), context, step, wait)
+    metrics = {"loss": 0.0, "grad_norm": 0.0} | combine([x.prefixed for x in updates], "mean")
+    return metrics | context.metrics | counters.count(step, batch.tokens, updates, context.carry)
 
 
 @dataclasses.dataclass(frozen=True)

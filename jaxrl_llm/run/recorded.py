@@ -1,11 +1,12 @@
-"""The config that a checkpoint or an export was trained with, as far as it decides an offline method's loss."""
+"""The config that a checkpoint or an export was trained with, for `eval` and `replay`."""
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxrl_llm import storage
+from jaxrl_llm.config.loading import parse
 from jaxrl_llm.config.schema import SCHEMA
 from jaxrl_llm.data.sources.locations import split_sources
 from jaxrl_llm.errors import UserError
@@ -18,6 +19,10 @@ from jaxrl_llm.run.model_source import located
 EVAL_ROWS = "the rows of data.eval"  # in a run's fingerprints
 _KEYS = ("method", "seed", "model.dtype", "env.parser", "batch.micro_tokens", "batch.grow", "eval.max_rows")
 _SECTIONS = ("data.", "loss.", "lora.")
+# The code that a step may run once it has its batch, and fit's argument for each.
+_OF_A_STEP = {"method": "method", "loss.type": "loss", "loss.advantage": "advantage", "optimizer.name": "optimizer"}
+_OF_A_STEP["rollout.logits_processor"] = "logits_processor"
+Values = dict[str, Any]
 
 
 def find_run(model: str) -> RunFingerprint | None:
@@ -36,6 +41,37 @@ def loss_keys(run: RunFingerprint, model: str) -> dict[str, Any]:
     if f"{GIVEN}loss" in run.fingerprints or any(":" in values.get(key, "") for key in CODE_KEYS):
         raise UserError(f"{model} was trained with code of your own. Give its --config, or sample with --reward.")
     del values["data.chat_template"]  # the model has it
+    return _located(run, values)
+
+
+def replayed_keys(run: RunFingerprint, given: Mapping[str, Any], runs_code: bool) -> tuple[Values, Values]:
+    """The run's keys, with what `given` says of where its parts are now; and the changes to its loss."""
+    values = _located(run, {key: run.config[key] for key in SCHEMA})
+    if values["method"].startswith(GIVEN):
+        raise UserError("This run was made by a loop of your own, and replay repeats only the steps of fit.")
+    values["data.chat_template"] = located(run.directory, values["data.chat_template"])
+    values["reference.cache"] = ""  # which would be written to
+    lost = {
+        key for key, name in _OF_A_STEP.items() if values[key] == "fit:argument" or GIVEN + name in run.fingerprints
+    }
+    if unnamed := lost - given.keys():
+        key = min(unnamed)
+        raise UserError(f"The run's {_OF_A_STEP[key]} was given to fit. Name it with --config.{key}=file.py:function.")
+    named = [*(key for key in _OF_A_STEP if key not in lost), *["env.parser"] * (values["method"] != "online")]
+    for key in (key for key in named if ":" in values[key]):
+        if not runs_code:
+            raise UserError(f"The run's {key} is {values[key]}. If you trust that code, pass --run-code.")
+        file, _, function = values[key].rpartition(":")
+        values[key] = f"{located(run.directory, file)}:{function}"
+    values["env.parser"] = values["env.parser"] if "env.parser" in named else SCHEMA["env.parser"].default
+    changes = {key: parse(key, value) for key, value in given.items() if key.startswith("loss.") and key not in lost}
+    for key in given.keys() - changes.keys() - lost - {*MODEL_KEYS, "data.train", "data.eval", "data.chat_template"}:
+        if not SCHEMA[key].may_change and parse(key, given[key]) != values[key]:
+            raise UserError(f"A replay can change the loss keys, and not {key}. For that, fork the run.")
+    return values | {key: value for key, value in given.items() if key not in changes}, changes
+
+
+def _located(run: RunFingerprint, values: Values) -> Values:
     values |= {key: located(run.directory, values[key]) for key in MODEL_KEYS}
     for key in ("data.train", "data.eval"):
         named = (re.fullmatch(r"([\w.-]+=)?(.*)", source, re.DOTALL) for source in split_sources(values[key]))

@@ -60,7 +60,7 @@ def find_start(fingerprint: RunFingerprint, folder: RunFolder, fork: str = "") -
             "Choose another workdir."
         )
     if fork:
-        return _fork(find_checkpoint(fork, _FORK), fingerprint)
+        return forked(find_checkpoint(fork, _FORK), fingerprint)
     return Start(fingerprint, Progress())
 
 
@@ -86,7 +86,7 @@ def _resume(newest: Checkpoint, now: RunFingerprint, folder: RunFolder, saved: l
     return Start(dataclasses.replace(now, config=now.config | {_FORK: forked_from}), progress, newest, resumed=True)
 
 
-def _fork(parent: Checkpoint, now: RunFingerprint) -> Start:
+def forked(parent: Checkpoint, now: RunFingerprint) -> Start:
     before = parent.fingerprint
     if not before.has_same(START_WEIGHTS, now):
         raise UserError(

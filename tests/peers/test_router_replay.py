@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import jaxrl_llm
-from jaxrl_llm import Example, UserError, fit
+from jaxrl_llm import Example, UserError, cli, fit
 from jaxrl_llm.array_text import array_from_text
 from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.data.packing import pack
@@ -154,3 +154,11 @@ def test_only_the_policy_replays(rank, tmp_path):
 def test_a_model_with_no_experts_is_refused(model_folder):
     with pytest.raises(UserError, match="router_replay is for a mixture of experts"):
         load(model_folder)
+
+
+@pytest.mark.wide
+def test_the_replay_command_uses_the_saved_experts(tmp_path, capsys):
+    folder = reference.write_model(tmp_path / "model", "qwen3_moe")
+    jaxrl_llm.fit(tiny.config(folder, tmp_path / "run", model__router_replay=True, model__dtype="bfloat16", **SETTINGS))
+    assert cli.main(["replay", str(tmp_path / "run/2")]) == 0
+    assert "The metrics are the logged ones.\nThe weights are those of checkpoint 2" in capsys.readouterr().out

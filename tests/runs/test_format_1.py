@@ -10,6 +10,7 @@ import pytest
 
 from jaxrl_llm import cli
 from tests import tiny
+from tests.report.runs import embedded
 
 ARCHIVE = Path(__file__).with_name("format_1") / "runs.zip"
 CASES = json.loads(zipfile.Path(ARCHIVE, "expected.json").read_text())
@@ -48,6 +49,22 @@ def test_a_run_resumes_and_exports_with_the_objective_that_it_began_with(name, s
     assert (kept["loss.kl_times_ratio"], kept["rollout.max_new_tokens"]) == (False, 12)
     assert (kept["data.max_prompt_tokens"], kept["data.max_tokens"], kept["data.max_dropped"]) == (512, 0, 1)
     assert "keeps the defaults that it began with" in caplog.text
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_report_reads_its_rollouts(name):
+    assert cli.main(["report", name]) == 0
+    (run,) = embedded(Path(name, "report.html"))
+    assert run["sets"]["training"]["read"]["steps"] == 2 and run["sets"]["training"]["prompts"]["lists"]
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("name", CASES)
+def test_a_step_is_replayed(name, capsys):
+    assert cli.main(["replay", f"{name}/2", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    for key in ("loss", "grad_norm"):
+        assert found["replayed"][key] == pytest.approx(found["logged"][key], rel=1e-3, abs=1e-5)
 
 
 @pytest.mark.parametrize("change", ["loss.kl_times_ratio=true", "rollout.max_new_tokens=256"])
