@@ -13,6 +13,7 @@ from jaxrl_llm.data.formats.rows import Row
 from jaxrl_llm.rollouts.episodes import ENDINGS, Episode
 from jaxrl_llm.safe_text import redact
 
+IF_ANY = ("kept", "experts", "top", "token_rewards")  # the fields of an episode that a line has unless they are empty
 _SMALL_COLUMNS, _SMALL_CHARACTERS = 16, 64
 
 
@@ -102,7 +103,7 @@ def episode_records(episodes: Iterable[Episode]) -> Iterator[dict[str, Any]]:
                 "completion_ids": own.completion_ids,
                 "loss_mask": own.loss_mask,
                 "sampler_logprobs": own.sampler_logprobs,
-                **{name: values for name in ("kept", "experts", "token_rewards") if (values := getattr(own, name))},
+                **{name: values for name in IF_ANY if (values := getattr(own, name))},
             }
 
 

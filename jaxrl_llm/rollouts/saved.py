@@ -9,6 +9,7 @@ from typing import Any, cast
 from jaxrl_llm.data.formats.rows import Row
 from jaxrl_llm.rewards.interface import Score
 from jaxrl_llm.rollouts.episodes import Episode, Transcript, packed_message
+from jaxrl_llm.rollouts.metrics import IF_ANY
 
 Line = Mapping[str, Any]
 
@@ -26,8 +27,7 @@ def saved_groups(lines: Iterable[Line], rows: Sequence[Row] | None, **sampling: 
             policy_versions=[line["policy_version"]] * len(line["completion_ids"]),
             transcript=_transcript(line) if "messages" in line else None,
             **{name: line[name] for name in ("group", "prompt_ids", "completion_ids", "loss_mask", "finish_reason")},
-            **{name: line.get(name, ()) for name in ("kept", "token_rewards")},
-            experts=line.get("experts", ""),
+            **{name: line[name] for name in IF_ANY if name in line},
             **sampling,
         )
 

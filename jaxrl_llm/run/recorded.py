@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxrl_llm import storage
-from jaxrl_llm.config.loading import parse
+from jaxrl_llm.config.loading import flatten, get_config, override, parse
 from jaxrl_llm.config.schema import SCHEMA
 from jaxrl_llm.data.sources.locations import split_sources
 from jaxrl_llm.errors import UserError
@@ -22,6 +22,7 @@ _SECTIONS = ("data.", "loss.", "lora.")
 # The code that a step may run once it has its batch, and fit's argument for each.
 _OF_A_STEP = {"method": "method", "loss.type": "loss", "loss.advantage": "advantage", "optimizer.name": "optimizer"}
 _OF_A_STEP["rollout.logits_processor"] = "logits_processor"
+_LOSS = ("loss.", "teacher.loss", "teacher.weight", "teacher.hint")
 Values = dict[str, Any]
 
 
@@ -45,7 +46,7 @@ def loss_keys(run: RunFingerprint, model: str) -> dict[str, Any]:
 
 
 def replayed_keys(run: RunFingerprint, given: Mapping[str, Any], runs_code: bool) -> tuple[Values, Values]:
-    """The run's keys, with what `given` says of where its parts are now; and the changes to its loss."""
+    """The run's keys, with what `given` says of where its parts are now; and all that changes in its loss."""
     values = _located(run, {key: run.config[key] for key in SCHEMA})
     if values["method"].startswith(GIVEN):
         raise UserError("This run was made by a loop of your own, and replay repeats only the steps of fit.")
@@ -64,17 +65,28 @@ def replayed_keys(run: RunFingerprint, given: Mapping[str, Any], runs_code: bool
         file, _, function = values[key].rpartition(":")
         values[key] = f"{located(run.directory, file)}:{function}"
     values["env.parser"] = values["env.parser"] if "env.parser" in named else SCHEMA["env.parser"].default
-    changes = {key: parse(key, value) for key, value in given.items() if key.startswith("loss.") and key not in lost}
+    changes = {key: parse(key, value) for key, value in given.items() if key.startswith(_LOSS) and key not in lost}
     for key in given.keys() - changes.keys() - lost - {*MODEL_KEYS, "data.train", "data.eval", "data.chat_template"}:
         if not SCHEMA[key].may_change and parse(key, given[key]) != values[key]:
             raise UserError(f"A replay can change the loss keys, and not {key}. For that, fork the run.")
-    return values | {key: value for key, value in given.items() if key not in changes}, changes
+    values |= {key: parse(key, value) for key, value in given.items() if key not in changes}
+    if changes.get("loss.score_centering", 0) not in (0, values["loss.score_centering"]):
+        raise UserError("loss.score_centering needs the sampler's likeliest tokens, so a replay can only turn it off.")
+    return values, changes and _with_followers(values, changes) | changes
+
+
+def _with_followers(values: Values, changes: Values) -> Values:
+    """A record has every key. Those that the run left at their defaults follow a change, as a preset's do."""
+    config = override(get_config(), {k: x for k, x in values.items() if k == "loss.type" or not k.startswith(_LOSS)})
+    while was_set := next((key for key in values if key.startswith(_LOSS) and config[key] != values[key]), None):
+        override(config, {was_set: values[was_set]})
+    return {key: x for key, x in flatten(override(config, changes)).items() if x != values[key]}
 
 
 def _located(run: RunFingerprint, values: Values) -> Values:
     values |= {key: located(run.directory, values[key]) for key in MODEL_KEYS}
-    for key in ("data.train", "data.eval"):
-        named = (re.fullmatch(r"([\w.-]+=)?(.*)", source, re.DOTALL) for source in split_sources(values[key]))
+    for key in ("data.train", "data.eval", "teacher.name"):
+        named = (re.fullmatch(r"([\w.|-]+=)?(.*)", source, re.DOTALL) for source in split_sources(values[key]))
         values[key] = ",".join((x[1] or "") + located(run.directory, x[2]) for x in named if x)
     return values
 

@@ -175,7 +175,9 @@ class Replay:
         for step in range(self._start.progress.step + 1, self._step + 1) if parts.is_online else ():
             if not (path := self._folder / ROLLOUTS / step_file(step)).exists():
                 raise UserError(f"The rollouts of step {step} were not kept: there is no {path}. {_KEEP_ALL}")
-        found = {START_WEIGHTS: fingerprint.of_weights(parts.source)}
+        found = {START_WEIGHTS: fingerprint.of_weights(parts.source)} | parts.teachers.fingerprints(
+            parts.source.tokenizer
+        )
         found |= {f"the weights of {role}.name": other.fingerprint() for role, other in parts.others.items()}
         if not parts.is_online or any(map(_reads_rows, sides)):
             found["the rows of data.train"] = parts.datasets.train.fingerprint

@@ -22,6 +22,9 @@ CASES = {
     "bfloat16": ("grpo", {"model__dtype": "bfloat16", "mesh__fsdp": 2, "mesh__tensor": 2}),
     "ppo": ("ppo", KL_TARGET | {"batch__minibatches": 2}),
     "ppo_episodes": ("ppo", episodes.SETTINGS),
+    "ppo_apart": ("ppo", {"critic__devices": 2}),
+    "stabilisers": ("grpo", {"loss__score_centering": 4, "loss__advantage": "gdpo", "rollout__curriculum": 4}),
+    "teacher": ("on_policy_distill", {"teacher__name": "policy", "teacher__hint": "sun", "reward__functions": ""}),
     "online_dpo": ("online_dpo", {}),
     "dpo_lora": ("dpo", offline.LORA),
 } | {method: (method, {}) for method in ("sft", "kto", "distill", "reward_model")}
@@ -152,3 +155,4 @@ def test_a_change_may_be_to_another_loss(method, change, replay, model_folder, t
     folder = fit(offline.config(method, model_folder, tmp_path / "run", data__train=rows)).workdir
     assert_exact(found := replay(folder, 2, f"--config.loss.{change}"))
     assert found["updates"]["policy"]["distance"] > 0 and ("critic/loss" in found["changed"]) == ("ppo" in change)
+    assert method == "dpo" or "loss.advantage" in found["changes"]  # which follows the type
