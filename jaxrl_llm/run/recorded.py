@@ -47,9 +47,9 @@ def loss_keys(run: RunFingerprint, model: str) -> dict[str, Any]:
 
 def replayed_keys(run: RunFingerprint, given: Mapping[str, Any], runs_code: bool) -> tuple[Values, Values]:
     """The run's keys, with what `given` says of where its parts are now; and all that changes in its loss."""
-    values = _located(run, {key: run.config[key] for key in SCHEMA})
-    if values["method"].startswith(GIVEN):
+    if run.config["method"].startswith(GIVEN):
         raise UserError("This run was made by a loop of your own, and replay repeats only the steps of fit.")
+    values = _located(run, {key: parse(key, run.config[key]) for key in SCHEMA})
     values["data.chat_template"] = located(run.directory, values["data.chat_template"])
     values["reference.cache"] = ""  # which would be written to
     lost = {

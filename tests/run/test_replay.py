@@ -12,6 +12,7 @@ from tests.endpoint import tiny_agent
 
 SGD = {"optimizer__name": "sgd", "optimizer__learning_rate": 0.1, "optimizer__clip_norm": 0.0}
 KL_TARGET = {"loss__beta": 0.1, "loss__kl_target": 0.01, "loss__kl_horizon": 32, "critic__learning_rate": 0.01}
+HINTED = {"teacher__name": "policy", "teacher__hint": "sun"}
 CASES = {
     "minibatches": ("grpo", {"batch__minibatches": 2, "batch__epochs": 2, "loss__beta": 0.1}),
     "lag": ("grpo", {"rollout__max_lag": 1, "rollout__top_k": 20, "rollout__temperature": 0.7}),
@@ -24,7 +25,7 @@ CASES = {
     "ppo_episodes": ("ppo", episodes.SETTINGS),
     "ppo_apart": ("ppo", {"critic__devices": 2}),
     "stabilisers": ("grpo", {"loss__score_centering": 4, "loss__advantage": "gdpo", "rollout__curriculum": 4}),
-    "teacher": ("on_policy_distill", {"teacher__name": "policy", "teacher__hint": "sun", "reward__functions": ""}),
+    "teacher": ("grpo", HINTED | {"loss__advantage": "none", "reward__functions": ""}),
     "online_dpo": ("online_dpo", {}),
     "dpo_lora": ("dpo", offline.LORA),
 } | {method: (method, {}) for method in ("sft", "kto", "distill", "reward_model")}

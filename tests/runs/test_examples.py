@@ -90,11 +90,12 @@ def test_lag(train):
     assert abs(lines[0]["correction/weight"] - 1) < 1e-5 < abs(lines[2]["correction/weight"] - 1)
 
 
-def test_evaluation(train):
+def test_evaluation(train, tmp_path):
     sampled = {"step % 10": "step % 2", "held_out=True)": "held_out=True), temperature=1"}  # greedy, it never varies
     _, lines = train("Evaluation", 4, rewrites=sampled)
     scores = {line["step"]: line["eval/reward"] for line in lines if "eval/reward" in line}
     assert [*scores] == [2, 4] and scores[2] != scores[4]
+    assert len(list((tmp_path / "loop" / "eval_rollouts").iterdir())) == 2
 
 
 def test_several_updates(train):

@@ -15,7 +15,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", planted.KINDS)
 def test_the_report_names_the_fault_and_no_other(kind, folder):
-    workdir, mislabelled = planted.train(folder, kind, seed=0)
+    workdir, mislabelled = planted.train(folder, kind, seed=2)
     (run,) = embedded(workdir / "report.html")
     assert [finding["kind"] for finding in run["findings"]] == planted.KINDS[kind][2]
     if kind == "phrase":
