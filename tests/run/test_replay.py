@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxrl_llm import cli, fit
-from tests import episodes, matrix, offline, tiny
+from tests import episodes, offline, tiny
 from tests.endpoint import tiny_agent
 
 SGD = {"optimizer__name": "sgd", "optimizer__learning_rate": 0.1, "optimizer__clip_norm": 0.0}
@@ -70,7 +70,8 @@ def write_rows(path, rows):
     return str(path)
 
 
-@pytest.mark.parametrize("case", matrix.cases(list(CASES), narrow=[]))
+@pytest.mark.wide
+@pytest.mark.parametrize("case", CASES)
 def test_an_unchanged_replay_is_the_step_bit_for_bit(case, replay, model_folder, other_model, tmp_path):
     """Step 2 is reached from the start model, and step 4 from a checkpoint."""
     method, changes = CASES[case]
@@ -84,6 +85,11 @@ def test_an_unchanged_replay_is_the_step_bit_for_bit(case, replay, model_folder,
     assert contents(folder) == before
 
 
+def test_a_step_is_repeated_without_a_checkpoint_before_it(run, replay):
+    assert_exact(replay(run[0].workdir, 2))
+
+
+@pytest.mark.wide
 def test_a_changed_replay_is_the_step_that_a_fork_takes(run, replay, tmp_path):
     result, config = run
     before, change = contents(result.workdir), {"loss.beta": 0.5, "loss.reduction": "sequence"}
@@ -104,6 +110,7 @@ def test_a_changed_replay_is_the_step_that_a_fork_takes(run, replay, tmp_path):
     assert_exact(replay(fork.workdir, 3))
 
 
+@pytest.mark.wide
 def test_other_rollouts_show_as_a_difference(run, tmp_path, capsys):
     folder = shutil.copytree(run[0].workdir, tmp_path / "run")
     lines = tiny.rollouts(folder, 1)
