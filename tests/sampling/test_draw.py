@@ -36,7 +36,7 @@ def test_tokens_follow_the_distribution(options, weights):
     ids = [599, 3, 255, 256, 4]  # within and across blocks of the vocabulary
     logits = np.full(600, -1e9, np.float32)
     logits[ids] = np.log([40, 30, 15, 10, 5])
-    tokens, logprobs, kept = draws(logits, **options)
+    tokens, logprobs, kept, _ = draws(logits, **options)
     counts, p = np.bincount(tokens, minlength=600)[ids], np.array(weights) / sum(weights)
     assert counts.sum() == DRAWS
     assert (abs(counts - DRAWS * p) <= 4 * np.sqrt(DRAWS * p * (1 - p))).all()
@@ -49,7 +49,7 @@ def test_tokens_follow_the_distribution(options, weights):
 
 
 def test_sampler_and_trainer_temper_a_logprob_alike():
-    tokens, logprobs, _ = draws([2.0, 0.0], temperature=0.5)
+    tokens, logprobs, *_ = draws([2.0, 0.0], temperature=0.5)
     weight, target = jnp.array([[2.0], [0.0]]), jnp.zeros((1, 1), int)
     trainer, _ = logprobs_and_entropy(jnp.ones((1, 1, 1)), weight, Draws(target, 0.5), jnp.int32(1))
     assert [logprobs[tokens == 0][0], trainer[0, 0]] == pytest.approx([-0.01815] * 2, abs=1e-5)
