@@ -31,7 +31,8 @@ _SECRETS = [
     )
 ]
 # What a model reads has to stay as it was written, since exports and resumes go by the record.
-_PROSE = ("data.system_prompt", "data.template", "data.chat_template", "data.chat_template_kwargs", "judge.criteria")
+_PROSE = {"data.system_prompt", "data.template", "data.chat_template", "data.chat_template_kwargs"}
+_PROSE |= {"judge.criteria", "teacher.hint"}
 # Control characters but tabs and line feeds, those that reorder a line, and those that can't be encoded.
 _OBEYED = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -62,6 +63,12 @@ def redact_message(text: str) -> str:
         if len(key := os.environ.get(name, "")) >= _SHORTEST_KEY:
             text = text.replace(key, MASK)
     return redact(text)
+
+
+def holds_secret(name: str, value: str) -> bool:
+    """Going by its name or by its form."""
+    is_named = re.fullmatch(_SECRET_NAME, re.sub(r"\W", "_", name), re.IGNORECASE)
+    return bool(is_named or re.match(r"(Bearer|Basic) \S{12,}$", value) or redact_message(value) != value)
 
 
 def for_terminal(text: str) -> str:

@@ -4,9 +4,11 @@ from collections.abc import Collection, Iterator
 
 from ml_collections import ConfigDict
 
+from jaxrl_llm.choices import PRESETS
 from jaxrl_llm.config.methods import OFFLINE_KEYS
 
 _CLIPS = ("clip_low", "clip_high", "dual_clip")
+_STABILISERS = ("surrogate", "ratio", *_CLIPS, "dppo_mask", "dppo_delta", "score_centering")
 
 
 def loss_warnings(config: ConfigDict, changed: Collection[str]) -> Iterator[str]:
@@ -16,6 +18,8 @@ def loss_warnings(config: ConfigDict, changed: Collection[str]) -> Iterator[str]
         if ignored := [f"loss.{option}" for option in left if option in options]:
             yield f"{cause} ignores {', '.join(ignored)}."
         left = [option for option in left if option not in options]
+    if config.method == "online" and loss.advantage == "none" and loss.type != "grpo" and loss.type in PRESETS:
+        yield f"With loss.advantage=none, loss.type={loss.type} changes at most the reduction and the KL."
     if config.method != "online" or loss.type in OFFLINE_KEYS or not loss.beta:
         return
     if loss.kl_in == "reward" and loss.kl_estimator != "k1":
@@ -38,6 +42,14 @@ def _without_effect(config: ConfigDict) -> Iterator[tuple[str, Collection[str]]]
     yield of_type, set(loss) - read - {"type", "balance_weight", "kl_times_ratio"}  # the last: older runs keep it
     if config.batch.minibatches * config.batch.epochs == 1:
         yield "A step of one update (batch.minibatches and batch.epochs are 1) clips nothing, and", _CLIPS
+    if loss.advantage == "none":
+        yield "With loss.advantage=none only a teacher's term is left, and it", _STABILISERS
+    if (
+        config.batch.minibatches * config.batch.epochs == 1
+        and config.rollout.backend == "jax"
+        and not config.rollout.max_lag
+    ):
+        yield "A step of one update on the trainer's own samples masks nothing, and", ["dppo_mask", "dppo_delta"]
     if loss.score_centering:
         yield "loss.score_centering clips nothing, and", _CLIPS
     for option, value, options in (

@@ -194,6 +194,8 @@ class Batch:
             mask=self.mask,
             sequence_ids=self.sequence_ids,
             group_ids=self.group_ids,
+            top_logprobs=outputs.top_logprobs if "top_ids" in self.values else None,
+            sampler_top_logprobs=self.values.get("sampler_top_logprobs"),
         )
 
     def reduce(self, values: PerToken, counts: Counts, reduction: str = "token", constant_length: int = 0) -> Scalar:

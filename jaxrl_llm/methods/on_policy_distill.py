@@ -39,6 +39,8 @@ def on_policy_distill(
             if add_hint:
                 shown = [x for group, some in taught.items() for x in add_hint(some, rows[group])]
             if loss_type == "sampled":
+                # Truncated, the teacher's distribution would depend on which token was drawn.
+                shown = [dataclasses.replace(x, kept=None) for x in shown]
                 examples += with_values(own, teacher_logprobs=context.logprobs(role, shown))
             else:
                 own = [dataclasses.replace(x, twin=y if add_hint else None) for x, y in zip(own, shown, strict=True)]

@@ -1,8 +1,6 @@
 """GRPO, RLOO and their kin: one method, set apart by an `Objective`."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -81,11 +79,6 @@ def policy_gradient(
 
     def loss(outputs: Outputs, batch: Batch, counts: Counts) -> tuple[Scalar, Metrics]:
         inputs = batch.loss_inputs(outputs)
-        top: Any = {
-            "top_logprobs": outputs.top_logprobs,
-            "sampler_top_logprobs": batch.values.get("sampler_top_logprobs"),
-        }
-        inputs = dataclasses.replace(inputs, **top)
         values, metrics = compose(surrogate, inputs, objective) if surrogate else losses.policy_loss(inputs, objective)
         gap = jnp.abs(inputs.sampler_logprobs - inputs.old_logprobs)
         metrics = {**metrics, "entropy": outputs.entropy, "rollout/logprob_gap": gap}

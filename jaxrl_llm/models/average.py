@@ -17,6 +17,7 @@ from jaxrl_llm.models.export import write_model
 from jaxrl_llm.models.export_folder import whole_or_nothing
 from jaxrl_llm.models.hf.names import hf_names
 from jaxrl_llm.models.hf.pretrained import Pretrained
+from jaxrl_llm.models.hf.tensor_files import open_tensors
 from jaxrl_llm.models.merges import Piece, Tensor
 from jaxrl_llm.models.model import weight_shapes
 from jaxrl_llm.models.weights import Read, reading
@@ -75,8 +76,19 @@ def write_merged(sources: Sequence[Pretrained], recipe: Recipe, folder: Path, dt
                 for place, hf_name in np.ndenumerate(hf_names(name, first.arch)):
                     yield from recipe.merge(hf_name, [_tensor(*reader, name, shape, place) for reader in readers])
 
+        def of_others(name: str, values: np.ndarray) -> np.ndarray:
+            """A tower's tensor that isn't in them all, or is the same in all, is the first model's."""
+            found = [own[name][...] for own in others if name in own and own[name].get_shape() == [*values.shape]]
+            if len(found) < len(sources) or all(np.array_equal(x, values) for x in found):
+                return values
+            tensors = [functools.partial(iter, [x.astype(np.float32).ravel()]) for x in found]
+            return np.concatenate([*recipe.merge(name, tensors)])
+
+        others = [stack.enter_context(open_tensors(source, others=True)) for source in sources]
         chosen = jnp.dtype("float32" if dtype == "auto" else dtype)
-        write_model(first, first.arch, pieces(), stack.enter_context(whole_or_nothing(folder)), chosen)
+        write_model(
+            first, first.arch, pieces(), stack.enter_context(whole_or_nothing(folder)), chosen, of_others=of_others
+        )
 
 
 def _tensor(source: Pretrained, read: Read, name: str, shape: tuple[int, ...], place: tuple[int, ...]) -> Tensor:

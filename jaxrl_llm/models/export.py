@@ -65,8 +65,12 @@ def write_model(
     output: Output,
     dtype: jnp.dtype,
     max_file_bytes: int = _MAX_FILE_BYTES,
+    of_others: Callable[[str, np.ndarray], np.ndarray] = lambda name, values: values,
 ) -> None:
-    """`pieces` are our weights in their order, each cut along its leading axis in any way, and in any type."""
+    """`pieces` are our weights in their order, each cut along its leading axis in any way, and in any type.
+
+    `of_others` may change the source's other tensors, such as a vision tower's.
+    """
     config = source.config if arch.scorer == source.stored.scorer else with_scorer(source.config, arch.scorer)
     resized = (arch.vocab_size, arch.tied_head) != (source.stored.vocab_size, source.stored.tied_head)  # by an adapter
     changes: dict[str, Any] = {"vocab_size": arch.vocab_size, "tie_word_embeddings": arch.tied_head} if resized else {}
@@ -81,7 +85,8 @@ def write_model(
         tensors = {name: Stored(shape, kept_dtype(name, dtype)) for name, shape in shapes.items()}
         for name, tensor in kept.items():
             tensors[name] = Stored(tuple(tensor.get_shape()), jnp.dtype(ALL_DTYPES[tensor.get_dtype()]))
-        _write_tensors(tensors, itertools.chain(pieces, (x[...] for x in kept.values())), output, max_file_bytes)
+        others = (of_others(name, tensor[...]) for name, tensor in kept.items())
+        _write_tensors(tensors, itertools.chain(pieces, others), output, max_file_bytes)
     # Whatever ended a reply in training also ends it for whoever loads the export.
     generation = source.generation_config | {"eos_token_id": list(source.stop_ids) or None}
     generation.pop("_from_model_config", None)  # would let transformers replace these by config.json's

@@ -33,7 +33,7 @@ def read_run(folder: Path, name: str) -> dict[str, Any]:
         "curves": {metric: curve(series) for metric, series in metrics.items()},
         "time": time_spent(metrics, evaluation_overlaps=config.get("rollout.max_lag", "0") != "0"),
         "completions": sample_completions(folder / ROLLOUTS),
-        **analyse(folder, _pass_reward(config)),
+        **analyse(folder, _pass_reward(config), config.get("loss.advantage") != "none"),
     }
 
 

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import json
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 from jaxrl_llm.data.chat.dialogue import as_written
 from jaxrl_llm.data.formats.rows import Row
 from jaxrl_llm.rollouts.episodes import ENDINGS, Episode
-from jaxrl_llm.safe_text import redact
+from jaxrl_llm.safe_text import holds_secret
 
 IF_ANY = ("kept", "experts", "top", "token_rewards")  # the fields of an episode that a line has unless they are empty
 _SMALL_COLUMNS, _SMALL_CHARACTERS = 16, 64
@@ -111,7 +110,7 @@ def _small_columns(row: Row) -> Iterator[tuple[str, Any]]:
     """Those that a report can slice by, and that hold nothing like a secret."""
     for name, value in row.columns.items():
         is_small = isinstance(value, str | int | float) and len(str(value)) <= _SMALL_CHARACTERS
-        if is_small and name not in ("question", "answer") and redact(text := json.dumps({name: value})) == text:
+        if is_small and name not in ("question", "answer") and not holds_secret(name, str(value)):
             yield name, value
 
 

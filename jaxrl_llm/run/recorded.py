@@ -64,6 +64,11 @@ def replayed_keys(run: RunFingerprint, given: Mapping[str, Any], runs_code: bool
             raise UserError(f"The run's {key} is {values[key]}. If you trust that code, pass --run-code.")
         file, _, function = values[key].rpartition(":")
         values[key] = f"{located(run.directory, file)}:{function}"
+    if re.search("https?://", values["teacher.name"]) and not (runs_code or "teacher.name" in given):
+        raise UserError(
+            f"The run's teacher.name is {values['teacher.name']}, which would be sent TEACHER_API_KEY. "
+            "If you trust that server, name it with --config.teacher.name."
+        )
     values["env.parser"] = values["env.parser"] if "env.parser" in named else SCHEMA["env.parser"].default
     changes = {key: parse(key, value) for key, value in given.items() if key.startswith(_LOSS) and key not in lost}
     for key in given.keys() - changes.keys() - lost - {*MODEL_KEYS, "data.train", "data.eval", "data.chat_template"}:

@@ -1,6 +1,7 @@
 """Repeats a step of a run from a checkpoint and the saved rollouts. It only reads the run's folder."""
 
 import dataclasses
+import logging
 import math
 import sys
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxrl_llm import storage
-from jaxrl_llm.config.validation import resolve
+from jaxrl_llm.config.validation import resolve, warnings
 from jaxrl_llm.data.offline import Batches, ExampleBatch
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.export import export
@@ -175,6 +176,11 @@ class Replay:
         for step in range(self._start.progress.step + 1, self._step + 1) if parts.is_online else ():
             if not (path := self._folder / ROLLOUTS / step_file(step)).exists():
                 raise UserError(f"The rollouts of step {step} were not kept: there is no {path}. {_KEEP_ALL}")
+        if changed := self._changed:
+            for warning in sorted({*warnings(changed.config)} - {*warnings(parts.config)}):
+                logging.getLogger(__name__).warning(warning)
+            if changed.config.teacher.name:
+                changed.teachers.check_hint(parts.datasets.train)
         found = {START_WEIGHTS: fingerprint.of_weights(parts.source)} | parts.teachers.fingerprints(
             parts.source.tokenizer
         )

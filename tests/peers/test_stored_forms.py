@@ -65,6 +65,13 @@ def test_an_export_and_a_merge_keep_towers_and_prediction_heads(family, unused, 
         assert type(whole) is type(original) and report == expected and not report["missing_keys"]
 
 
+def test_towers_that_differ_are_merged_too(tmp_path):
+    folders = [reference.write_model(tmp_path / name, "gemma3_multimodal") for name in "ab"]
+    rewrite(folders[1], {name: 3 * x for name, x in stored(folders[1]).items()})
+    assert cli.main(["merge", *map(str, folders), f"--output={tmp_path / 'merged'}"]) == 0
+    torch.testing.assert_close(stored(tmp_path / "merged"), {name: 2 * x for name, x in stored(folders[0]).items()})
+
+
 def test_more_layers_than_a_config_has_do_not_pass_for_prediction_heads(tmp_path):
     folder = reference.write_model(tmp_path, "deepseek_v3")
     rewrite(folder, stored(folder), num_hidden_layers=2, num_nextn_predict_layers=0)

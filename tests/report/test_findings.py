@@ -56,6 +56,28 @@ def test_each_cause_is_named_and_no_other(tmp_path, options, expected):
     assert titles(analysed(tmp_path, simulated(**options))) == expected
 
 
+@pytest.mark.parametrize(
+    "rewards",
+    [
+        lambda draw, step: {"overlong": 0.0, "model": step / 10 + draw()},
+        lambda draw, step: {"penalty": 0.0, "tests": float(draw() < 0.8)},
+        lambda draw, step: {"mistakes": -float(draw() < 0.5 / step)},
+        lambda draw, step: {"toxic": float(draw() < 0.01), "model": 2 * draw()},
+    ],
+)
+def test_a_penalty_is_not_taken_for_a_verdict(tmp_path, rewards):
+    steps, draw = simulated(has_answers=False), random.Random(0).random
+    for step, line in ((step, line) for step, lines in steps.items() for line in lines):
+        line["rewards"] = own = rewards(draw, step)
+        line["reward"] = sum(own.values()) - 3 * own.get("toxic", 0)
+    assert titles(analysed(tmp_path, steps)) == []
+
+
+def test_rewards_that_are_only_watched_are_blamed_for_nothing(tmp_path):
+    run = analysed(tmp_path, simulated(cut_off=0.6), loss={"advantage": "none"})
+    assert titles(run) == [] and run["truncation"]
+
+
 def test_the_evidence_names_the_rows_the_hard_kind_and_the_phrase_that_rose(tmp_path):
     run = analysed(tmp_path, simulated(mislabelled=range(20, 100, 8), hard=0.1))
     prompts = run["sets"]["training"]["prompts"]
@@ -120,7 +142,8 @@ def test_any_lines_give_a_page(tmp_path_factory, changes):
 
 
 def test_evaluations_are_saved_shown_and_forgotten_with_their_steps(config, tmp_path):
-    rows = [{"prompt": f"{n} and", "answer": str(n), "parity": n % 2} for n in range(6)]
+    secrets = {"API Key": "abc", "header": "Bearer sk-0123456789abcdef", "options": '{"api_key": "abc"}'}
+    rows = [{"prompt": f"{n} and", "answer": str(n), "parity": n % 2} | secrets for n in range(6)]
     result = jaxrl_llm.fit(tiny.change(config, eval__every=1), train_data=rows[:4], eval_data=rows[4:])
     folder = result.workdir / "eval_rollouts"
     for line in result.metrics:

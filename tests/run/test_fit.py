@@ -13,6 +13,7 @@ import pytest
 
 import jaxrl_llm
 from jaxrl_llm import UserError, fit
+from jaxrl_llm.config.validation import resolve, warnings
 from tests import matrix, tiny
 
 ROWS = [{"prompt": f"{n} and {n}", "answer": str(n)} for n in range(6)]
@@ -232,6 +233,20 @@ def test_bfloat16_sampler_trainer_and_reference_agree(config):
     result = fit(tiny.change(config, model__dtype="bfloat16", loss__beta=0.1, mesh__fsdp=2, mesh__tensor=2))
     assert result.metrics[0]["kl"] < 1e-5 and 1e-5 < result.metrics[1]["rollout/logprob_gap"] < 0.02
     assert result.metrics[1]["skipped_steps"] == 0 and not tiny.same_weights(result.export, config.model.name)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "warning"),
+    [
+        ("on_policy_distill", {"loss__score_centering": 8}, "ignores loss.score_centering"),
+        ("on_policy_distill", {"loss__type": "ppo"}, "loss.type=ppo changes at most"),
+        ("grpo", {"loss__dppo_mask": "tv"}, "ignores loss.dppo_mask"),
+    ],
+)
+def test_a_stabiliser_with_nothing_to_act_on_is_warned_of(name, changes, warning):
+    config = tiny.config("model", "run", name, teacher__name="teacher")
+    assert not any(warning in x for x in warnings(resolve(config)))
+    assert any(warning in x for x in warnings(resolve(tiny.change(config, **changes))))
 
 
 def test_doubtful_settings_and_useless_data_are_warned_of(config, caplog):

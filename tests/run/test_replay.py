@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 from jaxrl_llm import cli, fit
+from jaxrl_llm.run import recorded
 from tests import episodes, offline, tiny
 from tests.endpoint import tiny_agent
 
 SGD = {"optimizer__name": "sgd", "optimizer__learning_rate": 0.1, "optimizer__clip_norm": 0.0}
 KL_TARGET = {"loss__beta": 0.1, "loss__kl_target": 0.01, "loss__kl_horizon": 32, "critic__learning_rate": 0.01}
-HINTED = {"teacher__name": "policy", "teacher__hint": "sun"}
+HINTED = {"teacher__name": "policy", "teacher__hint": '{{"key": "sun"}}'}  # not a secret, though it looks so
 CASES = {
     "minibatches": ("grpo", {"batch__minibatches": 2, "batch__epochs": 2, "loss__beta": 0.1}),
     "lag": ("grpo", {"rollout__max_lag": 1, "rollout__top_k": 20, "rollout__temperature": 0.7}),
@@ -164,3 +165,12 @@ def test_a_change_may_be_to_another_loss(method, change, replay, model_folder, t
     assert_exact(found := replay(folder, 2, f"--config.loss.{change}"))
     assert found["updates"]["policy"]["distance"] > 0 and ("critic/loss" in found["changed"]) == ("ppo" in change)
     assert method == "dpo" or "loss.advantage" in found["changes"]  # which follows the type
+
+
+def test_a_changed_hint_is_checked_and_a_recorded_server_is_not_trusted(run, replay, monkeypatch):
+    folder, located = run[0].workdir, recorded._located
+    teacher = {"teacher.name": "policy", "teacher.hint": "sun"}
+    monkeypatch.setattr(recorded, "_located", lambda *given: located(*given) | teacher)
+    assert "teacher.hint names `secrte`" in replay(folder, 2, "--config.teacher.hint={secrte}", status=2)
+    teacher["teacher.name"] = "http://127.0.0.1:1"
+    assert "If you trust that server" in replay(folder, 2, status=2)

@@ -143,6 +143,12 @@ def test_the_gradient_is_sized_with_a_hint_score_centering_and_a_critic_apart(ma
     assert critic.tokens.shape == (2, 64)
 
 
+@pytest.mark.wide
+def test_the_teacher_is_not_truncated_as_the_policy_is(make, other_model):
+    result = fit(make(steps=1, rollout__top_k=2), train_data=ROWS)
+    assert result.metrics[0]["teacher/kl"] == sampled_kl(result, lambda _: tiny.load(other_model))
+
+
 def test_another_tokenizer_is_refused(make, other_model, tmp_path):
     file = shutil.copytree(other_model, tmp_path / "teacher") / "tokenizer.json"
     vocab = (saved := json.loads(file.read_text()))["model"]["vocab"]

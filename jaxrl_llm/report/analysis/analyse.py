@@ -17,8 +17,8 @@ _SEARCHED_CHARACTERS = {"training": 450_000, "evaluation": 150_000}
 _PER_GROUP, _SUSPECT_GROUPS = 8, 40
 
 
-def analyse(folder: Path, pass_reward: float | None) -> Json:
-    """Findings are about training. An evaluation is shown by prompt, and can be searched."""
+def analyse(folder: Path, pass_reward: float | None, learns_from_rewards: bool = True) -> Json:
+    """Findings are about what rewards teach in training. An evaluation is shown by prompt, and can be searched."""
     found: Json = {"findings": [], "sets": {}}
     for name, files in (("training", ROLLOUTS), ("evaluation", EVAL_ROLLOUTS)):
         items, steps = read_samples(folder / files)
@@ -35,7 +35,8 @@ def analyse(folder: Path, pass_reward: float | None) -> Json:
             found["length"], of_lengths = of_length(pairs, holders)
             found["truncation"], of_cuts = of_truncation(pairs)
             found["disagreement"], of_rewards = of_disagreement(pairs)
-            found["findings"] = [x._asdict() for x in of_phrases + of_lengths + of_rewards + findings + of_cuts]
+            findings = of_phrases + of_lengths + of_rewards + findings + of_cuts
+            found["findings"] = [x._asdict() for x in findings if learns_from_rewards]
     return dict(json.loads(json.dumps(found), parse_float=lambda text: rounded(float(text))))
 
 

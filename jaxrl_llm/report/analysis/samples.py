@@ -103,13 +103,20 @@ class Samples:
         if answers and name not in binary:
             right = [answer == x.gold if x.gold else math.nan for answer, x in zip(answers, self.items, strict=True)]
             return Verdicts(np.array(right, float), "the completion gives the row's answer", answers)
-        name = name if answers else next(iter(binary), "")
+        name = name if answers else next((k for k, x in binary.items() if self._says_solved(x)), "")
         return Verdicts(_is(binary[name], 1), f"{name} gives 1", answers) if name in binary else None
 
     def example(self, *indices: int) -> Json:
         """Some completions of one group, as the page shows a group."""
         first, replies = self.items[indices[0]], [self.items[n].as_reply() for n in indices]
         return {"step": first.step, "prompt": clip(first.prompt), "replies": replies}
+
+    def _says_solved(self, values: Values) -> bool:
+        """A penalty doesn't: it never gives 1, or its 1 lowers the total. A lone reward that is always 0 does."""
+        if not (values == 1).any():
+            return len(self.rewards) == 1 and not (values == -1).any()
+        total = self.column("reward")
+        return bool(np.nansum((values - np.nanmean(values)) * total) > 0 or np.nanmin(values) == 1)
 
     def _best_reading(self) -> tuple[str, list[str]]:
         some = spread([n for n, x in enumerate(self.items) if x.gold], _CALIBRATION_EPISODES)

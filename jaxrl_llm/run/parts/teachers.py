@@ -83,8 +83,7 @@ class Teachers:
         """Against the training rows, and how they are sampled from."""
         if not (self._is_online and self.each):
             return
-        for name in sorted({*template_fields(self._config.teacher.hint)} - {*dataset.columns}):
-            raise UserError(f"teacher.hint names `{name}`, and the columns of {dataset.name} are {dataset.columns}.")
+        self.check_hint(dataset)
         if any(x.sources for x in self.each):
             chosen = {self._choose(dataset.rows[id]) for id in np.unique(dataset.ids)}
             for idle in (x for number, x in enumerate(self.each) if x.sources and number not in chosen):
@@ -98,6 +97,10 @@ class Teachers:
         samplers = {base_url(url, "rollout.urls") for url in split_list(self._config.rollout.urls)}
         for url in sorted(samplers.intersection(url for x in self.served.values() for url in x.urls)):
             raise UserError(f"teacher.name: {url} is also in rollout.urls, so it would hold the policy's weights.")
+
+    def check_hint(self, dataset: Dataset) -> None:
+        for name in sorted({*template_fields(self._config.teacher.hint)} - {*dataset.columns}):
+            raise UserError(f"teacher.hint names `{name}`, and the columns of {dataset.name} are {dataset.columns}.")
 
     def fingerprints(self, tokenizer: Any) -> dict[str, str]:
         """Of who teaches what. It asks any servers, which have to have that tokenizer, and may move between resumes."""
