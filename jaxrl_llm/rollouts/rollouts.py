@@ -151,8 +151,8 @@ class Rollouts:
         )
         if not 0 <= top_logprobs <= (vocab := prompts.encoder.vocab_size):
             raise UserError(f"loss.score_centering, or top_logprobs, should be from 0 to the vocabulary's {vocab}.")
-        if top_logprobs and isinstance(sampler, VllmSampler):
-            raise UserError("loss.score_centering, or top_logprobs, needs the JAX sampler.")
+        if top_logprobs and sampling.truncates and isinstance(sampler, VllmSampler):  # which reports one or the other
+            raise UserError("loss.score_centering, or top_logprobs, takes no top-k, top-p or min-p with vLLM.")
         dataset, encoder, limit = prompts.dataset, prompts.encoder, prompts.limits.of_prompts(max_new_tokens)
         if not isinstance(harness := env, Harness):
             harness = open_harness(encoder, [dataset], env, tools, agent, config=env_config)

@@ -27,6 +27,7 @@ class PartialCompletion:
     logprobs: list[float] = dataclasses.field(default_factory=list)
     versions: list[int] = dataclasses.field(default_factory=list)
     kept: list[int] = dataclasses.field(default_factory=list)
+    top: list[list[float]] = dataclasses.field(default_factory=list)
 
     @property
     def finish_reason(self) -> str:
@@ -44,13 +45,13 @@ class PartialCompletion:
         return len(self.request.prompt_ids) + len(self.ids) - 1
 
     def cut_to(self, length: int) -> None:
-        del self.ids[length:], self.logprobs[length:], self.versions[length:], self.kept[length:]
+        del self.ids[length:], self.logprobs[length:], self.versions[length:], self.kept[length:], self.top[length:]
         if self.experts:
             del self.experts[self._read if length else 0 :]
 
     def result(self) -> Completion:
         experts = np.array(self.experts[: self._read]) if self.experts else None
-        return Completion(self.ids, self.logprobs, self.versions, self.finish_reason, self.kept, experts)
+        return Completion(self.ids, self.logprobs, self.versions, self.finish_reason, self.kept, experts, self.top)
 
 
 def as_requests(completions: Sequence[PartialCompletion]) -> list[list[PartialCompletion]]:
@@ -87,6 +88,8 @@ async def extend(
             completion.ids += ids
             completion.logprobs += logprobs
             completion.kept += choice["logprobs"].get(wire.KEPT, []) if ids and completion.sampling.truncates else []
+            if ids and (count := completion.sampling.top_logprobs):
+                completion.top += (_top(each, count) for each in choice["logprobs"]["top_logprobs"])
             if ids:
                 has_grown = True
                 yield completion
@@ -119,11 +122,19 @@ def _body(completions: Sequence[PartialCompletion]) -> dict[str, Any]:
         "stop": list(sampling.stop.strings[: wire.STOP_STRINGS]) if sampling.stop else [],
         "skip_special_tokens": False,
         "spaces_between_special_tokens": False,
-        "logprobs": 0,
+        "logprobs": sampling.top_logprobs,
+        "return_tokens_as_token_ids": bool(sampling.top_logprobs),
         "return_token_ids": True,
         "return_weight_versions": True,
         "stream_interval": _TOKENS_PER_EVENT,
     }
+
+
+def _top(reported: dict[str, float], count: int) -> list[float]:
+    """vLLM adds the sampled token to the likeliest, and names each as token_id:ID."""
+    if len(names := sorted(reported, key=lambda name: -reported[name])[:count]) < count:
+        raise ServerError(f"it sent fewer than the {count} likeliest tokens")
+    return [*(int(name.removeprefix("token_id:")) for name in names), *(reported[name] for name in names)]
 
 
 def _versions(spans: list[dict[str, Any]] | None, tokens: int, run: str, expected: int, in_flight: bool) -> list[int]:
