@@ -14,7 +14,7 @@ def main(flags: Sequence[str]) -> None:
 
     from jaxrl_llm.cli.json_lines import JsonLines
     from jaxrl_llm.cli.processes import on_all_hosts
-    from jaxrl_llm.rollouts.metrics import completion_record
+    from jaxrl_llm.rollouts.records import completion_record
     from jaxrl_llm.run.inference import evaluator_of, sample_groups
     from jaxrl_llm.run.parts.build import Parts
 

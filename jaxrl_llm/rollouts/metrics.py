@@ -1,19 +1,11 @@
-"""What episodes add to metrics.jsonl and rollouts/."""
+"""The metrics of a batch of episodes, in training and in evaluation."""
 
 import collections
-import itertools
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from jaxrl_llm.data.chat.dialogue import as_written
-from jaxrl_llm.data.formats.rows import Row
 from jaxrl_llm.rollouts.episodes import ENDINGS, Episode
-from jaxrl_llm.safe_text import holds_secret
-
-IF_ANY = ("kept", "experts", "top", "token_rewards")  # the fields of an episode that a line has unless they are empty
-_SMALL_COLUMNS, _SMALL_CHARACTERS = 16, 64
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
@@ -82,54 +74,6 @@ def _of_environments(episodes: Sequence[Episode]) -> dict[str, float]:
     }
 
 
-def episode_records(episodes: Iterable[Episode]) -> Iterator[dict[str, Any]]:
-    """One for each sequence, with its episode's number and rewards. `saved_groups` reads them back, for a replay."""
-    row, columns = None, {}
-    for number, episode in enumerate(episodes):
-        if episode.row is not row:
-            row, columns = episode.row, dict(itertools.islice(_small_columns(episode.row), _SMALL_COLUMNS))
-        head: dict[str, Any] = {"group": episode.group, "episode": number, "row_id": row.id, "columns": columns}
-        head |= {"reward": episode.reward, "rewards": episode.rewards, **_grading(episode)}
-        for own in episode.sequences:
-            yield head | {
-                "advantage": episode.advantage,
-                "finish_reason": own.finish_reason,
-                "policy_version": min(own.policy_versions),
-                "prompt": own.row.prompt,
-                "completion": own.text,
-                **_turns(own),
-                "prompt_ids": own.prompt_ids,
-                "completion_ids": own.completion_ids,
-                "loss_mask": own.loss_mask,
-                "sampler_logprobs": own.sampler_logprobs,
-                **{name: values for name in IF_ANY if (values := getattr(own, name))},
-            }
-
-
-def _small_columns(row: Row) -> Iterator[tuple[str, Any]]:
-    """Those that a report can slice by, and that hold nothing like a secret."""
-    for name, value in row.columns.items():
-        is_small = isinstance(value, str | int | float) and len(str(value)) <= _SMALL_CHARACTERS
-        if is_small and name not in ("question", "answer") and not holds_secret(name, str(value)):
-            yield name, value
-
-
-def completion_record(episode: Episode, sample: int) -> dict[str, Any]:
-    """The row's own columns and a completion to it, so that it can be read as a demonstration."""
-    prompt = episode.row.prompt
-    completion = episode.text if isinstance(prompt, str) else as_written(episode.messages)
-    scores = {"reward": episode.reward, "rewards": episode.rewards, **_grading(episode)} if episode.rewards else {}
-    return {
-        **{name: value for name, value in episode.row.columns.items() if name not in episode.row.derived},
-        "row_id": episode.row.id,
-        "sample": sample,
-        "prompt": prompt,
-        "completion": completion,
-        "finish_reason": episode.finish_reason,
-        **scores,
-    }
-
-
 def has_verdict(episode: Episode) -> bool:
     """One score, which is 1 for right and 0 or -1 for wrong. A completion without a reward says nothing against it."""
     return episode.reward is None or _grades(episode) in ([1], [0], [-1])
@@ -179,22 +123,3 @@ def _by_function(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
 
 def _failures(episodes: Sequence[Episode], kind: str) -> int:
     return sum(score.failure == kind for episode in episodes for score in episode.scores.values())
-
-
-def _turns(episode: Episode) -> dict[str, Any]:
-    if not (transcript := episode.transcript):
-        return {}
-    fields = {
-        "unseen": transcript["unseen"],
-        "turn_rewards": transcript["turn_rewards"],
-        "turn_ends": transcript["turn_ends"],
-        "ending": transcript["ending"],
-    }
-    return {"messages": episode.messages, **fields} | ({"error": transcript["error"]} if "error" in transcript else {})
-
-
-def _grading(episode: Episode) -> dict[str, Any]:
-    """The gold answer, and by reward the answers that were found in the completion and any failures."""
-    extracted = {name: score.extracted for name, score in episode.scores.items() if score.extracted is not None}
-    failures = {name: score.failure for name, score in episode.scores.items() if score.failure}
-    return {"answer": episode.row.columns.get("answer"), "extracted": extracted, "failures": failures}

@@ -20,8 +20,8 @@ from jaxrl_llm.models.export import export
 from jaxrl_llm.models.hf import fingerprint
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.report.curves import records
+from jaxrl_llm.rollouts.records import saved_groups
 from jaxrl_llm.rollouts.rollouts import RolloutBatch
-from jaxrl_llm.rollouts.saved import saved_groups
 from jaxrl_llm.run import recorded
 from jaxrl_llm.run.checkpoints.checkpointer import Checkpoint, Progress, find_checkpoint
 from jaxrl_llm.run.checkpoints.fingerprint import START_WEIGHTS

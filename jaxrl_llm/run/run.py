@@ -22,7 +22,7 @@ from jaxrl_llm.report.profiler import Profiler
 from jaxrl_llm.report.progress import ProgressDisplay
 from jaxrl_llm.rollouts.episodes import Episode
 from jaxrl_llm.rollouts.evaluation import Evaluated, Evaluation
-from jaxrl_llm.rollouts.metrics import episode_records
+from jaxrl_llm.rollouts.records import episode_records
 from jaxrl_llm.run.checkpoints.checkpointer import Checkpointer, SavePolicy
 from jaxrl_llm.run.checkpoints.fingerprint import RunFingerprint
 from jaxrl_llm.run.checkpoints.names import eval_score

@@ -181,7 +181,7 @@ def test_after_an_error_the_replies_so_far_are_kept(command, model_folder, data,
             raise OSError("No space left on device")
         return {"row_id": episode.row.id}
 
-    monkeypatch.setattr("jaxrl_llm.rollouts.metrics.completion_record", record)
+    monkeypatch.setattr("jaxrl_llm.rollouts.records.completion_record", record)
     assert "No space left" in command("generate", model_folder, *data, "--output", tmp_path / "out", status=1)
     assert tiny.read_lines(tmp_path / "out.partial") == [{"row_id": 0}, {"row_id": 1}]
     assert not (tmp_path / "out").exists()

@@ -10,7 +10,8 @@ import pytest
 from hypothesis import strategies as st
 
 from jaxrl_llm.rollouts.examples import as_example
-from jaxrl_llm.rollouts.metrics import episode_metrics, episode_records
+from jaxrl_llm.rollouts.metrics import episode_metrics
+from jaxrl_llm.rollouts.records import episode_records
 from tests.endpoint.scripted import TOOLS, Scripted, ask, chat, said
 from tests.envs.scripted import END, call
 
