@@ -6,12 +6,20 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
+from jaxrl_llm.envs.parsers import PARSERS
 from jaxrl_llm.report.curves import rounded
 
 EPISODE_CHARACTERS = 12_000
 # A text's characters and a sequence's messages, tried in turn. Branches and a message's calls get a quarter of those.
 _LIMITS = ((1200, 64), (600, 48), (300, 32), (200, 24), (150, 16), (100, 8), (100, 4))
-_CALL_MARKUP = re.compile(r"<tool_call>.*?(?:</tool_call>|\Z)|\A\s*\{.*\}\s*\Z", re.DOTALL)
+_MARKED_SYNTAXES = [parser for parser in PARSERS.values() if parser.marks]
+# What opens tool calls, and what closes them. In some syntaxes one such block holds several calls.
+_CALL_BLOCKS = {"<tool_call>": "</tool_call>"} | {parser.marks[0]: parser.marks[-1] for parser in _MARKED_SYNTAXES}
+_CALL_MARKUP = re.compile(
+    "".join(rf"{re.escape(start)}.*?(?:{re.escape(end)}|\Z)|" for start, end in _CALL_BLOCKS.items())
+    + r"\A\s*\{.*\}\s*\Z",  # Llama 3's call is a reply of bare JSON
+    re.DOTALL,
+)
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -90,10 +98,10 @@ def _message(message: Json, characters: int, most_calls: int) -> Json:
     text, thought, calls = as_text(message.get("content")), as_text(message.get("reasoning_content")), message["calls"]
     if message.get("role") == "assistant":
         before, closed, after = text.partition("</think>")  # the template may have opened the thought
-        if before.lstrip().startswith("<think>") or (closed and "<tool_call>" not in before):
+        if before.lstrip().startswith("<think>") or (closed and not any(start in before for start in _CALL_BLOCKS)):
             thought, text = before.lstrip().removeprefix("<think>"), after
-        rest, count = _CALL_MARKUP.subn("", text)
-        text = rest if count == len(calls) else text  # a call that wasn't parsed stays as it was written
+        if calls and _calls_written(text) == len(calls):  # otherwise one wasn't parsed, and stays as it was written
+            text = _CALL_MARKUP.sub("", text)
     texts = {"role": message.get("role", "prompt"), "answers": message["answers"], "thought": thought, "text": text}
     shown = {
         **{key: clip(as_text(value).strip("\n"), characters) for key, value in texts.items()},
@@ -103,6 +111,12 @@ def _message(message: Json, characters: int, most_calls: int) -> Json:
     }
     reward = {} if message["reward"] is None else {"reward": message["reward"]}
     return {key: value for key, value in shown.items() if value} | reward
+
+
+def _calls_written(text: str) -> int:
+    """How many calls the text holds, including malformed ones."""
+    blocks = _CALL_MARKUP.findall(text)
+    return sum(max(1, *(len(parser.parse(block)) for parser in _MARKED_SYNTAXES)) for block in blocks)
 
 
 def _arguments(arguments: object) -> str:

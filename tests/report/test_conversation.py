@@ -96,6 +96,37 @@ def test_thoughts_and_parsed_calls_are_taken_out_of_the_text(group, content, cal
     assert (first.get("thought"), first.get("text"), second["text"]) == (thought, text, "<think>mine</think>")
 
 
+def deepseek(*calls):
+    """With its tokens, which have wide bars and a low block for a space."""
+    text = "".join(f"<|tool_call_begin|>{call}<|tool_call_end|>" for call in calls)
+    return f"<|tool_calls_begin|>{text}<|tool_calls_end|>".translate(str.maketrans("|_", "\uff5c\u2581"))
+
+
+GEMMA = '<|tool_call>call:f{x:<|"|></think><|"|>}<tool_call|>'
+V3, V31 = 'function<|tool_sep|>f\n```json\n{"x": "</think>"}\n```', 'f<|tool_sep|>{"x": "</think>"}'
+
+
+@pytest.mark.parametrize(
+    ("two_calls", "one_malformed"),
+    [
+        (GEMMA + GEMMA, GEMMA + "<|tool_call>call:{"),
+        (deepseek(V3, V3), deepseek(V3, "{")),
+        (deepseek(V31, V31), deepseek(V31, "{")),
+        ('<function_calls>f(x="</think>")\nf()</function_calls>', "<function_calls>f()\nf(1)</function_calls>"),
+    ],
+    ids=["Gemma 4", "DeepSeek V3", "DeepSeek V3.1", "OLMo 3"],
+)
+def test_calls_in_a_familys_own_markup_leave_the_text_unless_one_is_malformed(group, two_calls, one_malformed):
+    call = calling("", a=("f", {}))["tool_calls"]
+    messages = [
+        said("assistant", f"Before. {two_calls}After.", tool_calls=call * 2),
+        said("assistant", one_malformed, tool_calls=call),
+    ]
+    (reply,) = group([episode(messages=messages)])["replies"]
+    shown = [(x.get("thought"), x["text"], len(x["calls"])) for x in reply["conversation"]["items"]]
+    assert shown == [(None, "Before. After.", 2), (None, one_malformed, 1)]
+
+
 def test_a_long_episode_keeps_its_ends_and_a_branch_from_its_middle(group):
     turns = "aBcDeFgHiJ" * 10
     (reply,) = group([sequence("p" + turns[:50] + "x", "Y"), sequence("p", turns)])["replies"]
