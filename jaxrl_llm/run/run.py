@@ -16,9 +16,9 @@ import jax
 from jaxrl_llm import interrupts
 from jaxrl_llm.errors import StorageError, UserError
 from jaxrl_llm.parallel import cluster, hosts
-from jaxrl_llm.report.live import LiveReport
 from jaxrl_llm.report.loggers import Logger, RunInfo, find_logger
-from jaxrl_llm.report.profiler import Profiler
+from jaxrl_llm.report.page import LiveReport
+from jaxrl_llm.report.profiler import trace_step
 from jaxrl_llm.report.progress import ProgressDisplay
 from jaxrl_llm.rollouts.episodes import Episode
 from jaxrl_llm.rollouts.evaluation import Evaluated, Evaluation
@@ -171,7 +171,8 @@ class Run:
         for step in range(self._progress.step + 1, last + 1):
             self._signals.check()
             self._began_at = time.perf_counter()
-            self._tracing.enter_context(self._profiler.tracing(step))
+            if step in self._profile and hosts.is_leader():
+                self._tracing.enter_context(trace_step(self.path / "profile", step))
             yield step
             self._tracing.close()
             self._close_unless_evaluating()
@@ -257,10 +258,9 @@ class Run:
             info = RunInfo(self.path, run_id, first, self._config)
             if hosts.is_leader():
                 self._loggers = [enter(contextlib.closing(make(info))) for make in self._logger_factories]
-                self._report = LiveReport(info)
+                self._report = LiveReport(self.path)
                 self._stack.callback(self._write_last_report)
             self._display = enter(ProgressDisplay(first, self._samples, quiet=not hosts.is_leader()))
-            self._profiler = Profiler(self.path / "profile", self._profile if hosts.is_leader() else ())
             self._tracing = enter(contextlib.ExitStack())
             enter(interrupts.checked_by(self._check))
             self._has_begun = True

@@ -10,9 +10,8 @@ import pytest
 
 import jaxrl_llm
 from jaxrl_llm import cli, storage
-from jaxrl_llm.report import completions, curves, live
-from jaxrl_llm.report.loggers import RunInfo
-from jaxrl_llm.report.page import read_run
+from jaxrl_llm.report import completions, curves
+from jaxrl_llm.report.page import LiveReport, read_run
 from tests import tiny
 from tests.report.runs import embedded, episode, lines, write_run
 
@@ -160,9 +159,9 @@ def test_a_slow_disk_costs_a_hundredth_of_the_run(tmp_path, monkeypatch):
         now[0] += 3
         next(writes)
 
-    monkeypatch.setattr(live, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr("jaxrl_llm.report.page.time", types.SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(storage, "replace", slow_replace)
-    report = live.LiveReport(RunInfo(write_run(tmp_path / "run"), "id", 0, {}))
+    report = LiveReport(write_run(tmp_path / "run"))
     for _ in range(6000):
         now[0] += 1
         report.refresh()
@@ -170,7 +169,7 @@ def test_a_slow_disk_costs_a_hundredth_of_the_run(tmp_path, monkeypatch):
 
 
 def test_a_failed_write_warns_once_and_is_tried_again(tmp_path, caplog):
-    report = live.LiveReport(RunInfo(tmp_path / "run", "id", 0, {}))
+    report = LiveReport(tmp_path / "run")
     report.refresh()
     report.write()
     assert caplog.text.count("report.html was not updated") == 1
