@@ -20,6 +20,7 @@ FILES = {
     "long": {"train": "gsm8k_train.jsonl"},
     "learn": {"train": "largest_train.jsonl", "eval": "largest_eval.jsonl"},
     "dpo": {"train": "gsm8k_graded_solutions.jsonl"},
+    "turns": {"train": "gsm8k_train.jsonl"},
 }
 HEADER = "| Workload | Trainer | Step | Whole command | Peak memory | Our speed-up: step, whole | Held-out accuracy |"
 _TABLE = re.compile(rf"^{re.escape(HEADER)}\n(?:\|.*\n)*", re.MULTILINE)

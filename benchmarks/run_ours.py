@@ -27,6 +27,13 @@ class HeldArrays:
         pass
 
 
+class Listener:
+    """An environment that has one answer to everything."""
+
+    def step(self, completion: str) -> str:
+        return workloads.OBSERVATION
+
+
 def grpo(args: argparse.Namespace) -> tuple[ConfigDict, dict[str, Any]]:
     workload, config = workloads.WORKLOADS[args.workload], jaxrl_llm.get_config("grpo")
     config.steps = args.steps or workload.steps
@@ -34,7 +41,11 @@ def grpo(args: argparse.Namespace) -> tuple[ConfigDict, dict[str, Any]]:
     config.batch.size, config.rollout.group_size = workload.prompts, workloads.GROUP_SIZE
     config.rollout.max_new_tokens, config.rollout.ignore_eos = workload.new_tokens, workload.ignore_eos
     config.optimizer.learning_rate, config.batch.micro_tokens = workload.learning_rate, 1280
-    return config, {"rewards": [workload.reward]}
+    if workload.turns == 1:
+        return config, {"rewards": [workload.reward]}
+    config.env.max_turns, config.env.turn_tokens = workload.turns, workload.new_tokens
+    config.rollout.max_new_tokens = 2 * workload.turns * workload.new_tokens  # with room for the observations
+    return config, {"rewards": [workload.reward], "env": Listener}
 
 
 def dpo(args: argparse.Namespace) -> tuple[ConfigDict, dict[str, Any]]:
@@ -51,7 +62,7 @@ def main() -> None:
     args = parser.parse_args()
     config, given = dpo(args) if args.workload == "dpo" else grpo(args)
     config.seed, config.model.name, config.model.dtype = args.seed, args.model, "float32"
-    config.eval.every = config.checkpoint.every = 0
+    config.eval.every, config.checkpoint.every = args.eval_every, 0
     override(config, dict(setting.split("=", 1) for setting in args.set))
     with tempfile.TemporaryDirectory() as config.workdir:
         metrics = jaxrl_llm.fit(config, loggers=[held := HeldArrays()], **given).metrics

@@ -1,8 +1,10 @@
 """One workload in TRL: its own generation, float32, micro-batches of a group or pair, no activation checkpointing."""
 
 import argparse
+import functools
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 import datasets
@@ -12,8 +14,11 @@ import trl
 import workloads
 
 
-class StepTimer(transformers.TrainerCallback):
-    def __init__(self) -> None:
+class Steps(transformers.TrainerCallback):
+    """Times each step, and then calls `after` with its number."""
+
+    def __init__(self, after: Callable[[int], None]) -> None:
+        self.after = after
         self.seconds: list[float] = []
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -21,6 +26,7 @@ class StepTimer(transformers.TrainerCallback):
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.seconds.append(time.perf_counter() - self.start)
+        self.after(len(self.seconds))
 
 
 @torch.no_grad()
@@ -35,6 +41,24 @@ def greedy_accuracy(model: Any, tokenizer: Any, rows: list[dict[str, Any]], work
         texts = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         scores += workload.reward([[{"content": text}] for text in texts], answer=[row["answer"] for row in batch])
     return sum(scores) / len(scores)
+
+
+def episodes(turns: int, prompts: list[workloads.Messages], trainer: trl.GRPOTrainer) -> dict[str, Any]:
+    """A `rollout_func`. Each turn is sampled by the method that TRL's own loop over tool calls uses."""
+    tokenizer, mark = trainer.processing_class, "\0"
+    render = functools.partial(tokenizer.apply_chat_template, add_generation_prompt=True, tokenize=False)
+    encode = functools.partial(tokenizer.encode, add_special_tokens=False)
+    exchange = [{"role": "assistant", "content": mark}, {"role": "user", "content": workloads.OBSERVATION}]
+    observation = encode(render(prompts[0] + exchange).partition(mark)[2])
+    prompt_ids, ids, masks = [encode(render(x)) for x in prompts], [[] for _ in prompts], [[] for _ in prompts]
+    for turn in range(turns):
+        seen = observation if turn else []
+        contexts = [prompt + own + seen for prompt, own in zip(prompt_ids, ids, strict=True)]
+        completions, *_ = trainer._generate_single_turn(contexts, None, {}, 1)
+        for own, mask, completion in zip(ids, masks, completions, strict=True):
+            own += seen + completion
+            mask += [0] * len(seen) + [1] * len(completion)
+    return {"prompt_ids": prompt_ids, "completion_ids": ids, "env_mask": masks, "logprobs": None}
 
 
 def grpo(args: argparse.Namespace, shared: dict[str, Any], **arguments: Any) -> trl.GRPOTrainer:
@@ -52,6 +76,8 @@ def grpo(args: argparse.Namespace, shared: dict[str, Any], **arguments: Any) -> 
         **shared,
     )
     rows = datasets.Dataset.from_list(workloads.read_rows(args.train))
+    if workload.turns > 1:
+        arguments["rollout_func"] = functools.partial(episodes, workload.turns)
     return trl.GRPOTrainer(reward_funcs=workload.reward, args=config, train_dataset=rows, **arguments)
 
 
@@ -78,14 +104,17 @@ def load(name: str) -> Any:
 def main() -> None:
     args = workloads.argument_parser(__doc__).parse_args()
     model, tokenizer = load(args.model), transformers.AutoTokenizer.from_pretrained(args.model, padding_side="left")
-    accuracy, timer = [], StepTimer()
+    accuracy = []
 
-    def evaluate() -> None:
+    def evaluate(step: int) -> None:
         if args.eval and args.workload != "dpo":
             rows, workload = workloads.read_rows(args.eval), workloads.WORKLOADS[args.workload]
-            accuracy.append(greedy_accuracy(model.eval(), tokenizer, rows, workload))
+            if step in (0, args.steps or workload.steps) or (args.eval_every and step % args.eval_every == 0):
+                accuracy.append(greedy_accuracy(model.eval(), tokenizer, rows, workload))
+                model.train()
 
-    evaluate()
+    evaluate(0)
+    steps = Steps(after=evaluate)
     with tempfile.TemporaryDirectory() as folder:
         shared = {
             "output_dir": folder,
@@ -100,9 +129,8 @@ def main() -> None:
             "disable_tqdm": True,
         }
         make = dpo if args.workload == "dpo" else grpo
-        make(args, shared, model=model, processing_class=tokenizer, callbacks=[timer]).train()
-    evaluate()
-    workloads.print_result(timer.seconds, accuracy)
+        make(args, shared, model=model, processing_class=tokenizer, callbacks=[steps]).train()
+    workloads.print_result(steps.seconds, accuracy)
 
 
 if __name__ == "__main__":

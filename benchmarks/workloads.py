@@ -11,6 +11,7 @@ from typing import Any
 
 GROUP_SIZE = 8
 PAIRS_PER_STEP, DPO_STEPS, DPO_LEARNING_RATE = 8, 4, 1e-6
+OBSERVATION = "Check that, and go on."  # the user's answer to each completion of an episode
 Messages = list[dict[str, str]]
 
 
@@ -33,15 +34,22 @@ class Workload:
     learning_rate: float
     reward: Callable[..., list[float]]
     prompts: int = 4  # in a step
+    turns: int = 1  # of an episode, each of `new_tokens`
 
 
 WORKLOADS = {
     "step": Workload(steps=4, new_tokens=64, ignore_eos=True, shuffle=False, learning_rate=1e-6, reward=checksum),
     "long": Workload(
-        4, new_tokens=256, ignore_eos=False, shuffle=False, learning_rate=1e-6, reward=checksum, prompts=2
+        steps=4, new_tokens=256, ignore_eos=False, shuffle=False, learning_rate=1e-6, reward=checksum, prompts=2
     ),
     "learn": Workload(
         steps=30, new_tokens=12, ignore_eos=False, shuffle=True, learning_rate=2e-5, reward=ends_with_answer
+    ),
+    "turns": Workload(
+        steps=4, new_tokens=24, ignore_eos=True, shuffle=False, learning_rate=1e-6, reward=checksum, prompts=2, turns=4
+    ),
+    "curve": Workload(
+        steps=30, new_tokens=16, ignore_eos=False, shuffle=True, learning_rate=1e-5, reward=ends_with_answer
     ),
 }
 
@@ -53,6 +61,7 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
         "--train", required=True, help="JSON Lines with `question` and `answer`; for dpo, graded solutions"
     )
     parser.add_argument("--eval", default="", help="held-out rows, graded greedily before and after training")
+    parser.add_argument("--eval-every", type=int, default=0, help="steps between more such evaluations")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=0, help="0: the workload's own number")
     parser.add_argument("--seed", type=int, default=0)

@@ -10,6 +10,7 @@ import pytest
 from tests import manual, tiny
 
 pytestmark = pytest.mark.wide
+WORKLOADS = "step", "long", "learn", "dpo", "turns"
 
 
 @pytest.fixture
@@ -42,8 +43,8 @@ def test_every_workload_beside_its_peers(table, model_folder, tmp_path):
     (tmp_path / "docs").mkdir()
     page = shutil.copy(tiny.ROOT / "docs" / "benchmarks.md", tmp_path / "docs")
     rows = table("benchmarks/run ", f"--model={model_folder}", "--steps=2")
-    assert [name for name, _ in rows] == ["`step`"] * 3 + ["`long`"] * 2 + ["`learn`"] * 2 + ["`dpo`"] * 2
-    assert counts(rows) == [3, 5, 5, 3, 5, 5, 7, 3, 5]
+    assert [name for name, _ in rows] == ["`step`"] + [f"`{x}`" for x in WORKLOADS for _ in range(2)]
+    assert counts(rows) == [3, 5, 5, 3, 5, 5, 7, 3, 5, 3, 5]
     before, after = (tiny.ROOT / "docs" / "benchmarks.md").read_text(), (tmp_path / page).read_text()
     assert table.printed in after and after.count("\n") == before.count("\n")
 
