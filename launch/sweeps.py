@@ -6,6 +6,7 @@ import glob
 import hashlib
 import itertools
 import re
+import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +27,8 @@ CLONE = Path(__file__).resolve().parents[1]
 _KEYS_OF_FILES = (
     *("model.name", "model.adapter", "reference.name", "teacher.name", "critic.name", "checkpoint.fork"),
     *("data.train", "data.eval", "data.chat_template", "rollout.urls_file", "env.name", "env.tools", "env.parser"),
-    *("reward.functions", "loss.type", "loss.advantage", "log.loggers"),
+    *("reward.functions", "loss.type", "loss.advantage", "log.loggers", "method", "optimizer.name"),
+    *("agent.function", "rollout.logits_processor"),
 )
 
 
@@ -54,7 +56,10 @@ class Run:
     def named_files(self) -> set[Path]:
         """Those of the clone that the config names: as a path, a pattern, NAME=PATH, PATH:NAME or MODULE:NAME."""
         values, patterns = flatten(self.config), [parse_flags(self.flags)[0]]
-        for entry in (entry.strip() for key in _KEYS_OF_FILES for entry in values[key].split(",")):
+        entries = [entry.strip() for key in _KEYS_OF_FILES for entry in values[key].split(",")]
+        # Not a command's folders, or `--root .` would send every untracked file.
+        patterns += [glob.escape(word) for word in shlex.split(values["agent.command"]) if (CLONE / word).is_file()]
+        for entry in entries:
             for name in (entry, entry.partition("=")[2]):
                 path, colon, _ = name.partition(":")
                 patterns += [path, path.replace(".", "/") + ".py"] if colon else [path]

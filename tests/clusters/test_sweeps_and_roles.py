@@ -6,8 +6,10 @@ import slurm_roles
 import sweeps
 from hypothesis import strategies as st
 
+from jaxrl_llm.config.loading import get_config, override
 from jaxrl_llm.config.servers import Split
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.run.checkpoints.fingerprint import CODE_KEYS, MODEL_KEYS
 from tests import tiny
 from tests.clusters.cluster import AWKWARD, LAUNCH
 
@@ -26,6 +28,22 @@ def test_a_grid_has_folders_that_depend_only_on_their_points():
         "gs://b/r/loss.beta=0.01__seed=2",
     ]
     assert folders("loss.beta=0.010", "loss.beta=3", "seed=2", "seed=5")[0] == "gs://b/r/loss.beta=0.01__seed=2"
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *((key, "mine.py:f") for key in CODE_KEYS),
+        *((key, "mine.py") for key in MODEL_KEYS),
+        ("agent.command", "python mine.py --root ."),
+    ],
+)
+def test_a_file_is_sent_whichever_key_names_it(key, value, tmp_path, monkeypatch):
+    monkeypatch.setattr(sweeps, "CLONE", tmp_path)
+    for name in ("mine.py", "private.py"):
+        (tmp_path / name).touch()
+    run = sweeps.Run(["--config=grpo"], override(get_config("grpo"), {key: value}))
+    assert [str(path) for path in run.named_files()] == ["mine.py"]
 
 
 def test_swept_values_arrive_intact():
