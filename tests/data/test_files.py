@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 
+import psutil
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
@@ -183,3 +184,18 @@ def test_parquets_null_filled_keys_dont_reach_the_template(tmp_path):
     assert [
         [x["function"] for x in row.conversation([]).tools] for row in read(tmp_path, "a.parquet", content)
     ] == tools
+
+
+def test_a_folder_may_have_more_files_than_a_process_may_open(tmp_path):
+    resource = pytest.importorskip("resource")
+    for n in range(120):
+        row = {"prompt": str(n)}
+        content = arrow(pyarrow.parquet.write_table, [row]) if n % 4 else json.dumps(row).encode()
+        (tmp_path / f"part-{n:03}.{'parquet' if n % 4 else 'jsonl'}").write_bytes(content)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 30, limits[1]))
+    try:
+        rows = load_dataset(str(tmp_path), "data.train").rows
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert [row.prompt for row in rows] == [str(n) for n in range(120)]

@@ -17,20 +17,21 @@ import numpy as np
 
 from jaxrl_llm.data.formats.layouts import Layout, Parse
 from jaxrl_llm.data.formats.rows import Row, make_row
-from jaxrl_llm.data.sources.held_out import choose, prompt_key
+from jaxrl_llm.data.sources.files import FileReader
+from jaxrl_llm.data.sources.held_out import choose_held_out, prompt_key
 from jaxrl_llm.data.sources.locations import choose_split, open_source, split_sources
-from jaxrl_llm.data.sources.records import Listed, Records
+from jaxrl_llm.data.sources.records import ListedRecords, Records
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.safe_text import redact
 
 Source = str | Path | Iterable[Mapping[str, Any]]
 _CHECKED_IN_FULL = 50_000
-_CHECKED_OF_MORE = 10_000
+_CHECKED_OF_MORE = 10_000  # the size of the sample, for more rows than that
 _LONGEST_KEPT = 100
 
 
 class ParsedRows(Sequence[Row]):
-    """Files, end to end. A row's id is its position in them. Reading a malformed one raises UserError."""
+    """The rows of all the files, in order. A row's id is its index. Reading a malformed one raises UserError."""
 
     def __init__(self, files: Sequence[Records], layout: Layout, parse: Parse) -> None:
         self.files, self._layout, self._parse = files, layout, parse
@@ -59,12 +60,12 @@ class Dataset:
     # Of the rows that were checked:
     columns: list[str]
     data_sources: set[str]
-    longest: list[int]
+    longest: list[int]  # the ids of those with the most text
     fingerprint: str
     prompts: dict[int, int]  # each one's prompt_key, by id
     # After hold_out:
     held_prompts: Collection[int | None] = ()
-    is_regrouped: bool = False  # it has other rows than if no prompt were repeated
+    is_regrouped: bool = False  # keeping each prompt's rows together gave another split than a split by row
 
     @property
     def ids(self) -> np.ndarray:
@@ -75,16 +76,16 @@ class Dataset:
         return {file.digest for file in self.rows.files if file.digest and len(file)}
 
     def first(self, count: int) -> "Dataset":
-        """Of each part; 0 is all."""
+        """With only the first `count` rows of each part, or with all if that is 0."""
         return dataclasses.replace(self, parts={name: ids[: count or None] for name, ids in self.parts.items()})
 
     def hold_out(self, amount: float) -> tuple["Dataset", "Dataset"]:
-        """A share, or from 1 a count, of the rows. They don't depend on the run's seed, so a sweep shares them."""
+        """Splits off a share, or from 1 a count, of the rows. The run's seed plays no part, so a sweep shares them."""
         total = len(self.rows)
         count = max(1, round(amount * total)) if amount < 1 else int(amount)
         order, is_held = np.empty(total, int), np.zeros(total, bool)
         order[np.random.RandomState(0).permutation(total)] = np.arange(total)
-        ids, prompts = choose(
+        ids, prompts = choose_held_out(
             order, count, self.prompts, lambda id: next(map(prompt_key, self.rows.readable([id])), None)
         )
         is_held[list(ids)] = True
@@ -102,7 +103,7 @@ class Dataset:
         )
 
     def withholds(self, row: Row) -> bool:
-        """Whether its prompt is held out. Of very many rows, `ids` has some that are found out only once read."""
+        """Whether its prompt is held out. In a large dataset, `ids` has some such rows that were never read."""
         return bool(self.held_prompts) and prompt_key(row) in self.held_prompts
 
     def mix(self, amounts: Sequence[float | int], seed: int) -> "Dataset":
@@ -142,14 +143,14 @@ def load_dataset(
     layout: Layout = Layout(),  # noqa: B008 (frozen)
     apart_from: Dataset | None = None,
 ) -> Dataset:
-    """Rows are checked here, before a model is loaded: all of them, or of very many a spread. `key` is for errors.
+    """Checks the rows before a model is loaded: all of them, or an even sample of a large dataset.
 
-    Globs and folders leave out the files of `apart_from`.
+    `key` names the source in errors. Globs and folders leave out the files of `apart_from`.
     """
     if isinstance(source, Mapping) and type(source).__name__.endswith("DatasetDict"):  # of splits, not a mixture
         source = source[choose_split(key, "", list(map(str, source)), held_out)]
-    taken = apart_from.digests if apart_from else set()
-    opened = {name: _open(one, key, held_out, layout, taken) for name, one in _named(source, key)}
+    reader, taken = FileReader(layout.known_columns, layout.encoding), apart_from.digests if apart_from else set()
+    opened = {name: _open(one, key, held_out, reader, taken) for name, one in _named(source, key)}
     name = ", ".join(dict.fromkeys(files[0].name if len(files) == 1 else x for x, files in opened.items()))
     parts, start = {}, 0
     for part, files in opened.items():
@@ -161,13 +162,14 @@ def load_dataset(
 
 
 def _named(source: Source | Mapping[str, Source], key: str) -> list[tuple[str, Source]]:
-    entries: list[tuple[str, Source]] = [(key, str(source) if isinstance(source, Path) else source)]  # type: ignore[list-item]
+    """Each source of a mixture, under a name of its own."""
+    entries: list[tuple[str, Source]]
     if isinstance(source, Mapping):
         if any(isinstance(one, list) and one and not isinstance(one[0], Mapping) for one in source.values()):
             raise UserError(f"{key} should be a list of rows, each a dict, or named lists of rows; not columns.")
-        entries = [(str(name), str(one) if isinstance(one, Path) else one) for name, one in source.items()]
-    elif isinstance(source, str):
-        entries = [_with_name(entry) for entry in split_sources(source)]
+        entries = [(str(name), one) for name, one in source.items()]
+    else:
+        entries = list(map(_with_name, split_sources(source))) if isinstance(source, str) else [(key, source)]
     names = [name for name, _ in entries]
     if not names:
         raise UserError(f"{key} names no source.")
@@ -182,15 +184,16 @@ def _with_name(entry: str) -> tuple[str, str]:
     return re.sub(r"\W+", "_", stem).strip("_") or "rows", entry
 
 
-def _open(source: Any, key: str, held_out: bool, layout: Layout, taken: Collection[str]) -> list[Records]:
-    if isinstance(source, str):
-        return open_source(source, key, held_out, layout.known_columns, layout.encoding, taken)
+def _open(source: Any, key: str, held_out: bool, reader: FileReader, taken: Collection[str]) -> list[Records]:
+    if isinstance(source, str | Path):
+        return open_source(str(source), key, held_out, reader, taken)
     if isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise UserError(f"{key} should be a list of rows, each a dict, not a {type(source).__name__}.")
-    if hasattr(source, "iloc"):  # pandas
-        frame: Any = source
-        return [Listed(key, _as_lists(frame.astype(object).where(frame.notna(), None).to_dict("records")))]
-    return [Listed(key, source if hasattr(source, "num_rows") and hasattr(source, "features") else list(source))]  # type: ignore[arg-type]
+    rows: Any = source
+    if hasattr(rows, "iloc"):  # a pandas frame
+        rows = _as_lists(rows.astype(object).where(rows.notna(), None).to_dict("records"))
+    is_lazy = hasattr(rows, "num_rows") and hasattr(rows, "features")  # a datasets.Dataset
+    return [ListedRecords(key, rows if is_lazy else list(rows))]
 
 
 def _as_lists(value: Any) -> Any:
@@ -201,6 +204,7 @@ def _as_lists(value: Any) -> Any:
 
 
 def _checked(name: str, rows: ParsedRows, parts: dict[str, np.ndarray]) -> Dataset:
+    """Where only a sample of the rows is parsed, the fingerprint takes in the files' checksums too."""
     ids: Iterable[int] = range(len(rows))
     digest, columns, data_sources, sizes = hashlib.sha256(), set[str](), set[str](), []
     prompts = {}
@@ -218,7 +222,7 @@ def _checked(name: str, rows: ParsedRows, parts: dict[str, np.ndarray]) -> Datas
 
 
 def _plain(value: Any) -> Any:
-    """Other objects are known by their type, since their text may hold an address."""
+    """What JSON has no form for counts by its type, since its repr may hold a memory address."""
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 

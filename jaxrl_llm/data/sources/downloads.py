@@ -21,7 +21,7 @@ _LOCK_SECONDS = 4 * 3600  # another process of this machine is downloading the s
 
 
 def local_copy(url: Path | str) -> Path:
-    """A string is a web address, which is sent exactly as it is. The server is always asked whether it has changed."""
+    """`url` is a bucket's path, or a web address that is sent exactly as it is. Each call checks for a new version."""
     name = [str(url).partition("?")[0], *storage.unsigned_query(str(url))]
     folder = storage.cache_folder("data") / hashlib.sha256(json.dumps(name).encode()).hexdigest()[:32]
     file, stamp, partial = (folder / name for name in ("content", "version.json", "partial"))
@@ -53,7 +53,7 @@ def _from_a_bucket(file: Path, known: dict[str, str], target: Path) -> dict[str,
 
 
 def _from_the_web(url: str, known: dict[str, str], target: Path) -> dict[str, str] | None:
-    """Likewise. A version is the headers that ask for the file only if it has changed."""
+    """As `_from_a_bucket`. A version is the headers that ask for the file only if it has changed."""
     try:
         with urllib.request.urlopen(_request(url, known), timeout=_STALL_SECONDS) as response, target.open("wb") as out:
             shutil.copyfileobj(response, out)
@@ -83,5 +83,5 @@ def _request(url: str, headers: dict[str, str]) -> urllib.request.Request:
 def _conditions(headers: email.message.Message) -> dict[str, str]:
     if tag := headers["ETag"]:
         return {"If-None-Match": tag}
-    # A file of this very second could change again, and keep its time.
+    # A file that was changed in this very second could change again, and keep its time.
     return {"If-Modified-Since": time} if (time := headers["Last-Modified"]) not in (None, headers["Date"]) else {}

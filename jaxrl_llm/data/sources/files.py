@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from jaxrl_llm import storage
 from jaxrl_llm.data.sources.downloads import local_copy
-from jaxrl_llm.data.sources.records import Columnar, Records, Spooled, not_json
+from jaxrl_llm.data.sources.records import ArrowRecords, JsonRecords, Records, Spool, not_json
 from jaxrl_llm.data.sources.tables import read_table
 from jaxrl_llm.errors import UserError, brief
 from jaxrl_llm.safe_text import redact
@@ -23,33 +23,79 @@ from jaxrl_llm.safe_text import redact
 MAX_ROW_CHARACTERS = 2**26
 _CHUNK = 2**20
 _SEPARATORS = re.compile(r"[\s,]*")
+# How zip (and so xlsx), xls, zstd, xz, bzip2 and pickle files begin.
+_UNREADABLE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9", b"\x80"
 
 
-def read_file(path: Path | str, known_columns: Collection[str], encoding: str = "") -> Records:
-    """`known_columns` tell a table's header from any title above it. An OSError means that it can't be read."""
-    name = redact(str(path))
-    with _opened(local_copy(path) if storage.is_url(path) else Path(path), name) as file:
-        head = file.read(8)
-        file.seek(0)
-        if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-            return _read_arrow(name, file, head)
-        if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9", b"\x80")):
-            raise UserError(f"{name} is a spreadsheet, an archive or a pickle. Save it as CSV, JSON Lines or Parquet.")
-        try:
-            return _read_text(name, file, encoding or "utf-8", known_columns)
-        except UnicodeError as error:
-            end = file.tell() - len(getattr(error, "object", b"")) + getattr(error, "start", 0)
+class FileReader:
+    """`known_columns` tell a table's header from any title above it."""
+
+    def __init__(self, known_columns: Collection[str], encoding: str) -> None:
+        self._known_columns, self._encoding, self._spool = known_columns, encoding, Spool()
+
+    def read(self, path: Path | str) -> Records:
+        """Copies the records, so editing the file during a run changes nothing. Raises OSError if it can't be read."""
+        name = redact(str(path))
+        with _opened(local_copy(path) if storage.is_url(path) else Path(path), name) as file:
+            head = file.read(8)
             file.seek(0)
-            line = 1 + sum(file.read(min(_CHUNK, end - at)).count(b"\n") for at in range(0, end, _CHUNK))
-            raise UserError(
-                f"{name}, line {line}: not {encoding or 'UTF-8'} text. Save the file as UTF-8, or name its encoding in "
-                "data.encoding, such as utf-16, cp1252 or shift_jis."
-            ) from error
+            if head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+                return self._read_arrow(name, file, head)
+            if head.startswith(_UNREADABLE):
+                raise UserError(
+                    f"{name} is a spreadsheet, an archive or a pickle. Save it as CSV, JSON Lines or Parquet."
+                )
+            try:
+                return self._read_text(name, file)
+            except UnicodeError as error:
+                end = file.tell() - len(getattr(error, "object", b"")) + getattr(error, "start", 0)
+                file.seek(0)
+                line = 1 + sum(file.read(min(_CHUNK, end - at)).count(b"\n") for at in range(0, end, _CHUNK))
+                raise UserError(
+                    f"{name}, line {line}: not {self._encoding or 'UTF-8'} text. Save the file as UTF-8, or name its "
+                    "encoding in data.encoding, such as utf-16, cp1252 or shift_jis."
+                ) from error
+
+    def _read_arrow(self, name: str, file: IO[bytes], head: bytes) -> Records:
+        import pyarrow.ipc
+        import pyarrow.parquet
+
+        checksum = 0
+        while chunk := file.read(_CHUNK):
+            checksum = zlib.crc32(chunk, checksum)
+        file.seek(0)
+        try:
+            if head.startswith(b"PAR1"):
+                batches = pyarrow.parquet.ParquetFile(file, buffer_size=_CHUNK).iter_batches(1024, use_threads=False)
+            elif head.startswith(b"ARROW1"):
+                batches = map((reader := pyarrow.ipc.open_file(file)).get_batch, range(reader.num_record_batches))
+            else:
+                batches = pyarrow.ipc.open_stream(file)
+            return ArrowRecords(name, batches, self._spool, str(checksum))
+        except (pyarrow.ArrowException, OSError) as error:
+            raise UserError(f"{name} is not a whole Parquet or Arrow file: {brief(error)}.") from error
+
+    def _read_text(self, name: str, file: IO[bytes]) -> Records:
+        text = io.TextIOWrapper(file, self._encoding or "utf-8")  # which makes every kind of line end a \n
+        try:
+            start = text.read(_CHUNK).lstrip("\ufeff \t\n")
+            text.seek(0)
+            if "\0" in start[:2]:
+                raise UnicodeError  # UTF-16 without a byte-order mark is valid UTF-8
+            if start and not re.match(r'\{\s*["\'}]|\[\s*([\[\]{"\d]|$)', start):  # it doesn't begin as JSON does
+                return read_table(name, (line for _, line in _lines(name, text)), self._known_columns, self._spool)
+            first, _, rest = start.partition("\n")
+            if start.startswith("{") and rest.lstrip().startswith("{") and first.strip().endswith("}"):  # JSON Lines
+                lines = ((n, row) for n, line in _lines(name, text) if (row := line.strip()))
+                return JsonRecords(name, lines, self._spool)
+            return JsonRecords(name, _json_values(name, text, self._known_columns), self._spool)
+        finally:
+            text.detach()
 
 
 @contextlib.contextmanager
 def _opened(path: Path, name: str) -> Iterator[IO[bytes]]:
-    """Seekable, and decompressed."""
+    """The file's content, seekable and decompressed."""
     with contextlib.ExitStack() as stack:
 
         def copied(source: Any) -> IO[bytes]:
@@ -69,44 +115,6 @@ def _opened(path: Path, name: str) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _read_arrow(name: str, file: IO[bytes], head: bytes) -> Records:
-    import pyarrow.ipc
-    import pyarrow.parquet
-
-    checksum = 0
-    while chunk := file.read(_CHUNK):
-        checksum = zlib.crc32(chunk, checksum)
-    file.seek(0)
-    try:
-        if head.startswith(b"PAR1"):
-            batches = pyarrow.parquet.ParquetFile(file, buffer_size=_CHUNK).iter_batches(1024, use_threads=False)
-        elif head.startswith(b"ARROW1"):
-            batches = map((reader := pyarrow.ipc.open_file(file)).get_batch, range(reader.num_record_batches))
-        else:
-            batches = pyarrow.ipc.open_stream(file)
-        return Columnar(name, batches, str(checksum))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{name} is not a whole Parquet or Arrow file: {brief(error)}.") from error
-
-
-def _read_text(name: str, file: IO[bytes], encoding: str, known_columns: Collection[str]) -> Records:
-    file.seek(0)
-    text = io.TextIOWrapper(file, encoding)  # which makes every kind of line end a \n
-    try:
-        start = text.read(_CHUNK).lstrip("\ufeff \t\n")
-        text.seek(0)
-        if "\0" in start[:2]:
-            raise UnicodeError  # UTF-16 without a byte-order mark is valid UTF-8
-        if start and not re.match(r'\{\s*["\'}]|\[\s*([\[\]{"\d]|$)', start):
-            return read_table(name, (line for _, line in _lines(name, text)), known_columns)
-        first, _, rest = start.partition("\n")
-        if start.startswith("{") and rest.lstrip().startswith("{") and first.strip().endswith("}"):
-            return Spooled(name, ((n, row) for n, line in _lines(name, text) if (row := line.strip())))
-        return Spooled(name, _json_values(name, text, known_columns))
-    finally:
-        text.detach()
-
-
 def _lines(name: str, text: IO[str]) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(functools.partial(text.readline, MAX_ROW_CHARACTERS), ""), start=1):
         if len(line) == MAX_ROW_CHARACTERS:
@@ -116,12 +124,12 @@ def _lines(name: str, text: IO[str]) -> Iterator[tuple[int, str]]:
 
 def _json_values(name: str, text: IO[str], known_columns: Collection[str]) -> Iterator[tuple[int, str]]:
     """The items of an array, or objects one after another over any number of lines, read a chunk at a time."""
-    decode, buffer, at, line, is_open, is_first = json.JSONDecoder().raw_decode, "", 0, 1, False, True
+    decode, buffer, at, line, in_array, is_first = json.JSONDecoder().raw_decode, "", 0, 1, False, True
     while True:
         start = _SEPARATORS.match(buffer, at).end()  # type: ignore[union-attr]
         line, at = line + buffer.count("\n", at, start), start
-        if buffer.startswith("]" if is_open else "[", at) or buffer.startswith("\ufeff", at):
-            is_open, at = is_open != (buffer[at] != "\ufeff"), at + 1
+        if buffer.startswith("]" if in_array else "[", at) or buffer.startswith("\ufeff", at):
+            in_array, at = in_array != (buffer[at] != "\ufeff"), at + 1
             continue
         try:
             value, end = decode(buffer, at)
@@ -133,17 +141,17 @@ def _json_values(name: str, text: IO[str], known_columns: Collection[str]) -> It
             if waiting >= MAX_ROW_CHARACTERS:
                 limit = ValueError(f"or one value has over {MAX_ROW_CHARACTERS:,} characters")
                 raise not_json(f"{name}, line {line}", limit) from error
-            if waiting or is_open:
+            if waiting or in_array:
                 where = line + buffer.count("\n", at, getattr(error, "pos", at))
                 raise not_json(f"{name}, line {where}", error) from error
             return
-        wrapped = _wrapped_rows(value, known_columns) if is_first and not is_open else None
+        wrapped = _wrapped_rows(value, known_columns) if is_first and not in_array else None
         yield from ((line, json.dumps(row)) for row in wrapped) if wrapped else [(line, buffer[at:end])]
         line, at, is_first = line + buffer.count("\n", at, end), end, False
 
 
 def _wrapped_rows(value: Any, known_columns: Collection[str]) -> list[Any] | None:
-    """Of a file such as {"version": 1, "data": [...]}."""
+    """The rows of a file such as {"version": 1, "data": [...]}, or None if `value` is itself a row."""
     if not isinstance(value, dict) or any(name.strip().lower() in known_columns for name in value.keys() - {"dataset"}):
         return None
     lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxrl_llm.data.formats.rows import Row, shared_start
 
-# Two texts may share their first words of reply too, so their prompt ends at the last turn, sentence or word.
+# A pair's replies may begin with the same words, so their prompt ends at the last turn, sentence or word.
 _PROMPT_OF_TEXTS = re.compile(r".*\nAssistant:|.*[.?!:\n]|.*\s", re.DOTALL)
-_SAMPLE_SLACK = 100  # rows of a sample, below which it can't tell how many others have their prompts
+_SAMPLE_SLACK = 100  # with fewer rows than this, a sample can't tell how many others share their prompts
 
 
 def prompt_key(row: Row) -> int:
@@ -27,13 +27,13 @@ def prompt_key(row: Row) -> int:
     return hash(tuple(map(str.strip, texts)))
 
 
-def choose(
+def choose_held_out(
     order: np.ndarray, count: int, known: Mapping[int, int], read_key: Callable[[int], int | None]
 ) -> tuple[set[int], set[int | None]]:
     """About `count` ids from the start of `order`, with the known ones of the same prompts; and those prompts' keys.
 
-    `known` has the keys of all the rows or of a sample, by id. A sample shows how much training loses with each prompt,
-    so that it loses about `count` rows, and the other rows need not be read.
+    `known` has the `prompt_key` of all the rows or of a sample, by id. A sample estimates how many rows share each
+    prompt, so that training loses about `count` rows without the others being read.
     """
     groups: dict[int | None, list[int]] = collections.defaultdict(list)
     for id, key in known.items():

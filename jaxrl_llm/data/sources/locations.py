@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_llm import storage
-from jaxrl_llm.data.sources.files import read_file
-from jaxrl_llm.data.sources.records import Listed, Records
+from jaxrl_llm.data.sources.files import FileReader
+from jaxrl_llm.data.sources.records import ListedRecords, Records
 from jaxrl_llm.data.tasks import TASKS, reasoning_gym_task
 from jaxrl_llm.errors import ServerError, StorageError, UserError, brief, did_you_mean, is_outage, needs_extra
 
@@ -22,7 +22,7 @@ _SPLITS = "train", "test", "validation", "valid", "val", "dev", "eval"
 
 
 def split_sources(text: str) -> list[str]:
-    """At commas, but for those in an existing file's name or in a URL's query."""
+    """Splits at commas, except those in an existing file's name or in a URL's query."""
     if not storage.is_url(text) and _exists(Path(text).expanduser()):
         return [text]
     entries: list[str] = []
@@ -35,34 +35,32 @@ def split_sources(text: str) -> list[str]:
     return entries
 
 
-def open_source(
-    name: str, key: str, held_out: bool, known_columns: Collection[str], encoding: str, taken: Collection[str]
-) -> list[Records]:
+def open_source(name: str, key: str, held_out: bool, reader: FileReader, taken: Collection[str]) -> list[Records]:
     """`held_out` chooses the split, where there are several and `name` doesn't end in :SPLIT.
 
-    A glob or a folder leaves out the files whose digests are in `taken`. So it does their links and copies.
+    A glob or a folder leaves out the files whose digests are in `taken`, and so their links and copies too.
     """
     if name in TASKS:
-        return [Listed(name, TASKS[name]()[held_out])]
+        return [ListedRecords(name, TASKS[name]()[held_out])]
     if name.startswith("reasoning_gym:"):
-        return [Listed(name, reasoning_gym_task(name.partition(":")[2], held_out))]
+        return [ListedRecords(name, reasoning_gym_task(name.partition(":")[2], held_out))]
     try:
         if name.startswith(("http://", "https://")):
-            return [read_file(name, known_columns, encoding)]
+            return [reader.read(name)]
         if _exists(path := storage.locate(name)) and not path.is_dir():
-            return [read_file(path, known_columns, encoding)]
+            return [reader.read(path)]
         if paths := _find_files(name, held_out):
-            files = [read_file(path, known_columns, encoding) for path in paths]
-            _tell_left_out(name, [file.name for file in files if file.digest in taken], "the other set has too")
+            files = [reader.read(path) for path in paths]
+            _warn_left_out(name, [file.name for file in files if file.digest in taken], "the other set has too")
             if not (files := [file for file in files if file.digest not in taken]):
                 raise UserError(f"{key}: the other set has every file of {name}. To split them, use data.held_out.")
             return files
         if not _HUB_ID.fullmatch(name) or _DATA_FILE.fullmatch(name):
             raise FileNotFoundError("there is no such file")
-        return [Listed(name, _from_the_hub(name, held_out))]
+        return [ListedRecords(name, _from_the_hub(name, held_out))]
     except (UserError, StorageError):
         raise
-    except Exception as error:  # each cloud's client has its own
+    except Exception as error:  # each cloud's client has its own kinds
         problem = f"{key}: can't read {name!r} ({brief(error)})."
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             raise StorageError(f"{problem} Its copies need room in TMPDIR, and a URL's in XDG_CACHE_HOME.") from error
@@ -77,7 +75,7 @@ def open_source(
 
 
 def _find_files(name: str, held_out: bool) -> list[Path]:
-    """Of a folder or a glob, which may end in :SPLIT. Training never takes in a file that is named as a test set."""
+    """The files of a folder or a glob, which may end in :SPLIT. Training never gets one that is named as a test set."""
     stem, _, split = name.rpartition(":")
     if not stem or not re.fullmatch(r"[\w.-]+", split) or _exists(storage.locate(name)):
         stem, split = name, ""
@@ -91,11 +89,11 @@ def _find_files(name: str, held_out: bool) -> list[Path]:
         storage.locate(root).glob(pattern) if storage.is_url(path) else map(Path, glob.glob(str(path), recursive=True))
     )
     files = {x: _split_of("/".join(x.parts[depth:]), split) for x in sorted(found, key=str) if x.is_file()}
-    splits, spelt_out = sorted(set(files.values()) - {""}), _split_of(pattern, "")  # as in test-*.parquet
-    wanted = {"", *splits} if held_out else {"", "train", spelt_out}
-    if files and (split or wanted.isdisjoint(files.values()) or (held_out and "train" in splits and not spelt_out)):
+    splits, in_pattern = sorted(set(files.values()) - {""}), _split_of(pattern, "")  # as in test-*.parquet
+    wanted = {"", *splits} if held_out else {"", "train", in_pattern}
+    if files and (split or wanted.isdisjoint(files.values()) or (held_out and "train" in splits and not in_pattern)):
         wanted = {choose_split(stem, split.lower(), splits, held_out)}
-    _tell_left_out(name, [file for file, own in files.items() if own not in wanted], "are not of the split in use")
+    _warn_left_out(name, [file for file, own in files.items() if own not in wanted], "are not of the split in use")
     return [file for file, own in files.items() if own in wanted]
 
 
@@ -115,12 +113,12 @@ def _in_folder(folder: Path, split: str, held_out: bool) -> list[Path]:
         raise UserError(f"{folder} holds no JSON, Parquet, Arrow, CSV or TSV file.")
     if (splits := sorted(set(files.values()) - {""})) or split:
         split = choose_split(str(folder), split.lower(), splits, held_out)
-        _tell_left_out(str(folder), [within for within, own in files.items() if not own], "are named for no split")
+        _warn_left_out(str(folder), [within for within, own in files.items() if not own], "are named for no split")
     return [folder / within for within, own in files.items() if own == split]
 
 
 def _split_of(path: str, asked: str) -> str:
-    """By the outermost folder or name that has the word of just one, or only words for evaluation."""
+    """The split that a path names, if any. The outermost part decides, unless it names `train` and another too."""
     for part in re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])", " ", path).lower().split("/"):
         words = set(re.split(r"[^a-z0-9]+", re.sub(r"h[eo]ld.?out|evaluation", "eval", part) + f" {part}"))
         words |= {re.sub(r"(set|data|ing|\d+)$", "", word) for word in words}
@@ -130,7 +128,7 @@ def _split_of(path: str, asked: str) -> str:
     return ""
 
 
-def _tell_left_out(name: str, files: Sequence[str | Path], why: str) -> None:
+def _warn_left_out(name: str, files: Sequence[str | Path], why: str) -> None:
     if files:
         logging.getLogger(__name__).warning(
             "%s: leaving out %d file(s) that %s, such as %s.", name, len(files), why, files[0]
@@ -146,7 +144,7 @@ def choose_split(name: str, asked: str, splits: Collection[str], held_out: bool)
 
 
 def _from_the_hub(name: str, held_out: bool) -> Any:
-    """ID, ID:SUBSET, ID:SPLIT or ID:SUBSET:SPLIT."""
+    """`name` is ID, ID:SUBSET, ID:SPLIT or ID:SUBSET:SPLIT."""
     repository, *parts = re.split(r":(?![^[]*\])", name)  # not within a slice, as in train[:100]
     if len(parts) == 1 and parts[0].startswith(_SPLITS):
         parts.insert(0, "")

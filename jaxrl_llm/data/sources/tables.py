@@ -9,24 +9,26 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from jaxrl_llm.data.formats.layouts import plain_name
-from jaxrl_llm.data.sources.records import Records, Spooled
+from jaxrl_llm.data.sources.records import JsonRecords, Spool
 from jaxrl_llm.errors import UserError
 
 _LINES_BEFORE_THE_HEADER = 30
-_STRUCTURED = ("extra_info", "reward_model")  # given as JSON
+_STRUCTURED = ("extra_info", "reward_model")  # columns whose cells may hold JSON
 _TOTAL = re.compile(r"\s*(grand )?totals?:?\t[\W\d]*", re.IGNORECASE)
 
 
 class _Header(NamedTuple):
+    """A line near the top, split at one delimiter, that may be the header."""
+
     line: int
     delimiter: str
     cells: list[str]
-    known: list[int]  # where its first cell of each known name is
+    known: list[int]  # the indices of the cells that name a known column
     width: int  # up to its last cell that isn't empty
-    is_spaced: bool  # after a delimiter, as prose is
+    is_spaced: bool  # a space follows a delimiter, as in prose
 
 
-def read_table(name: str, lines: Iterator[str], known_columns: Collection[str]) -> Records:
+def read_table(name: str, lines: Iterator[str], known_columns: Collection[str], spool: Spool) -> JsonRecords:
     csv.field_size_limit(max(csv.field_size_limit(), 2**26))
     top = list(itertools.islice(lines, _LINES_BEFORE_THE_HEADER))
     skipped, delimiter, header, _, width, is_spaced = _find_header(name, top, known_columns)
@@ -38,7 +40,7 @@ def read_table(name: str, lines: Iterator[str], known_columns: Collection[str]) 
             itertools.chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
         )
         number, last, may_end_empty = skipped + 1, (0, [""]), False
-        first_lines: dict[int, int] = {}  # by the number of cells
+        first_lines: dict[int, int] = {}  # by a row's number of cells, the first line that has so many
         try:
             for cells in reader:
                 if "".join(cells).strip() and cells != header:  # files that were joined repeat it
@@ -50,7 +52,7 @@ def read_table(name: str, lines: Iterator[str], known_columns: Collection[str]) 
                     last, may_end_empty = (number, cells), may_end_empty or not cells[width - 1]
                     yield number, json.dumps(cells)
                 number = skipped + reader.line_num + 1
-            if may_end_empty and len(first_lines) > 1:  # a cell that was split may have pushed an empty one out
+            if may_end_empty and len(first_lines) > 1:  # an unquoted delimiter may have filled an empty last cell
                 number = first_lines[most := max(first_lines)]
                 raise csv.Error(f"it has {most} cells, and other rows {min(first_lines)}")
         except csv.Error as error:
@@ -69,18 +71,19 @@ def read_table(name: str, lines: Iterator[str], known_columns: Collection[str]) 
                     record[column] = json.loads(record[column])
         return record
 
-    return Spooled(name, rows(), as_record)
+    return JsonRecords(name, rows(), spool, as_record)
 
 
 def _rows_joined_by_a_quote(cells: list[str]) -> int:
-    """Many writers of TSV never quote. One that doubles a quote does, so its cells are trusted."""
+    """How many rows a stray quote has made into these cells, or 0. Many programs write TSV without quoting."""
     text = "\t".join(cells)
     tabs = [line.count("\t") for line in text.split("\n")]
-    return len(tabs) if len(tabs) > 1 and '"' not in text and set(tabs) == {len(cells) - 1} != {0} else 0
+    has_quoting = '"' in text  # a doubled quote shows that the file's writer does quote
+    return len(tabs) if len(tabs) > 1 and not has_quoting and set(tabs) == {len(cells) - 1} != {0} else 0
 
 
 def _is_rival(row: _Header, best: _Header) -> bool:
-    """Above `best`, a row that is no mere title. Below it, one whose title `best` could be."""
+    """Whether `row` could be the header instead: it is above `best` and no title, or `best` could be its title."""
     if row.line < best.line:
         is_title = row.is_spaced > best.is_spaced or sum(map(bool, row.cells)) < max(sum(map(bool, best.cells)), 2)
         return row.delimiter == best.delimiter and not is_title
