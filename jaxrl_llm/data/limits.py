@@ -3,27 +3,26 @@
 import dataclasses
 from typing import NamedTuple
 
-from jaxrl_llm.data.stream import HELD_OUT, SkipRow, Tolerance
+from jaxrl_llm.data.stream import SkipRow
 from jaxrl_llm.errors import UserError
-
-_PROMPT = "its prompt is longer than data.max_prompt_tokens={}"
-_ROW = "it is longer than data.max_tokens={}"
 
 
 class Limit(NamedTuple):
     tokens: int
     reason: str  # for dropping a row that is over it
+    is_requested: bool = False  # the user set it, and so asked for the rows over it to be left out
 
-    def check(self, tokens: int) -> None:
+    def check(self, tokens: int, size: str = "") -> None:
+        """`size` describes the row, if `tokens` is only a lower bound."""
         if tokens > self.tokens:
-            raise SkipRow(self.reason, f" ({tokens} tokens)")
+            raise SkipRow(self.reason, f" ({size or f'{tokens} tokens'})", self.is_requested)
 
 
 LONGEST = Limit(2**20, f"it is longer than {2**20:,} tokens")  # where nothing else is a limit
 
 
 class Longest(NamedTuple):
-    """Of the rows that were met: a prompt, or offline a sequence or pair, which has to share a micro-batch's row."""
+    """The longest prompt so far, or offline the longest sequence or pair, which a micro-batch has to hold whole."""
 
     tokens: int
     where: str = ""
@@ -39,9 +38,11 @@ class Limits:
     max_dropped: float = 0.05
 
     def of_prompts(self, new_tokens: int = 0, key: str = "rollout.max_new_tokens") -> Limit:
-        """`new_tokens` are to be sampled after the prompt, as `key` says. With none, it is an offline row's."""
+        """The limit that leaves room for `new_tokens`, which the setting `key` asks for. An offline row needs none."""
         if (tokens := self.max_prompt_tokens) >= 0:
-            return Limit(tokens, _PROMPT.format(tokens)) if tokens else LONGEST
+            return (
+                Limit(tokens, f"its prompt is longer than data.max_prompt_tokens={tokens}", True) if tokens else LONGEST
+            )
         if not new_tokens:
             return self.of_rows()
         if new_tokens >= self.context:
@@ -54,11 +55,5 @@ class Limits:
 
     def of_rows(self) -> Limit:
         if (tokens := self.max_tokens) >= 0:
-            return Limit(tokens, _ROW.format(tokens)) if tokens else LONGEST
+            return Limit(tokens, f"it is longer than data.max_tokens={tokens}", True) if tokens else LONGEST
         return Limit(self.context, f"it is longer than the model's context of {self.context}")
-
-    @property
-    def tolerance(self) -> Tolerance:
-        """Whoever sets a limit asks for the rows over it to be left out."""
-        asked = HELD_OUT, _PROMPT.format(self.max_prompt_tokens), _ROW.format(self.max_tokens)
-        return Tolerance(self.max_dropped, asked)

@@ -1,5 +1,6 @@
 """Data for a loop of your own."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -104,5 +105,5 @@ def _load(
     eos = [tokenizer.eos_token_id] * (tokenizer.eos_token_id is not None)
     vocab_size, stop_ids, context = getattr(tokenizer, "model_info", (len(tokenizer), eos, LONGEST.tokens))
     dataset = load_dataset(source, "data", held_out=held_out, parse=parse, layout=layout)
-    limits = Limits(context, limits.max_prompt_tokens, limits.max_tokens, limits.max_dropped)
-    return Rows(dataset, PromptEncoder(tokenizer, vocab_size, stop_ids), limits, seed)
+    encoder = PromptEncoder(tokenizer, vocab_size, stop_ids)
+    return Rows(dataset, encoder, dataclasses.replace(limits, context=context), seed)

@@ -19,10 +19,10 @@ from jaxrl_llm.data.stream import SkipRow
 
 
 class Reader(NamedTuple):
-    """A kind of row."""
+    """How one kind of row is parsed, and turned into examples."""
 
     parse: Parse
-    encode: Callable[[Row, ReplyEncoder], list[Example]]  # one group; it may raise SkipRow
+    encode: Callable[[Row, ReplyEncoder], list[Example]]  # they form one group. It may raise SkipRow
 
     @property
     def is_paired(self) -> bool:
@@ -119,7 +119,7 @@ class Batches:
 
 
 def _in_fixed_order(rows: Sequence[Encoded]) -> list[Encoded]:
-    """An order that only their content decides, with alike rows apart: KTO's baseline pairs neighbours."""
+    """Shuffles in an order that only the rows' content decides, since KTO's baseline pairs each with its neighbour."""
 
     def content(row: Encoded) -> list[bytes]:
         return [part.tobytes() for x in row.examples for part in (x.tokens, x.loss_mask, *x.values.values())]

@@ -1,4 +1,4 @@
-"""Built-in tasks, generated on the spot."""
+"""Built-in tasks, generated on the spot. In those with tools, a worked example shows a small model how to call one."""
 
 import collections
 import itertools
@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_llm.data.episode_tasks import EPISODE_TASKS
 from jaxrl_llm.errors import UserError, did_you_mean, needs_extra
 
 Split = list[dict[str, Any]]
+Task = Callable[[], tuple[Split, Split]]  # gives the training rows and the held-out ones
 
 
 def largest() -> tuple[Split, Split]:
@@ -25,7 +25,7 @@ def largest() -> tuple[Split, Split]:
     return rows[:2000], rows[2000:]
 
 
-def _recast(make: Callable[[list[int], int, int], Split]) -> Callable[[], tuple[Split, Split]]:
+def _recast(make: Callable[[list[int], int, int], Split]) -> Task:
     """The same questions, as the rows that `make(its numbers, the answer, a wrong answer)` gives."""
 
     def rows(split: Split) -> Iterator[dict[str, Any]]:
@@ -33,7 +33,7 @@ def _recast(make: Callable[[list[int], int, int], Split]) -> Callable[[], tuple[
             numbers = [int(number) for number in re.findall(r"\d+", row["question"])]
             ranked = sorted(numbers)
             for made in make(numbers, ranked[2], ranked[index % 2]):
-                yield {"prompt": [{"role": "user", "content": row["question"]}]} | made
+                yield {"prompt": [_message("user", row["question"])]} | made
 
     def task() -> tuple[Split, Split]:
         train, held_out = largest()
@@ -42,8 +42,8 @@ def _recast(make: Callable[[list[int], int, int], Split]) -> Callable[[], tuple[
     return task
 
 
-def _reply(number: int) -> list[dict[str, str]]:
-    return [{"role": "assistant", "content": f"The largest is {number}."}]
+def _reply(number: int) -> list[dict[str, Any]]:
+    return [_message("assistant", f"The largest is {number}.")]
 
 
 def _steps(numbers: list[int], answer: int) -> dict[str, Any]:
@@ -52,6 +52,76 @@ def _steps(numbers: list[int], answer: int) -> dict[str, Any]:
     winner = answer if answer != c else max(a, b)
     steps = [f"Of {a} and {b}, the larger is {winner}.", f"The largest is {answer}."]
     return {"completions": steps, "labels": [winner == max(a, b), answer == max(numbers)]}
+
+
+def _repeated(question: str) -> Task:
+    """The same prompt in every row, for episodes that differ by their seed alone."""
+    row = {"prompt": [_message("user", question)]}
+    return lambda: ([row] * 2000, [row] * 200)
+
+
+def _shuffled(rows: Split, held_out: int) -> tuple[Split, Split]:
+    rows = [rows[n] for n in np.random.RandomState(0).permutation(len(rows))]
+    return rows[held_out:], rows[:held_out]
+
+
+def _message(role: str, content: str) -> dict[str, Any]:
+    return {"role": role, "content": content}
+
+
+def _called(name: str, result: str, **arguments: str) -> list[dict[str, Any]]:
+    call = {"type": "function", "id": "example00", "function": {"name": name, "arguments": arguments}}
+    answer = _message("tool", result) | {"name": name, "tool_call_id": call["id"]}
+    return [_message("assistant", "") | {"tool_calls": [call]}, answer]
+
+
+def counter() -> tuple[Split, Split]:
+    """Moving a counter to a target that is at most two steps away."""
+
+    def ask(start: int, target: int) -> dict[str, Any]:
+        return _message("user", f"The counter is {start}. Make it {target}, and submit.")
+
+    example = [ask(0, 1), *_called("increment", "The counter is 1."), *_called("submit", "Submitted 1.")]
+    rows = [
+        {"prompt": [*example, ask(start, start + gap)], "start": start, "target": start + gap}
+        for start, gap in itertools.product(range(2, 98), (-2, -1, 1, 2))
+    ]
+    return _shuffled(rows, 64)
+
+
+def products() -> tuple[Split, Split]:
+    """Multiplying two numbers of three digits. No two numbers are in both splits, in either order."""
+
+    def ask(a: int, b: int) -> dict[str, Any]:
+        return _message("user", f"What is {a} times {b}?")
+
+    example = [ask(12, 34), *_called("calculator", "408", expression="12 * 34"), _message("assistant", "It is 408.")]
+    pairs = np.array(list(itertools.combinations(range(100, 1000), 2)))
+    random = np.random.RandomState(0)
+    chosen = [random.permutation(pair).tolist() for pair in pairs[random.choice(len(pairs), 2200, replace=False)]]
+    return _shuffled([{"prompt": [*example, ask(a, b)], "answer": str(a * b)} for a, b in chosen], 200)
+
+
+def functions() -> tuple[Split, Split]:
+    """Short Python functions of one number, with tests."""
+    kinds: dict[str, Callable[[int, int], int]] = {
+        "x plus {}": lambda x, n: x + n,
+        "x minus {}": lambda x, n: x - n,
+        "{} minus x": lambda x, n: n - x,
+        "x times {}": lambda x, n: x * n,
+        "the remainder of x divided by {}": lambda x, n: x % n,
+        "the larger of x and {}": max,
+        "the smaller of x and {}": min,
+        "x squared, plus {}": lambda x, n: x * x + n,
+    }
+    rows = [
+        {
+            "question": f"Write a Python function f(x) that returns {words.format(n)}. Give only the code.",
+            "tests": [f"assert f({x}) == {rule(x, n)}" for x in (0, 7, 123)],
+        }
+        for (words, rule), n in itertools.product(kinds.items(), range(2, 100))
+    ]
+    return _shuffled(rows, 64)
 
 
 def reasoning_gym_task(name: str, held_out: bool) -> Split:
@@ -70,7 +140,7 @@ def reasoning_gym_task(name: str, held_out: bool) -> Split:
     return [row for row in reasoning_gym.create_dataset(name, size=10_000, seed=0) if row["question"] not in held]
 
 
-TASKS = {
+TASKS: dict[str, Task] = {
     "largest": largest,
     "largest_demonstrations": _recast(lambda _, right, wrong: [{"completion": _reply(right)}]),
     "largest_pairs": _recast(lambda _, right, wrong: [{"chosen": _reply(right), "rejected": _reply(wrong)}]),
@@ -78,5 +148,15 @@ TASKS = {
         lambda _, right, wrong: [{"completion": _reply(x), "label": x == right} for x in (right, wrong)]
     ),
     "largest_steps": _recast(lambda numbers, right, wrong: [_steps(numbers, right), _steps(numbers, wrong)]),
-    **EPISODE_TASKS,
+    "env:reset": _repeated(""),
+    "env:guess_number": _repeated(
+        "Guess my number, from 1 to 10. I will say if it is higher or lower. Give only a number."
+    ),
+    "env:wordle": _repeated(
+        "Let's play Wordle. Guess my word of five letters. I will mark each letter G (right place), Y (elsewhere in "
+        "the word) or X (not in it). Give only your guess."
+    ),
+    "env:counter": counter,
+    "env:calculator": products,
+    "env:coding": functions,
 }

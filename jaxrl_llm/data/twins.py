@@ -19,7 +19,7 @@ def pack_with_twins(examples: Sequence[Example], shards: int, budget: int) -> It
 
 
 def _with_twin(batch: Batch, places: Places, twins: Sequence[Example]) -> Batch:
-    """Its rows of tokens may be longer."""
+    """The batch with its `twin`, whose rows of tokens may be longer than its own."""
     trees, sources = [PrefixTree() for _ in np.asarray(batch.tokens)], np.zeros_like(batch.sources)
     for index in sorted(places, key=lambda index: sort_key(twins[index].inputs)):
         twin, place = twins[index], places[index]

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl_llm.data.episode_tasks import EPISODE_TASKS
+from jaxrl_llm.data.tasks import TASKS
 from jaxrl_llm.envs import ToolError
 from jaxrl_llm.envs.examples import WORDS, calculator
 from tests.envs.scripted import Scripted, call, observations
@@ -47,5 +47,5 @@ def test_the_calculator_refuses_all_else(expression):
 
 @pytest.mark.parametrize("task", ["env:counter", "env:calculator", "env:coding"])
 def test_held_out_rows_are_not_trained_on(task):
-    train, held_out = ({str(row) for row in rows} for rows in EPISODE_TASKS[task]())
+    train, held_out = ({str(row) for row in rows} for rows in TASKS[task]())
     assert len(held_out) >= 64 and not train & held_out

@@ -1,4 +1,4 @@
-"""The one check that nothing of a conversation vanishes in a chat template."""
+"""Checks that a chat template leaves out no text of a conversation."""
 
 import dataclasses
 import json
@@ -9,15 +9,15 @@ from typing import Any
 from jaxrl_llm.data.formats.conversation import Conversation, Message, Thought
 
 _Visit = Callable[[str, str], str]  # from what a piece of text is, and the text, to what replaces it
-_SWITCH = re.compile(r"/(no_?)?think\b")  # is for the template, which may act on it and remove it
-_LONGEST_DATE = 30  # characters, which a template may make up
+_SWITCH = re.compile(r"/(no_?)?think\b")  # a switch for the template, which may act on it and remove it
+_LONGEST_DATE = 30  # characters. A shorter message could be found in the date that a template writes
 _NAMES = {"assistant": "an assistant's turn", "tool": "a tool's result", "system": "a system message"}
 
 
 def first_missing(chat: Conversation, text: str, write: Callable[[Conversation], str]) -> str:
-    """What the first piece of `chat` is that `text`, which is `write(chat)`, lacks. Empty if it has all.
+    """Describes the first piece of `chat` that is missing from `text`, which is `write(chat)`. Empty if none is.
 
-    To find a piece is not enough, since `41` may be in another too. So the chat is written again, with each marked.
+    Finding a piece is not enough, since `41` may be in another too. So the chat is written again, with each marked.
     """
     pieces: list[tuple[str, str]] = []
 
@@ -35,7 +35,7 @@ def first_missing(chat: Conversation, text: str, write: Callable[[Conversation],
 
 
 def is_plainly_in(chat: Conversation, text: str, template: str) -> bool:
-    """Saves the second writing, where each message is only words that nothing else could have put in `text`."""
+    """A shortcut past `first_missing`, for messages that are plain text which nothing else could have written."""
     if chat.tools or chat.template_arguments or any(len(message) > 2 for message in chat.messages):
         return False
     pieces = [message["content"].strip() for message in chat.messages]
@@ -86,7 +86,7 @@ def _visited_values(value: Any, visit: _Visit) -> Any:
 
 
 def _words(chat: Conversation) -> Iterator[tuple[str, str]]:
-    """What can't take a mark."""
+    """The names and whole numbers in calls' arguments, which can't take a mark."""
     for message in chat.messages:
         for call in message.get("tool_calls", ()):
             for name, value in call["function"]["arguments"].items():

@@ -1,4 +1,4 @@
-"""What a chat template knows, found by rendering small chats with it."""
+"""What a chat template supports, and how it writes it, found by rendering small chats."""
 
 import dataclasses
 import json
@@ -45,6 +45,7 @@ class Dialect:
     before_result: str = ""  # and between a finished call and its result
 
     def spelt(self, message: Message) -> Message:
+        """The message with its content and arguments in the types that the template takes."""
         if self.typed_content:
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         if self.text_arguments and "tool_calls" in message:

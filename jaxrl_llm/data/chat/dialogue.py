@@ -36,8 +36,8 @@ class Dialogue:
         return ids if len(ids) <= limit else None
 
     def between(self, row: Row, observations: Messages, stop: Collection[int], limit: Limit | None = None) -> list[int]:
-        """From the end of a reply to the start of the next. The reply's `stop` token stands in for the template's end
-        of a turn, which one that was cut short gets.
+        """The ids from the end of a reply to the start of the next. The reply's `stop` token replaces the template's
+        end of a turn. A reply that was cut short has none, so it gets the template's.
         """
         dialect, result = self._template.dialect, observations[0] if observations else {}
         needs_a_call = result.get("role") == "tool" and dialect.results and not dialect.lone_results
@@ -59,18 +59,18 @@ class Dialogue:
         return ids[end + 1 :] if is_ended else ids[end * needs_a_call :]
 
     def clipped(self, row: Row, text: str, limit: int) -> str:
-        """Keeps both ends, in `limit` tokens and a note."""
+        """Cuts the middle out of a text of over `limit` tokens, and puts a note in its place."""
         kept = min(len(text), limit * _CHARACTERS_PER_TOKEN)
 
         def ends() -> tuple[str, str]:
             return text[: kept - kept // 2], text[len(text) - kept // 2 :]
 
-        while (tokens := len(self.encode.following(row, "\n", self._guarded("".join(ends()))))) > limit:
+        while (tokens := len(self.encode.following(row, "\n", self._escaped("".join(ends()))))) > limit:
             kept = kept * limit // tokens
         return cleaned(text if kept == len(text) else f"\n[{len(text) - kept} characters left out]\n".join(ends()))
 
     def _rendered(self, row: Row, messages: Callable[[Callable[[str], str]], Messages]) -> str:
-        """The check is of stand-ins for the environment's texts, so that what a model has it say can't end a run."""
+        """Checks the template with placeholder texts, so that nothing a model makes an environment say ends a run."""
         chat = row.conversation(messages(lambda _: "text"))
         form = hash(repr(([x | {"tool_call_id": ""} for x in chat.messages], chat.tools, chat.template_arguments)))
         if form not in self._checked:
@@ -79,10 +79,10 @@ class Dialogue:
             except SkipRow as skip:
                 raise UserError(f"{row.where}: in an episode, {skip}.") from None
             self._checked = {form} | (self._checked if len(self._checked) < _FORMS_KEPT else set())
-        return self._template.render(row.conversation(messages(self._guarded)), for_reply=True)
+        return self._template.render(row.conversation(messages(self._escaped)), for_reply=True)
 
-    def _guarded(self, text: str) -> str:
-        return self._template.guarded(cleaned(text))
+    def _escaped(self, text: str) -> str:
+        return self._template.escaped(cleaned(text))
 
 
 def with_opening(row: Row, opening: str | Messages) -> Messages:
@@ -111,10 +111,10 @@ def each_text(change: Callable[[str], str], value: str | Messages) -> str | Mess
 
 
 def _with_texts(change: Callable[[str], str], message: dict[str, Any]) -> dict[str, Any]:
-    """A tool's name is the model's own text."""
+    """Changes a tool's name too, since the model wrote it."""
     return message | {key: change(message[key]) for key in ("content", "name") if key in message}
 
 
 def cleaned(text: str) -> str:
-    """Without what no tokenizer or file takes, which could also pass for a mark."""
+    """Replaces lone surrogates, which no tokenizer or file takes, and which could pass for a BREAK or a MARK."""
     return re.sub("[\ud800-\udfff]", "\ufffd", text)

@@ -11,25 +11,25 @@ from jaxrl_llm.data.chat.prompts import PromptEncoder
 from jaxrl_llm.data.chat.template import MARK
 from jaxrl_llm.data.formats.rows import Row
 
-_BREAK = "\n\n"
+_SEPARATOR = "\n\n"
 
 
 def with_hint(examples: list[Example], row: Row, template: str, encoder: PromptEncoder) -> list[Example]:
-    """It ends a chat's last message, and begins a string. A row that lacks one of the template's columns has none."""
+    """The hint ends a chat's last message, or begins a string. A row that lacks one of its columns gets none."""
     parts = [(text, row.columns.get(name) if name else "") for text, name, *_ in string.Formatter().parse(template)]
     if any(value is None for _, value in parts):
         return [_spliced(example, [], [], []) for example in examples]
-    text = "".join(text + encoder.template.guarded(cleaned(str(value))) for text, value in parts)
+    text = "".join(text + encoder.template.escaped(cleaned(str(value))) for text, value in parts)
     if isinstance(row.prompt, str):
-        hint, ending = encoder.plain(row, text + _BREAK), []
+        hint, ending = encoder.plain(row, text + _SEPARATOR), []
     else:
         rendered = encoder.template.render(row.conversation([{"role": "user", "content": MARK}]), for_reply=True)
-        hint, ending = (encoder.following(row, "?", x) for x in (_BREAK + text, rendered.rpartition(MARK)[2]))
+        hint, ending = (encoder.following(row, "?", x) for x in (_SEPARATOR + text, rendered.rpartition(MARK)[2]))
     return [_spliced(example, hint, ending, encoder.with_bos([])) for example in examples]
 
 
 def _spliced(example: Example, hint: list[int], ending: list[int], bos: list[int]) -> Example:
-    """Only for scoring, so it has no values."""
+    """The example with `hint` in each of its prompts. It is only for scoring, so it has no values."""
     starts = [0, *example.starts]
     prompts = (example.tokens[start : example.targets_at[example.targets_at > start][0]].tolist() for start in starts)
     at = np.repeat([x + _place(ids, ending, bos) for x, ids in zip(starts, prompts, strict=True)], len(hint))

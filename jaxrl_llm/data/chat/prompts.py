@@ -5,11 +5,11 @@ import datetime
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from jaxrl_llm.data.chat.template import BREAK, ChatTemplate, blaming
+from jaxrl_llm.data.chat.template import BREAK, ChatTemplate, as_row_error
 from jaxrl_llm.data.formats.rows import Row
 from jaxrl_llm.data.limits import LONGEST, Limit, Limits
 from jaxrl_llm.data.sources.dataset import Dataset
-from jaxrl_llm.data.stream import RowStream, SkipRow
+from jaxrl_llm.data.stream import RowStream
 from jaxrl_llm.envs.parsers import Parser
 from jaxrl_llm.errors import UserError
 
@@ -56,21 +56,22 @@ class PromptEncoder:
         return ids
 
     def plain(self, row: Row, text: str, limit: Limit | None = None) -> list[int]:
-        """Refuses text that is far over `limit`. The caller checks the exact length."""
+        """The ids, with no BOS added. It skips text that is far over `limit`; the caller checks the exact length."""
         if limit and len(text) > _SLICE_CHARACTERS:  # a tokenizer takes a hundred times its input's memory
             at_least = 0
             for at in range(0, len(text), _SLICE_CHARACTERS):
                 at_least += len(self.plain(row, text[at : at + _SLICE_CHARACTERS])) - _TOKENS_FROM_A_CUT
-                if at_least > limit.tokens:
-                    raise SkipRow(limit.reason, f" ({len(text):,} characters)")
+                limit.check(at_least, f"{len(text):,} characters")
         start, *rest = text.split(BREAK)
-        ids = self._ids(row, start) + [token for piece in rest for token in self.following(row, "\n", piece)]
+        with as_row_error(row.where):
+            ids = self.tokenizer.encode(start, add_special_tokens=False, verbose=False)
+        ids += [token for piece in rest for token in self.following(row, "\n", piece)]
         if max(ids, default=0) >= self.vocab_size:  # a gather would clamp it, silently
             raise UserError(f"{row.where}: the row has token {max(ids)}; the model's vocab_size is {self.vocab_size}.")
         return ids
 
     def following(self, row: Row, before: str, text: str, limit: Limit | None = None) -> list[int]:
-        """Alone, `text` may get a leading space from the tokenizer; in place, it may fuse with the end of `before`."""
+        """The ids of `text` after `before`. Alone it may get a leading space; in place it may fuse with `before`."""
         for context in (before, "\n"):
             start, joint = self.plain(row, context), self.plain(row, context + text, limit)
             if joint[: len(start)] == start:
@@ -79,10 +80,6 @@ class PromptEncoder:
 
     def with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
-
-    def _ids(self, row: Row, text: str) -> list[int]:
-        with blaming(row.where):
-            return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +92,7 @@ class Rows:
     shuffle_seed: int | None = None
 
     def stream(self, encode: Callable[[Row, int], T]) -> RowStream[T]:
-        return RowStream(self.dataset, encode, self.shuffle_seed, self.limits.tolerance)
+        return RowStream(self.dataset, encode, self.shuffle_seed, self.limits.max_dropped)
 
     def prompts(self, limit: Limit, prepare: Callable[[Row], Row] = lambda row: row) -> RowStream[Prompt]:
         return self.stream(lambda row, cursor: Prompt(row := prepare(row), self.encoder(row, limit), cursor))

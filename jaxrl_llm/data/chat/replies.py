@@ -24,7 +24,7 @@ class ReplyEncoder:
         self._eos = list(encode.stop_ids[:1]) if eos is None else [eos]
 
     def scored(self, row: Row) -> list[list[Example]]:
-        """For each reply: its assistant turns or its text, each with one stop token. Mostly that is one sequence."""
+        """For each reply: its assistant turns or its text, each with one stop token. Usually that is one sequence."""
         self._check_replies(row)
         if not isinstance(row.prompt, str):
             return [self._turns(row, row.prompt, reply) for reply in row.replies if not isinstance(reply, str)]
@@ -57,7 +57,7 @@ class ReplyEncoder:
         return self._ids(row, text, self._limit)
 
     def judged(self, row: Row) -> list[list[int]]:
-        """`whole` for each of the row's replies, within the limits."""
+        """What a reward model is trained on: `whole` for each of the row's replies, within the limits."""
         self._check_replies(row)
         if row.prompt:
             self._encode(row, self._prompt_limit)

@@ -27,7 +27,8 @@ from jaxrl_llm.envs.parsers import PARSERS, Call, Parser, describe, spelt_out
 from jaxrl_llm.envs.syntax.thoughts import END_THINK, HARMONY, THINK, channel_in, opened_thought
 from jaxrl_llm.errors import UserError
 
-# Lone surrogates, which no text holds. A BREAK goes inside what is to stay text though it looks like a token.
+# Lone surrogates, which no text holds. A BREAK goes inside text that looks like a special token, so that it is
+# tokenised as text. A MARK stands for a message's content, to find what the template writes around it.
 BREAK, MARK = "\uda7b", "\uda7c"
 _ESCAPED_BREAK = ascii(BREAK)[1:-1]  # as a template's JSON has it. Code seldom names these two, unlike \udfff
 
@@ -46,7 +47,7 @@ class ChatTemplate:
         date: datetime.date | None = None,
     ) -> None:
         self._tokenizer, self._chosen_parser, self._date = tokenizer, parser, date or datetime.date.today()
-        self._stops = tuple(filter(None, [*(tokenizer.decode([x]) for x in stop_ids if x < len(tokenizer))]))
+        self._stops = tuple(filter(None, (tokenizer.decode([x]) for x in stop_ids if x < len(tokenizer))))
         self._sources: dict[bool, str] = {}
 
     @functools.cached_property
@@ -55,7 +56,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def parser(self) -> Parser:
-        """By default the one that reads a call as the template writes it."""
+        """The parser of tool calls: by default, the one that reads a call as the template writes it."""
         if not (parser := self._parser):
             raise UserError(
                 f"The model's chat template writes a tool call as {self.dialect.written_call!r}, which none of "
@@ -69,20 +70,20 @@ class ChatTemplate:
         return parser
 
     def render(self, chat: Conversation, for_reply: bool = False) -> str:
-        """Unchecked, so it takes whatever a model or an environment wrote."""
+        """Checks nothing, so it takes whatever a model or an environment wrote. `for_reply` adds the reply's start."""
         return self._apply(self._adapted(chat), for_reply)
 
     def checked(self, chat: Conversation, for_reply: bool = False) -> str:
         """Raises SkipRow unless all of the chat's text is in what it returns."""
-        self._check_roles(chat := self._as_meant(chat))
+        self._check_roles(chat := self._without_sampled_marks(chat))
         text = self.render(chat, for_reply)
         if missing := self._missing(chat, text, lambda other: self.render(other, for_reply)):
             raise _left_out(missing)
         return text
 
     def last_turn(self, chat: Conversation) -> tuple[str, str]:
-        """The sampler's prompt for the last message, and the text that a model would write after it. As `checked`."""
-        self._check_roles(chat := self._as_meant(chat))
+        """The sampler's prompt for the last message, and what a model would write after it. It raises as `checked`."""
+        self._check_roles(chat := self._without_sampled_marks(chat))
         content = chat.messages[-1]["content"]
         if content.lstrip().startswith(THINK) and END_THINK not in content:
             raise SkipRow("a reply's thought is never closed")
@@ -97,9 +98,9 @@ class ChatTemplate:
             lost = lost or missing * bool(reply)
         raise _left_out(lost or missing)
 
-    def guarded(self, text: str) -> str:
-        """Text from an environment, in which nothing may pass for a token that the tokenizer adds."""
-        return self._guards["tool"](text)
+    def escaped(self, text: str) -> str:
+        """Escapes an environment's text, so that none of it is taken for a special token."""
+        return self._escapers["tool"](text)
 
     def _missing(self, chat: Conversation, text: str, write: Callable[[Conversation], str]) -> str:
         text = text.replace(BREAK, "")
@@ -117,17 +118,19 @@ class ChatTemplate:
         prompt, dialect = self._apply(chat.of(earlier), True), self.dialect
         rest = {key: value for key, value in turn.items() if key != "reasoning_content"}
         head, found, ending = self._apply(chat.of([*earlier, rest | {"content": MARK}]), False).rpartition(MARK)
+        if not found:
+            return prompt, ""
         thought = Thought.of(turn["content"]) or Thought(
             dialect.opening, turn.get("reasoning_content", ""), dialect.closing, turn["content"]
         )
         answer = thought.answer + ending if thought.answer else ending.lstrip()
         if prompt.rstrip().endswith((THINK, dialect.opening.strip())):
-            return prompt, "".join([*thought[1:3], answer]) * bool(found)
+            return prompt, thought.reasoning + thought.closing + answer
         has_room = END_THINK in dialect.closing and not prompt.rstrip().endswith(END_THINK)
         if (opened := prompt[shared_start(prompt, head) :].strip()) and answer.lstrip().startswith(opened):
             answer = answer.lstrip().removeprefix(opened).lstrip()
-        space = head[len(head.rstrip(" ")) :] * (not prompt[-1:].isspace())
-        return prompt, (space + "".join(thought[:3]) * bool(thought.reasoning and has_room) + answer) * bool(found)
+        space = "" if prompt[-1:].isspace() else head[len(head.rstrip(" ")) :]
+        return prompt, space + ("".join(thought[:3]) if thought.reasoning and has_room else "") + answer
 
     def _on_channels(self, chat: Conversation) -> tuple[str, str]:
         """gpt-oss's template drops earlier thoughts once there is an answer. Gemma 4's may drop the turn's own, or the
@@ -144,7 +147,7 @@ class ChatTemplate:
         if opened_thought(prompt):
             return prompt, (reasoning + dialect.closing if reasoning else dialect.closing.lstrip()) + rest
         has_room = reasoning and not prompt.endswith(empty)
-        return prompt, (dialect.opening + reasoning + dialect.closing) * bool(has_room) + rest
+        return prompt, (dialect.opening + reasoning + dialect.closing if has_room else "") + rest
 
     def _ended(self, reply: str, turn: Message) -> str:
         """GLM's turns have no end of their own: the model stops with the token that begins the next."""
@@ -153,7 +156,8 @@ class ChatTemplate:
         return reply if has_stop else reply + next(filter(following.startswith, self._stops), "")
 
     def _adapted(self, chat: Conversation) -> Conversation:
-        dialect, tools = self.dialect, each_string(self._guards["user"], chat.tools)
+        """Escapes the chat's text, and moves whatever the template has no place for to where it has one."""
+        dialect, tools = self.dialect, each_string(self._escapers["user"], chat.tools)
         messages = [self._adapted_message(message) for message in _with_calls_paired(chat.messages)]
         if dialect.channel is HARMONY:  # whose template fails on a tool with no description
             tools = [x | {"function": {"description": ""} | x["function"]} if "function" in x else x for x in tools]
@@ -171,10 +175,10 @@ class ChatTemplate:
         return dataclasses.replace(chat, messages=messages, tools=tools)
 
     def _adapted_message(self, given: Message) -> Message:
-        guard, dialect = self._guards.get(given["role"], self._guards["user"]), self.dialect
-        message = {key: each_string(guard, value) for key, value in given.items() if key != "weight"}
+        escape, dialect = self._escapers.get(given["role"], self._escapers["user"]), self.dialect
+        message = {key: each_string(escape, value) for key, value in given.items() if key != "weight"}
         if "tool_calls" in given:  # whose strings hold no marks of calls
-            message["tool_calls"] = each_string(self._guards["user"], given["tool_calls"])
+            message["tool_calls"] = each_string(self._escapers["user"], given["tool_calls"])
         if message["role"] != "assistant":
             return message
         if thought := Thought.of(message["content"]):
@@ -198,7 +202,7 @@ class ChatTemplate:
                 "Give `prompt` as a string, or set model.name to an instruction-tuned model."
             )
         messages = list(map((dialect or self.dialect).spelt, chat.messages))
-        with blaming(chat.where):
+        with as_row_error(chat.where):
             if "chat_template" in chat.template_arguments:  # a row is data, and doesn't get to bring code
                 raise ValueError("chat_template_kwargs can't hold a chat_template")
             text = self._tokenizer.apply_chat_template(
@@ -212,7 +216,7 @@ class ChatTemplate:
         return text.replace(_ESCAPED_BREAK, BREAK)
 
     def _source(self, chat: Conversation) -> str:
-        """With a `strftime_now` of its own, since transformers' reads the clock and can't be replaced."""
+        """The template, with a `strftime_now` of ours, since transformers' reads the clock and can't be replaced."""
         if (has_tools := bool(chat.tools)) not in self._sources:
             source = self._tokenizer.get_chat_template(tools=chat.tools or None)
             if "strftime_now" in source:
@@ -236,8 +240,8 @@ class ChatTemplate:
         return {x.content: token for token, x in self._tokenizer.added_tokens_decoder.items()}
 
     @functools.cached_property
-    def _guards(self) -> dict[str, Callable[[str], str]]:
-        """By role: which of the tokenizer's added tokens stay text. In a tool's result that is all of them."""
+    def _escapers(self) -> dict[str, Callable[[str], str]]:
+        """By role: what escapes the added tokens that are to stay text. In a tool's result that is all of them."""
         added, dialect = self._tokenizer.added_tokens_decoder.values(), self.dialect
         control = {x.content for x in added if x.special or x.content in dialect.plain_chat} | set(self._stops)
         control -= {THINK, END_THINK}
@@ -245,12 +249,12 @@ class ChatTemplate:
         in_replies = f"{dialect.written_call}<tool_call></tool_call><|python_tag|>"
         in_replies += (dialect.opening + dialect.closing) * (not dialect.channel)
         return {
-            "user": _guard(control),
-            "assistant": _guard(x for x in control if x not in in_replies or x in of_turns),
-            "tool": _guard(self._added),
+            "user": _escaper(control),
+            "assistant": _escaper(x for x in control if x not in in_replies or x in of_turns),
+            "tool": _escaper(self._added),
         }
 
-    def _as_meant(self, chat: Conversation) -> Conversation:
+    def _without_sampled_marks(self, chat: Conversation) -> Conversation:
         """Data that was made for another trainer may have replies as they were sampled: with a stop token, which the
         template writes itself, or with a thought on its channel.
         """
@@ -270,13 +274,12 @@ class ChatTemplate:
         for role in {message["role"] for message in chat.messages}.difference(ROLES):
             if self._tokenizer.chat_template and not re.search(f"['\"]{re.escape(role)}['\"]", self._source(chat)):
                 raise UserError(
-                    f"{chat.where}: neither we nor the model's chat template know the role {role!r}. "
-                    f"Use {', '.join(ROLES)}."
+                    f"{chat.where}: the model's chat template doesn't know the role {role!r}. Use {', '.join(ROLES)}."
                 )
 
 
 @contextlib.contextmanager
-def blaming(where: str) -> Iterator[None]:
+def as_row_error(where: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -284,22 +287,22 @@ def blaming(where: str) -> Iterator[None]:
 
 
 def _left_out(missing: str) -> SkipRow:
-    cure = "data.chat_template sets another"
+    fix = "data.chat_template sets another"
     if missing.endswith("reasoning"):
-        cure = 'it may need data.chat_template_kwargs such as {"enable_thinking": true}'
-    return SkipRow(f"the model's chat template leaves out {missing} ({cure})")
+        fix = 'it may need data.chat_template_kwargs such as {"enable_thinking": true}'
+    return SkipRow(f"the model's chat template leaves out {missing} ({fix})")
 
 
 def _has_one_thought(prompt: str, reply: str, turn: Message) -> bool:
-    """Or none. Marks that the turn's own words mention don't count."""
+    """Whether the reply has one whole thought, or none. Tags that the turn's own words mention don't count."""
     thought = Thought.of(turn["content"])
     own = json.dumps(turn | {"content": thought.reasoning + thought.answer} if thought else turn)
     opened, closed = (reply.count(mark) - own.count(mark) for mark in (THINK, END_THINK))
     return opened + prompt.rstrip().endswith(THINK) == closed <= (not prompt.rstrip().endswith(END_THINK))
 
 
-def _guard(tokens: Iterable[str]) -> Callable[[str], str]:
-    """Puts a BREAK after the first character of each. Some tokenizers add runs of spaces, which are text."""
+def _escaper(tokens: Iterable[str]) -> Callable[[str], str]:
+    """Puts a BREAK after the first character of each of `tokens`, except runs of spaces, which are ordinary text."""
     rests: dict[str, list[str]] = {}
     for token in (x for x in (*tokens, _ESCAPED_BREAK) if len(x) > 1 and x.strip()):
         rests.setdefault(token[0], []).append(re.escape(token[1:]))

@@ -15,7 +15,7 @@ from jaxrl_llm.errors import UserError
 Message = dict[str, Any]
 Messages = list[Message]
 ROLES = ("system", "user", "assistant", "tool")
-# In quotes, or in the middle of a sentence, the tag is only spoken of.
+# The tag that closes a thought. In quotes, or in the middle of a sentence, it is only mentioned.
 _CLOSING = re.compile(rf"""(?!(?<=[`'"]){END_THINK}[`'"]|(?<=\w ){END_THINK}(?: [a-z]|[.,;:?)])){END_THINK}""")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _TRAINED = ("weight", "loss_weight", "loss", "train", "training", "trainable")
@@ -47,7 +47,7 @@ class Thought(NamedTuple):
         has_opening, found = content.lstrip().startswith(THINK), _CLOSING.search(content)
         end = found.start() if found else content.index(END_THINK)
         start, rest = content[:end], content[end + len(END_THINK) :]
-        if not has_opening and (THINK in start or not found):  # it only speaks of the tags
+        if not has_opening and (THINK in start or not found):  # it only mentions the tags
             return None
         inside = start.partition(THINK)[2].lstrip() if has_opening else start
         opening, reasoning, answer = start[: len(start) - len(inside)], inside.rstrip(), rest.lstrip("\n")
@@ -68,7 +68,7 @@ def read_tools(tools: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
 def listed_calls(where: str, field: str, message: Message) -> list[Any]:
     calls = message.get("tool_calls")
     calls = from_json(where, f"{field}.tool_calls", calls) if isinstance(calls, str) and calls else calls
-    return calls if isinstance(calls, list) else [calls] * bool(calls)
+    return calls if isinstance(calls, list) else [calls] if calls else []
 
 
 def is_trained(message: Message) -> bool:
@@ -77,14 +77,14 @@ def is_trained(message: Message) -> bool:
 
 
 def with_system(messages: Messages, text: str) -> Messages:
-    """With `text` at the end of the system message."""
+    """Adds `text` to the end of the system message."""
     if messages and messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
     return [{"role": "system", "content": text}, *messages]
 
 
 def each_string(change: Callable[[str], str], value: Any) -> Any:
-    """Of JSON, with its keys."""
+    """Applies `change` to every string in a JSON value, keys included."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, list):
@@ -113,7 +113,7 @@ def refuse(where: str, field: str, expected: str, value: Any) -> UserError:
 
 
 def _read_message(where: str, field: str, message: Any) -> Message:
-    """Changes `message`. Keys that aren't ours stay, for a template that reads them."""
+    """Changes `message`. Unknown keys stay, for a template that reads them."""
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise refuse(where, field, "a message with a `role` and `content`", message)
     if len(message) > 2 or "content" not in message:
@@ -137,7 +137,7 @@ def _read_weight(where: str, field: str, message: Message) -> None:
         is_wanted = bool(value) != (key == "masked")
         if message["role"] == "assistant" and not is_wanted:
             message["weight"] = 0
-        elif message["role"] != "assistant" and is_wanted and key != "weight":  # which exports give every turn
+        elif message["role"] != "assistant" and is_wanted and key != "weight":  # exports give every turn a weight
             raise UserError(f"{where}: `{field}.{key}` asks to train on a turn that is not the assistant's.")
 
 

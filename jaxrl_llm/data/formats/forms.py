@@ -9,7 +9,7 @@ from jaxrl_llm.data.formats.rows import as_turns, shared_start
 from jaxrl_llm.data.formats.spellings import respelt
 
 Columns = dict[str, Any]
-# Ours, with the names that stand in for each where a row lacks it.
+# Our columns, each with the other names that it is looked for under.
 _NAMES = {"system": ("system_prompt",)}
 _CHATS = ("messages", "conversations", "conversation")
 _OFFLINE_NAMES = {
@@ -18,9 +18,10 @@ _OFFLINE_NAMES = {
     "label": ("kto_tag",),
 }
 _QUESTIONS, _INPUTS, _OUTPUTS = ("problem", "query", "instruction"), ("input", "context"), ("output", "response")
-_JSON = ("tools", "chat_template_kwargs", "labels", "completions")
+_ONLINE_JSON = ("tools", "chat_template_kwargs")  # columns that a table gives as JSON text
+_JSON = (*_ONLINE_JSON, "labels", "completions")
 _PAIR = ("chosen", "rejected")
-GOLD = ("ground_truth", "verified_answer", "solution")  # after `answer`, and verl's
+GOLD = ("ground_truth", "verified_answer", "solution")  # tried after `answer` and verl's `reward_model`
 MEDIA = ("image", "images", "videos", "audios")
 PROMPT_COLUMNS = ("prompt", "question", *_CHATS, "history", *_QUESTIONS, *_INPUTS)
 REPLY_COLUMNS = ("completion", *_OUTPUTS)
@@ -30,9 +31,9 @@ COLUMNS = frozenset((*PROMPT_COLUMNS, *REPLY_COLUMNS, *GOLD, *_JSON, "text", "ma
 
 
 def add_online_columns(where: str, columns: Columns, has_template: bool) -> None:
-    """A row that names its prompt keeps all else as it is, since that is the rewards'."""
+    """If the row has a prompt, its other columns are left as they are, since they are for the rewards."""
     _add_names(columns, _NAMES)
-    _parse_json(where, columns, *_JSON[:2])
+    _parse_json(where, columns, *_ONLINE_JSON)
     _respell(where, columns, "prompt")
     if has_template or has_prompt(columns):
         return
@@ -40,9 +41,7 @@ def add_online_columns(where: str, columns: Columns, has_template: bool) -> None
     if isinstance(messages := columns.get("messages"), list):  # open-instruct's may end with a demonstration
         columns["prompt"] = messages[:-1] if _ends_with_a_reply(messages) else messages
     elif not _add_alpaca(where, columns, is_online=True) and (pair := with_pair(columns)).keys() >= {*_PAIR}:
-        columns["prompt"] = (
-            as_turns(x) if isinstance(x := pair.get("input"), str) else _pairs_prompt(where, pair) or None
-        )
+        columns["prompt"] = _pairs_prompt(where, pair) or None
 
 
 def add_offline_columns(where: str, columns: Columns, has_template: bool) -> None:
@@ -54,11 +53,11 @@ def add_offline_columns(where: str, columns: Columns, has_template: bool) -> Non
     if _lists_its_tools(messages, columns.get("tools")):
         del columns["tools"]
     if columns.get("text") is not None and not is_pair and columns.get("completion") is None:
-        return  # Alpaca's own file has both
+        return  # Alpaca's original file has a `text` beside its other columns
     if has_template:
         has_reply_apart = True
     elif has_prompt(columns):
-        is_whole = columns.get("instruction") is not None and columns.get("prompt") is not None  # often with the reply
+        is_whole = columns.get("instruction") is not None and columns.get("prompt") is not None  # it may hold the reply
         has_reply_apart = not is_whole and not (isinstance(messages, list) and _ends_with_a_reply(messages))
     elif isinstance(messages, list):
         has_reply_apart = not _ends_with_a_reply(messages)
@@ -108,17 +107,17 @@ def shared_words(chosen: str, rejected: str) -> str:
 
 
 def likely_prompts(columns: Mapping[str, Any], chosen: str | Messages, rejected: str | Messages) -> list[str]:
-    """Of a pair of texts without a prompt: the other columns that look more like one than what the two begin with."""
+    """For a pair of texts with no prompt: the other columns that look more like one than their common start does."""
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         return []
     start = shared_words(chosen, rejected)
-    longest = len(start) * bool(re.search(r"[\n:?.!\uff1f\uff1a\u3002]", start))  # a few words are just alike
+    longest = len(start) * bool(re.search(r"[\n:?.!\uff1f\uff1a\u3002]", start))  # a few shared words are no prompt
     texts = {name: x for name, x in columns.items() if isinstance(x, str) and x not in (chosen, rejected)}
     return [name for name, x in texts.items() if len(x) > longest and not re.fullmatch(r"[\w.:/@#+-]*", x, re.ASCII)]
 
 
 def with_pair(record: Mapping[str, Any]) -> Columns:
-    """With `chosen` and `rejected` under those names too."""
+    """A copy that also has `chosen` and `rejected`, if the record calls them something else."""
     _add_names(columns := dict(record), {name: _OFFLINE_NAMES[name] for name in _PAIR})
     return columns
 
@@ -171,8 +170,9 @@ def _add_messages(where: str, columns: Columns) -> None:
 
 
 def _add_alpaca(where: str, columns: Columns, is_online: bool) -> bool:
-    """The instruction, with its input on the next line, after the pairs of turns in `history`. Online, a `problem` or
-    a `query` stands alone, since a column such as `input` may hold its tests.
+    """Makes a prompt of `history`, the instruction, and its input on the next line. Returns whether it made one.
+
+    Online, a `problem` or a `query` stands alone, since a column such as `input` may hold its tests.
     """
     question = first(columns, *_QUESTIONS)
     names = [question] if is_online and question != "instruction" else [question, first(columns, *_INPUTS)]
@@ -189,7 +189,7 @@ def _add_alpaca(where: str, columns: Columns, is_online: bool) -> bool:
             raise refuse(where, "history", "a list of [instruction, response] pairs", history)
         turns = [{"role": role, "content": x} for pair in history for role, x in zip(("user", "assistant"), pair)]  # noqa: B905
         turns += as_turns(columns.pop("question"))
-        if not is_online and (output := first(columns, *REPLY_COLUMNS)):  # whose earlier responses are trained on too
+        if not is_online and (output := first(columns, *REPLY_COLUMNS)):  # the earlier responses are trained on too
             columns["messages"] = respelt(where, "history", [*turns, {"role": "assistant", "content": columns[output]}])
             return False
         columns["prompt"] = respelt(where, "history", turns)
@@ -197,6 +197,9 @@ def _add_alpaca(where: str, columns: Columns, is_online: bool) -> bool:
 
 
 def _pairs_prompt(where: str, columns: Columns) -> str | Messages:
+    """What an online method samples from, for a row that is a preference pair."""
+    if isinstance(columns.get("input"), str):
+        return as_turns(columns["input"])
     chosen, rejected = (respelt(where, name, columns[name]) for name in _PAIR)
     if isinstance(chosen, str) and isinstance(rejected, str):
         return "" if likely_prompts(columns, chosen, rejected) else shared_words(chosen, rejected)

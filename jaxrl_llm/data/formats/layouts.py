@@ -1,4 +1,4 @@
-"""Brings a record, in any form and however it was typed, to a Row, with none of its text left over."""
+"""Turns a record of any form into a Row, and refuses one with text that the model would never see."""
 
 import dataclasses
 import functools
@@ -20,14 +20,14 @@ KNOWN_COLUMNS = forms.COLUMNS.union(_FOR_REWARDS)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layout:
-    """The overrides. With none, a form is recognised by its columns."""
+    """The user's settings for reading rows. With none, a row's form is recognised by its columns."""
 
-    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)  # theirs, by ours; empty if it isn't ours
+    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)  # our name -> the row's, or "" to ignore
     template: str = ""  # of the prompt
     as_chat: bool = False
     system_prompt: str = ""
     template_arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    fields: frozenset[str] = frozenset()  # that data.template reads
+    fields: frozenset[str] = frozenset()  # the columns that data.template reads
     encoding: str = ""
 
     @property
@@ -62,7 +62,7 @@ class Layout:
             template_arguments={**self.template_arguments, **{k: v for k, v in arguments.items() if v is not None}},
             derived=tuple(name for name in row.columns if name not in record),
         )
-        if name := self._left_over(row, columns, is_online):
+        if name := self._unused_column(row, columns, is_online):
             raise UserError(
                 f"{where}: the model would never see the row's `{name}`. Say what it stands for in data.columns, as in "
                 f"question={name}, or put it in data.template. If it is not for the model, add {name}= to data.columns."
@@ -70,7 +70,7 @@ class Layout:
         return row
 
     def _renamed(self, where: str, record: Mapping[Any, Any]) -> dict[Any, Any]:
-        """The record's own columns stay, for the rewards."""
+        """Adds our names for the record's columns. Its own names stay, for the rewards."""
         columns = dict(record)
         for name in record:
             if (plain := plain_name(name)) in KNOWN_COLUMNS and plain not in record:
@@ -86,7 +86,7 @@ class Layout:
         return columns
 
     def _system(self, where: str, columns: Mapping[str, Any]) -> str:
-        """A string prompt that holds the row's own has been through a template already."""
+        """The system prompt to add. None is added to a string prompt that already holds the row's."""
         if not isinstance(system := self.system_prompt or columns.get("system") or "", str):
             raise refuse(
                 where, "system", "a string (if it is not a system prompt, add system= to data.columns)", system
@@ -95,7 +95,7 @@ class Layout:
         return "" if is_written or not system.strip() else system
 
     def _with_system(self, prompt: str | Messages, system: str) -> str | Messages:
-        """The config's replaces a chat's own, and a column's goes before it."""
+        """data.system_prompt replaces a chat's own system message, and a `system` column goes before it."""
         if isinstance(prompt, str) or not system:
             return prompt
         own = prompt[0]["content"] if prompt and prompt[0]["role"] == "system" else None
@@ -103,8 +103,8 @@ class Layout:
             system = own if system.strip() in own else f"{system}\n\n{own}"
         return [{"role": "system", "content": system}, *prompt[own is not None :]]
 
-    def _left_over(self, row: Row, columns: Mapping[str, Any], is_online: bool) -> str:
-        """A column with text for the model that is not in the row. An online row's other text is its rewards'."""
+    def _unused_column(self, row: Row, columns: Mapping[str, Any], is_online: bool) -> str:
+        """A column with text for the model that is not in the row. An online row's other text is for rewards."""
         if media := next((name for name in forms.MEDIA if name in columns and _is_given(columns[name])), ""):
             return media
         if is_online or self.template or self.fields:
@@ -122,7 +122,7 @@ class Layout:
 
 
 def _texts(value: Any, skip_system: bool = False) -> Iterator[str]:
-    """Of a string, a message, or lists of those. A message's thought may have moved, so only its end counts."""
+    """The texts in a string, a message, or lists of those. A message's thought may have moved, so it is left out."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, list):
@@ -164,7 +164,7 @@ def fill(template: str, where: str, columns: Mapping[str, Any]) -> tuple[str, in
 
 
 def _field(where: str, record: Mapping[Any, Any], name: str, key: str) -> Any:
-    """By its name in any letter case, or by a dotted path such as extra_info.answer."""
+    """Looks a field up by its name in any letter case, or by a dotted path such as extra_info.answer."""
     for candidate in (name, *(x for x in record if plain_name(x) == plain_name(name))):
         if candidate in record:
             return record[candidate]

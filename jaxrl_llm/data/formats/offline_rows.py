@@ -40,10 +40,10 @@ def demonstration(index: int, where: str, record: Any) -> Row:
         is_chosen = isinstance(messages, list) and isinstance(chosen, list) and messages[-1:] == chosen[-1:]
         if completion is None and not is_chosen:  # UltraFeedback's `messages` is its `chosen`
             _wrong_kind(where, columns, "one reply to imitate")
-    is_label = completion is not None or messages is not None  # that of a `text` is its class
-    if is_label and _WRITTEN_LABELS.get(str(columns.get("label")).strip().lower()) == 0:
-        cure = "if it means something else, add label= to data.columns"
-        _wrong_kind(where, columns, f"only replies to imitate, and this one's `label` is false ({cure})")
+    has_reply = completion is not None or messages is not None  # the label of a `text` is its class, not its quality
+    if has_reply and _WRITTEN_LABELS.get(str(columns.get("label")).strip().lower()) == 0:
+        fix = "if it means something else, add label= to data.columns"
+        _wrong_kind(where, columns, f"only replies to imitate, and this one's `label` is false ({fix})")
     if completion is not None and has_prompt(columns):
         return _with_replies(index, where, columns, "completion")
     if messages is not None:
@@ -64,13 +64,12 @@ def templated(template: str, index: int, where: str, record: Any) -> Row:
 
 
 def pair(index: int, where: str, record: Any) -> Row:
-    columns = _with(where, record, "chosen", "rejected")
+    _require(where, columns := as_columns(where, record), "chosen", "rejected")
     if isinstance(columns.get("margin"), str):
         with contextlib.suppress(ValueError):
             columns["margin"] = float(columns["margin"])
-    if (margin := columns.get("margin")) is not None and not (
-        isinstance(margin, int | float) and math.isfinite(margin)
-    ):
+    margin = columns.get("margin")
+    if margin is not None and not (isinstance(margin, int | float) and math.isfinite(margin)):
         raise refuse(where, "margin", "a number", margin)
     chosen, rejected = (_reply(where, name, columns[name]) for name in ("chosen", "rejected"))
     if isinstance(chosen, str) != isinstance(rejected, str):
@@ -81,7 +80,7 @@ def pair(index: int, where: str, record: Any) -> Row:
         return Row(index, where, "", columns, replies=(chosen, rejected))
     if has_prompt(columns) and all(reply[0]["role"] == "assistant" for reply in (chosen, rejected) if reply):
         return _with_replies(index, where, columns, "chosen", "rejected")
-    # Whole conversations, which mostly hold `prompt` again. Theirs is what they share, up to an assistant's turn.
+    # Whole conversations, which mostly hold `prompt` again. The prompt is what they share, up to a reply.
     if isinstance(columns.get("prompt"), list):
         prompt = read_messages(where, "prompt", columns["prompt"])
         if not all(message in chosen for message in prompt):
@@ -98,12 +97,13 @@ def labelled(index: int, where: str, record: Any) -> Row:
         *prompt, reply = read_messages(where, "messages", columns["messages"])  # the label is of the last turn
         row = Row(index, where, prompt, columns, replies=([reply],))
     else:
-        row = _with_replies(index, where, _with(where, record, "completion", "label"), "completion")
+        _require(where, columns, "completion", "label")
+        row = _with_replies(index, where, columns, "completion")
     return dataclasses.replace(row, labels=(_label(where, "label", columns["label"]),))
 
 
 def stepwise(index: int, where: str, record: Any) -> Row:
-    columns = _with(where, record, "completions", "labels")
+    _require(where, columns := as_columns(where, record), "completions", "labels")
     steps, labels = columns["completions"], columns["labels"]
     if not isinstance(steps, list) or not all(isinstance(step, str) for step in steps):
         raise refuse(where, "completions", "a list of strings, one for each step", steps)
@@ -121,11 +121,9 @@ def _better_reply(row: Row) -> Row:
     return dataclasses.replace(row, prompt=prompt, replies=(chosen[len(prompt) :],))
 
 
-def _with(where: str, record: Any, *names: str) -> dict[str, Any]:
-    columns = as_columns(where, record)
+def _require(where: str, columns: Mapping[str, Any], *names: str) -> None:
     if any(columns.get(name) is None for name in names):
         _wrong_kind(where, columns, " and ".join(f"`{name}`" for name in names))
-    return columns
 
 
 def _wrong_kind(where: str, columns: Mapping[str, Any], needs: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""What a row must hold."""
+"""The Row, and the parser of an online method's rows."""
 
 import dataclasses
 import reprlib
@@ -23,14 +23,14 @@ class Row:
 
     @property
     def data_sources(self) -> list[str]:
-        """What chooses its rewards, in lower case. open-instruct's rows may have several."""
+        """The names that route it to its rewards, in lower case. open-instruct's rows may have several."""
         named = self.columns.get("data_source")
         return [
             str(name).strip().lower() for name in (named if isinstance(named, list) else [named]) if name is not None
         ]
 
     def conversation(self, messages: Messages) -> Conversation:
-        """With the row's tools and the arguments for its template."""
+        """`messages`, with the row's tools and the arguments for its template."""
         tools = self.columns.get("tools")
         if any(isinstance(tool, str) for tool in tools or ()):
             raise refuse(self.where, "tools", "a list of JSON schemas, or of names in env.tools", tools)

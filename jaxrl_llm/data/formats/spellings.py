@@ -21,7 +21,7 @@ _LOOKS_LIKE_A_CHAT = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|content|from|value
 
 
 def respelt(where: str, field: str, value: Any) -> Any:
-    """A field that may hold a chat, or a single message. What is neither stays as it is, to be refused later."""
+    """Rewrites a chat, or a single message, in our spelling. Anything else stays as it is, to be refused later."""
     if isinstance(value, str) and _is_json_chat(value):
         value = from_json(where, field, value)
     if type(value) is int and field != "prompt":
@@ -71,7 +71,7 @@ def _is_json_chat(text: str) -> bool:
 
 def _messages(where: str, field: str, given: Message) -> list[Message]:
     if len(given) == 2 and type(given.get("content")) is str and given.get("role") in ("user", "assistant", "system"):
-        return [given]
+        return [given]  # the usual case, which needs no copy
     message = dict(given)
     if message.get("role") is None and isinstance(message.get("from"), str):  # ShareGPT
         message |= {"role": message.pop("from"), "content": message.pop("value", None)}
@@ -91,7 +91,7 @@ def _messages(where: str, field: str, given: Message) -> list[Message]:
     elif message.get("role") == "tool" and not isinstance(content, str | None) and not _are_text_parts(content):
         message["content"] = json.dumps(content, ensure_ascii=False, default=str)  # as a tool's result is in RL
     elif message.get("role") == "tool" and isinstance(content, str) and not _WRAPPED.sub("", content).strip():
-        return [message | {"content": x} for x in _WRAPPED.findall(content)] or [message]  # the template wraps them
+        return [message | {"content": x} for x in _WRAPPED.findall(content)] or [message]  # a template adds the tags
     elif type(content) is int:
         message["content"] = str(content)
     elif isinstance(content, list):
@@ -106,7 +106,7 @@ def _are_text_parts(content: Any) -> bool:
 
 
 def _add_parts(where: str, field: str, message: Message, parts: list[Any]) -> Iterator[Message]:
-    """OpenAI's, Anthropic's and LLaMA-Factory's. Yields the tools' results, which Anthropic puts in a user's turn."""
+    """Adds typed parts to `message`, and yields any tool results, which Anthropic puts among a user's parts."""
     for part in parts:
         part = part if isinstance(part, dict) else {"text": part}
         kind = part.get("type") or "text"
