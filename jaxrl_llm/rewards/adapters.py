@@ -18,15 +18,16 @@ _OWN_ARGUMENTS = ("prompts", "completions", "completion_ids")
 
 
 class RewardAdapter:
-    """That of the built-ins: inputs in, scores out. Rows have to have one of the columns in `needs`, if it has any."""
+    """How the built-ins are called: with `items`, for a Score each. Rows must have one of the columns in `needs`."""
 
-    has_environments = False  # whether the run has classes of TRL's
+    has_environments = False  # the run has environments that are TRL's classes
+    uses_devices = False  # the function runs a model on the trainer's devices
 
     def __init__(self, unit: Unit, needs: Sequence[str] = ()) -> None:
         self.unit, self._needs = unit, needs
 
     def check(self, name: str, columns: Collection[str], dataset: str) -> None:
-        """Whether it can be called on rows with these columns."""
+        """Raises unless the function can be called on rows with these columns."""
         if self._needs and not set(self._needs) & set(columns):
             column = self._needs[0]
             raise UserError(
@@ -42,13 +43,14 @@ class RewardAdapter:
 
 
 class _ByKeyword(RewardAdapter):
+    """For a user's function, which gets those of the `offered` arguments that it names."""
+
     offered: tuple[str, ...]
 
-    def __init__(self, unit: Unit, function: Callable[..., Any]) -> None:
+    def __init__(self, unit: Unit, function: Callable[..., Any], needs: Sequence[str] = ()) -> None:
+        super().__init__(unit, needs)
         self._signature = inspect.signature(function)
-        named = self._signature.parameters
-        super().__init__(unit, ["answer"] if "ground_truth" in named else ["answer", "label"] * ("labels" in named))
-        self._is_model = getattr(function, "uses_devices", False) is True
+        self.uses_devices = getattr(function, "uses_devices", False) is True
 
     def check(self, name: str, columns: Collection[str], dataset: str) -> None:
         self._check_call(name, self.offered, dataset)
@@ -81,7 +83,7 @@ class TrlAdapter(_ByKeyword):
         items = list(filter(self._is_given, items))
         lists = {name: [item.columns.get(name) for item in items] for name in names}
         lists["prompts"] = [item.prompt for item in items]
-        lists["completions"] = [item.completion(has_results=not self._is_model) for item in items]
+        lists["completions"] = [item.completion(has_results=not self.uses_devices) for item in items]
         # Copies, so that a function that edits its arguments can't change a row, or what the next function sees.
         copies = {name: [copy.deepcopy(x) for x in values] for name, values in self._accepted(lists).items()}
         if self._gets_environments:
@@ -95,10 +97,10 @@ class TrlAdapter(_ByKeyword):
 
     @property
     def _gets_environments(self) -> bool:
-        return self.has_environments and not self._is_model and bool(self._accepted({"environments": None}))
+        return self.has_environments and not self.uses_devices and bool(self._accepted({"environments": None}))
 
     def _is_given(self, item: RewardInput) -> bool:
-        """Not if its environment failed and left no state, or it had no episode, as when `check` tries an answer."""
+        """A function of `environments` skips a completion that left no state: its episode failed, or it had none."""
         return not self._gets_environments or (item.transcript or {"snapshot": ""}).get("snapshot") != ""
 
 
@@ -141,9 +143,9 @@ def adapter_for(function: Callable[..., Any]) -> RewardAdapter:
     parameters = inspect.signature(function).parameters
     is_trls = parameters.keys() & {"completions", "completion_ids"}
     if "solution_str" in parameters and not is_trls:
-        return VerlAdapter("completion", function)
+        return VerlAdapter("completion", function, ["answer"] if "ground_truth" in parameters else [])
     if "queries" in parameters and not is_trls:
-        return OpenRlhfAdapter("batch", function)
+        return OpenRlhfAdapter("batch", function, ["answer", "label"] if "labels" in parameters else [])
     return TrlAdapter("batch", function)
 
 

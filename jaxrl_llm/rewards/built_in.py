@@ -16,7 +16,6 @@ from jaxrl_llm.rewards.code import passes_tests
 from jaxrl_llm.rewards.graders import GRADERS
 from jaxrl_llm.rewards.interface import RewardConfig, RewardInput, Score
 from jaxrl_llm.rewards.judge import Judge
-from jaxrl_llm.rewards.notation import after_thought
 from jaxrl_llm.rewards.scoring import Reward, Scoring, close_rewards
 from jaxrl_llm.runners.processes import Processes
 from jaxrl_llm.runners.threads import Threads
@@ -48,7 +47,7 @@ def open_built_in(name: str, config: RewardConfig) -> Reward:
         raise UserError(f"The reward {name} needs the {grader.extra} extra: pip install '.[{grader.extra}]'.")
     workers = Processes(worker_count(config), functools.partial(_warmed_up, grader.library, grade))
     return reward(
-        grade, RewardAdapter("completion", ["answer"]), workers, longest=_SYMBOLIC_SECONDS, has_gold=grader.has_gold
+        grade, RewardAdapter("completion", ["answer"]), workers, own_seconds=_SYMBOLIC_SECONDS, has_gold=grader.has_gold
     )
 
 
@@ -81,7 +80,7 @@ def gsm8k(completions: Sequence[Any], answer: Sequence[Any], **others: Any) -> l
 
 
 class BuiltIn:
-    """As a function in TRL's form, for any thread. It counts a failure as a run does, but never stops."""
+    """A built-in reward as a function in TRL's form. It scores a failure as a run does, but never stops for one."""
 
     def __init__(self, name: str, max_new_tokens: int = 0, **settings: Any) -> None:
         self.__name__, self.settings, self._max_tokens = name, settings, max_new_tokens
@@ -93,9 +92,8 @@ class BuiltIn:
         count = len(completions)
         columns = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in dict(columns, answer=answer).items()}
         lists = {name: x for name, x in columns.items() if isinstance(x, list | tuple) and len(x) == count}
-        if self.__name__ in ("length", "overlong", "unfinished") and not (
-            self._max_tokens and "completion_ids" in lists
-        ):
+        has_lengths = self._max_tokens and "completion_ids" in lists
+        if self.__name__ in ("length", "overlong", "unfinished") and not has_lengths:
             raise UserError(f"Outside a run, {self.__name__} needs get(name, max_new_tokens=N), and completion_ids.")
         self._reward.adapter.check(self.__name__, lists, "these arguments")
         items = {}
@@ -134,10 +132,12 @@ async def _judged(ask: Callable[..., Any], config: RewardConfig, items: Sequence
 
 
 def _answer(item: RewardInput, config: RewardConfig) -> str | None:
-    """What is graded. None if a thought never ends, or with `after_think=True` never begins."""
+    """What follows the thought, if any. None if one never ends, or if `after_think=True` and there is none."""
     if config.after_think is False:
         return item.text
-    return after_thought(item.text, item.is_thinking or config.after_think is True)
+    _, is_closed, answer = item.text.rpartition("</think>")
+    must_close = item.is_thinking or config.after_think is True
+    return None if "<think>" in answer or (must_close and not is_closed) else answer
 
 
 def _answer_only(item: RewardInput, config: RewardConfig) -> RewardInput:
@@ -145,7 +145,7 @@ def _answer_only(item: RewardInput, config: RewardConfig) -> RewardInput:
 
 
 def _warmed_up(library: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """So that no completion's deadline is spent on imports."""
+    """Calls `function` once in a new worker, so that no completion's deadline is spent on imports."""
     importlib.import_module(library)
     function(items=[RewardInput(text=r"</think>\boxed{\frac{1}{2}}", columns={"answer": "0.5"})])
     return function

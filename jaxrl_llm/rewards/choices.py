@@ -13,7 +13,7 @@ _MARKUP = re.compile(r"\\(?:text|math)\w*\{|[*$_`]")
 # A and I are also words. Before another word they are choices only as in "A is" or "A because".
 _LETTER = r"(?![AI] (?!(?:is|and|or|because|since|as)\b)[a-z])([A-Z])(?![\w'])"
 _CUE = r"(?:answer|(?:correct|right|best) (?:option|choice))[\s\"]{0,3}(?:is\b:?|:|\n)|\\boxed\{|<answer>|####"
-# From the surest. The last match of the first that has any counts.
+# Ways to state a choice, the surest first. The first pattern that matches decides, by its last match.
 _STATED = (
     re.compile(rf"(?i:(?:{_CUE})(?:\s*(?:option|choice|I think))?)[\s(\[\"]{{0,6}}(?:{_LETTER}|(?<=\()([a-z])\))"),
     re.compile(rf"\b{_LETTER}\)? is (?:the )?(?:correct|right|best)\b"),

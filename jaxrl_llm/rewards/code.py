@@ -97,7 +97,7 @@ def _statements(code: str, tests: list[str], item: RewardInput, settings: Settin
 
 
 def _check_imports(sandbox: Sandbox, tests: list[str], where: str) -> None:
-    """Or every completion would fail, in silence."""
+    """Refuses tests that import what the sandbox lacks, which would silently fail every completion."""
     statements = [node for test in tests for node in ast.parse(test).body]
     names = {alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names}
     names |= {node.module or "" for node in statements if isinstance(node, ast.ImportFrom)}
@@ -128,7 +128,7 @@ def _trimmed(output: str) -> list[str]:
 
 
 def _tests(item: RewardInput) -> list[Any]:
-    """All statements, or all cases."""
+    """A row's tests: either all Python statements, or all cases with an input and an output."""
     own = item.columns.get("tests")
     tests = item.gold if own is None else own
     try:
@@ -181,7 +181,7 @@ def _runnable(tests: list[str], entry_point: str | None) -> list[str]:
 
 
 def _guard_comparisons(statements: list[ast.stmt]) -> None:
-    """Passes what they compare through the harness's check, but for a test's own `mock.ANY`."""
+    """Passes what they compare through the harness's check, except a test's own `mock.ANY`."""
 
     def guarded(node: ast.expr) -> ast.expr:
         is_spared = isinstance(node, ast.Constant | ast.Starred) or re.search(r"\bANY\b", ast.unparse(node))
@@ -196,7 +196,7 @@ def _guard_comparisons(statements: list[ast.stmt]) -> None:
 
 
 def _top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """As in a script, but without a test runner, which would exit."""
+    """The statements that a script would run, without any call of a test runner, which would exit."""
     for node in body:
         if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
             yield from _top_level(node.body)

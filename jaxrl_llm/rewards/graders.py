@@ -57,7 +57,7 @@ def length(item: RewardInput, _: RewardConfig) -> Score:
 
 
 def overlong(item: RewardInput, config: RewardConfig) -> Score:
-    """DAPO's (arXiv:2503.14476): from 0 to -1 over the last tokens before the cap."""
+    """DAPO's penalty (arXiv:2503.14476): from 0 to -1 over the last tokens before the cap."""
     if item.transcript and item.transcript["ending"] == "tokens":  # its last observation didn't fit
         return Score(-1.0)
     span = min(config.overlong_tokens or max(1, item.max_tokens // 4), item.max_tokens)
@@ -78,9 +78,9 @@ def _folded(text: Any) -> str:
 class Grader(NamedTuple):
     grade: Callable[[RewardInput, RewardConfig], Score]
     has_gold: Callable[[RewardInput], bool] | None = None  # whether it can read a row's answer, if it needs one
-    library: str = ""  # that may hang, so it gets workers
-    extra: str = ""
-    reads_thought: bool = False
+    library: str = ""  # one that it imports. That may hang, so it runs in worker processes
+    extra: str = ""  # which installs that library
+    reads_thought: bool = False  # it gets the whole completion, and not just what follows the thought
 
 
 def _has_number(item: RewardInput) -> bool:

@@ -15,7 +15,7 @@ class RewardInput:
     """A completion with its own row."""
 
     prompt: str | Messages = ""
-    text: str  # of an episode, its last completion
+    text: str  # in an episode, the last completion
     messages: Messages | None = None  # all that an episode added to the prompt
     results: Mapping[str, Any] | None = None  # by the call's id: what TRL gives for a tool's message
     transcript: Mapping[str, Any] | None = None  # of an episode with environments
@@ -33,18 +33,18 @@ class RewardInput:
 
     @property
     def gold(self) -> Any:
-        """NaN is how tables write a missing one."""
+        """The row's gold answer. Tables write a missing one as NaN."""
         gold = self.columns.get("answer")
         return None if _is_nan(gold) else gold
 
     @property
     def golds(self) -> list[Any]:
-        """A list holds several that are right. A blank one would match a completion that gives no answer."""
+        """Each right answer, since a row may list several. A blank one would match a completion that gives none."""
         listed = self.gold if isinstance(self.gold, list) else [self.gold]
         return [gold for gold in listed if gold is not None and not _is_nan(gold) and str(gold).strip()]
 
     def completion(self, has_results: bool) -> str | Messages:
-        """Without results, a tool's message is the text that the model saw."""
+        """In TRL's form. A tool's message holds its result with `has_results`, and else the text that the model saw."""
         if isinstance(self.prompt, str):
             return self.text
         results = self.results if has_results and self.results else {}

@@ -45,7 +45,7 @@ def math(item: RewardInput, _: RewardConfig) -> Score:
 
 
 def _bare_answer(text: str) -> str | None:
-    """Also a last line such as "Answer: 2x + 1", if it has no words. math-verify would read only its first number."""
+    """Bare LaTeX, or a last line such as "Answer: 2x + 1". math-verify would read only its first number."""
     if (unbraced := _UNBRACED.search(text)) and "\\boxed" not in unbraced[1]:
         return unbraced[1]
     stated = _STATED.search(text.rstrip().rpartition("\n")[2])

@@ -25,8 +25,8 @@ RewardFunction = Callable[..., Any]
 Entry = str | RewardFunction
 Entries = Sequence[Entry] | Mapping[str, Entry]  # a mapping's keys are the data sources that each one scores
 _TAKEN_NAMES = ("mean", "std", "missing", "tied_groups", "errors", "timeouts", "retries")  # metrics under reward/
-_NAMED = 3  # rows, of those whose gold answer can't be read
-_TRACKERS = {"wandb", "mlflow", "trackio", "comet_ml", "tensorboardX"}  # which a worker would find not set up
+_ROWS_NAMED = 3  # of those whose gold answer can't be read
+_TRACKERS = {"wandb", "mlflow", "trackio", "comet_ml", "tensorboardX"}  # a worker would find them not set up
 # What verl and open-instruct grade these sources with. Any other is itself a built-in's name.
 _BY_SOURCE = {
     "openai/gsm8k": "gsm8k_strict",
@@ -75,10 +75,10 @@ def check_golds(rewards: Sequence[Reward], rows: Sequence[RewardInput], dataset:
         own = reward.route(dict(enumerate(rows))).values()
         if not (reward.has_gold and (unread := [row for row in own if not reward.has_gold(row)])):
             continue
-        cases = "; ".join(f"{row.where}: {reprlib.repr(row.gold)}" for row in unread[:_NAMED])
+        cases = "; ".join(f"{row.where}: {reprlib.repr(row.gold)}" for row in unread[:_ROWS_NAMED])
         message = (
             f"The reward {reward.name} can't read the answer of {len(unread):,} of {len(own):,} rows checked in "
-            f"{dataset}, and gives their completions no score. {cases}. Mend the rows, or choose another reward."
+            f"{dataset}, and gives their completions no score. {cases}. Fix the rows, or choose another reward."
         )
         if len(unread) == len(rows) and len(rewards) == 1:
             raise UserError(message)
@@ -86,7 +86,7 @@ def check_golds(rewards: Sequence[Reward], rows: Sequence[RewardInput], dataset:
 
 
 def split_route(entry: Entry) -> tuple[str, Entry]:
-    """SOURCE=ENTRY."""
+    """The two sides of SOURCE=ENTRY. Any other entry has an empty source."""
     routed = (
         isinstance(entry, str) and not os.path.exists(entry.partition(":")[0]) and re.fullmatch(r"([^=:]+)=(.+)", entry)
     )
@@ -111,8 +111,8 @@ def _open(entry: Entry, config: RewardConfig) -> Reward:
     limits = config.timeout_seconds, config.max_failures
     if isinstance(entry, str) and entry.startswith(("http://", "https://")):
         server = RewardServer([url.strip() for url in entry.split("|")])
-        runner = Threads(config.concurrency, "http")
-        return Reward("server", server, OpenRlhfAdapter("group", server), runner, *limits, is_remote=True)
+        requests = Threads(config.concurrency, "http")
+        return Reward("server", server, OpenRlhfAdapter("group", server), requests, *limits, is_remote=True)
     if isinstance(entry, str) and ":" not in entry:
         return open_built_in(entry, config)
     if isinstance(entry, str):
@@ -121,7 +121,9 @@ def _open(entry: Entry, config: RewardConfig) -> Reward:
         function, name = entry, user_code.name_of(entry)
     else:
         raise UserError(f"rewards: {reprlib.repr(entry)} is neither a function nor the name of one.")
-    return Reward(name, function, adapter_for(function), _runner(name, entry, function, config), *limits)
+    adapter = adapter_for(function)
+    runner = None if adapter.uses_devices else _runner(name, entry, function, config)
+    return Reward(name, function, adapter, runner, *limits)
 
 
 def _runner(name: str, entry: Entry, function: RewardFunction, config: RewardConfig) -> Runner | None:
@@ -129,13 +131,13 @@ def _runner(name: str, entry: Entry, function: RewardFunction, config: RewardCon
     source = entry.rpartition(":")[0] if isinstance(entry, str) else ""
     is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
     is_loadable = source.endswith(".py") or (user_code.is_library(source) and inspect.isfunction(function))
-    moves = config.isolation == "process" or (
+    in_workers = config.isolation == "process" or (
         config.isolation == "auto" and is_loadable and not (is_async or _imports_a_tracker(function))
     )
-    if not moves or getattr(function, "uses_devices", False) is True or os.name != "posix":
+    if not in_workers or os.name != "posix":
         return Threads(config.concurrency) if is_async else None
     if is_loadable:
-        # A file's text as it is now, whenever a worker starts.
+        # A worker that starts later gets the file's text as it is now.
         path = Path(source).expanduser().resolve() if source.endswith(".py") else None
         spec, text = f"{path or source}:{name}", path.read_bytes() if path else None
         load = functools.partial(user_code.load_function, spec, "reward.functions", text)

@@ -1,10 +1,10 @@
-"""The marks that set a completion's answer apart: boxes, tags and thoughts."""
+"""The marks that set a completion's answer apart: boxes and tags."""
 
 import re
 
 
 def last_boxed(text: str) -> str | None:
-    """None if there is none, or the last one isn't closed."""
+    """What the last box holds. None if there is none, or it isn't closed."""
     _, found, rest = text.rpartition("\\boxed")
     if not found or not (rest := rest.lstrip()).startswith("{"):
         return None
@@ -21,9 +21,3 @@ def marked_answer(text: str) -> str:
     inside, is_closed, _ = text.rpartition("<answer>")[2].partition("</answer>")
     text = inside if is_closed and "<answer>" in text else text
     return last_boxed(text) or text.strip()
-
-
-def after_thought(text: str, is_thinking: bool = False) -> str | None:
-    """All of a text that has no thought. None if one never closes; with `is_thinking`, one was open at its start."""
-    _, is_closed, answer = text.rpartition("</think>")
-    return None if "<think>" in answer or (is_thinking and not is_closed) else answer

@@ -39,12 +39,12 @@ _EQUATIONS = re.compile(r"=.*(?:[,;]\D|\b(?:or|and)\b).*=")
 _LEAD = re.compile(
     r".*(?:\b(?:is|are|was|were)\b:?|[A-Za-z]:)|\W*(?:[A-Za-z]\w*|[-+*/\N{MULTIPLICATION SIGN}÷$().,\d\s]+) *="
 )
-# It leaves a number's value as it is: LaTeX's spacing, style and currencies, and a unit's power.
+# What leaves a number's value as it is: LaTeX's spacing, style and currencies, and a unit's power.
 _DECORATION = re.compile(
     r"\\(?:displaystyle|textstyle|left|right|q?quad|approx|bf|rm|boldsymbol|euro|pounds|yen|degree|(?:text|math)[a-z]*)\b"
     r"|\\[^A-Za-z]|\^\{?\\circ\}?|(?<=[a-z]) ?(?:\^\{?[23]\}?|[²³])|[{}*]"
 )
-# With any of these, a text doesn't come to its one number. Other words are units or prose, which no list could hold.
+# With any of these, a text's value is not its one number. Other words are units or prose, which no list could hold.
 _MATHEMATICS = re.compile(
     r"""
     [\\<>≤≥≠±√π∞^!|\u00d7÷万亿] | \S\s?\+ | (?<![A-Za-z]) - (?![$€£]?\.?\d) | - (?![A-Za-z$€£.\d]) | ^—\d
@@ -73,7 +73,7 @@ def after_hashes(text: str) -> Decimal | None:
 
 
 def marked_number(text: str) -> Decimal | None:
-    """By the last hashes or box, or else the last number."""
+    """The number after the last `####` or in the last box, whichever is later, or else the last number."""
     text = _plain(text)
     hashes = max((mark.start() for mark in _HASHES.finditer(text)), default=-1)
     if (box := text.rfind("\\boxed{")) <= hashes:
@@ -103,7 +103,7 @@ def gold_number(gold: Any) -> Decimal | None:
 def lone_number(text: str) -> Decimal | None:
     """The number that all of `text` comes to, as in "x = 5" or "The cost is $5 per day"."""
     text = " ".join(_TEXT.sub(r" \1 ", _plain(text[-1000:])).split())[-200:]
-    text = text[on_leader.end() :] if (on_leader := _LEAD.match(text)) else text
+    text = text[lead.end() :] if (lead := _LEAD.match(text)) else text
     text = " ".join(_DECORATION.sub(" ", text.replace("\\$", "$")).split())
     found = list(_NUMBER.finditer(text))
     return _value(found[0]) if len(found) == 1 and not _MATHEMATICS.search(text) else None
@@ -121,6 +121,6 @@ def _value(found: re.Match[str]) -> Decimal | None:
 
 
 def _plain(text: str) -> str:
-    """With one way to write a minus and thousands, and no numbered headings."""
+    """The text with one way to write a minus and thousands, and no numbered headings."""
     text = _THOUSANDS.sub(",", _DASHES.sub("-", _HEADING.sub("", text)))
     return _SPACED.sub(lambda found: re.sub(_SPACE, ",", found[0]), text)

@@ -1,7 +1,7 @@
 """The rewards that an episode's own environments or agent gave it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from jaxrl_llm.rewards.adapters import RewardAdapter
 from jaxrl_llm.rewards.interface import RewardInput, Score
@@ -12,7 +12,7 @@ def environment_reward(combine: str, has_graders: bool = False) -> Reward:
     """Each turn's reward belongs to its last token. With `last`, only that of the last answered turn counts.
 
     What plain tools give is no verdict on an episode, so it doesn't make up for graders that give none. An
-    environment's `step` is its reward function, and the episode answers for it when it raises or is late.
+    environment's `step` is its reward function, and the episode is blamed when it raises or is late.
     """
 
     def score(item: RewardInput) -> Score:
@@ -20,16 +20,13 @@ def environment_reward(combine: str, has_graders: bool = False) -> Reward:
             return Score()
         if transcript["ending"] == "failure" or transcript["counts"].get("outages"):
             return Score(failure="error")
-        by_token, turns = (
-            [0.0] * len(item.ids),
-            list(zip(transcript["turn_ends"], transcript["turn_rewards"], strict=False)),
-        )
+        by_token = [0.0] * len(item.ids)
+        turns = list(zip(transcript["turn_ends"], transcript["turn_rewards"], strict=False))
         for end, reward in turns[-1:] if combine == "last" else turns:
             by_token[end] = reward
         if transcript["counts"].get("crashes"):
-            return Score(
-                min(0.0, math.fsum(by_token)), failure="error" if transcript["counts"]["failures"] else "timeout"
-            )
+            failure = "error" if transcript["counts"]["failures"] else "timeout"
+            return Score(min(0.0, math.fsum(by_token)), failure=failure)
         is_aside = has_graders and transcript["has_only_tools"]
         return Score(math.fsum(by_token), extras=transcript["metadata"] or None, by_token=by_token, is_aside=is_aside)
 
@@ -37,7 +34,7 @@ def environment_reward(combine: str, has_graders: bool = False) -> Reward:
 
 
 def agent_reward() -> Reward:
-    """What the agent returned. An episode answers for its agent's end, unless the policy had no part in it."""
+    """What the agent returned. If the agent failed, the episode is blamed, unless the policy had no part in it."""
 
     def score(item: RewardInput) -> Score:
         transcript = item.transcript or {}
@@ -50,7 +47,4 @@ def agent_reward() -> Reward:
 
 
 def _of_each(name: str, score: Callable[[RewardInput], Score]) -> Reward:
-    def function(items: Sequence[RewardInput]) -> list[Score]:
-        return list(map(score, items))
-
-    return Reward(name, function, RewardAdapter("batch"))
+    return Reward(name, lambda items: list(map(score, items)), RewardAdapter("batch"))

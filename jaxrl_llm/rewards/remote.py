@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import email.utils
 import json
 import math
@@ -29,45 +28,38 @@ class Refused(RewardError):
 
 
 class _Failed(Exception):
-    """One try. With `is_broken`, the server did take the request, and failed on it."""
+    """One try failed. With `is_broken`, the server did take the request, and failed on it."""
 
     def __init__(self, problem: str, is_broken: bool = False, wait: float = 0.0) -> None:
         super().__init__(problem)
         self.is_broken, self.wait = is_broken, wait
 
 
-@dataclasses.dataclass
 class Endpoint:
-    """Servers that take turns, so that a second try goes to another."""
+    """Servers that take turns, so that a second try goes to another. `key` is the setting that names them."""
 
-    urls: Sequence[str]
-    key_name: str  # to blame
-    headers: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
-    turn: int = 0
-    _answered: tuple[str, Callable[[Any], Any]] | None = dataclasses.field(default=None, repr=False)  # the last one
-
-    def __post_init__(self) -> None:
-        for url in self.urls:
+    def __init__(self, urls: Sequence[str], key: str, headers: Mapping[str, str] | None = None) -> None:
+        for url in urls:
             if not url.startswith(("http://", "https://")) or "@" in url.split("/")[2] or not url.split("/")[2]:
-                raise UserError(
-                    f"{self.key_name}: a server's address is http://host:port/path, with no password in it."
-                )
+                raise UserError(f"{key}: a server's address is http://host:port/path, with no password in it.")
+        self._urls, self._headers, self._turn = urls, {"Content-Type": "application/json", **(headers or {})}, 0
+        self._answered: tuple[str, Callable[[Any], Any]] | None = None  # the last request that worked, and its `read`
 
     async def post(self, body: Mapping[str, Any], read: Callable[[Any], T]) -> T:
-        """`read` raises ValueError, TypeError or LookupError for a response that another try may better.
+        """`read` raises ValueError, TypeError or LookupError for a response that is worth another try.
 
         A broken server answers 500 or nonsense, but so does one whose grader this request breaks. To tell which, a
         request that it did answer is sent again just before the last try.
         """
         data, has_broken = json.dumps(body, default=str), False
-        first, self.turn = self.turn, self.turn + 1
+        first, self._turn = self._turn, self._turn + 1
         for attempt in range(_TRIES):
-            url, is_last = self.urls[(first + attempt) % len(self.urls)], attempt + 1 == _TRIES
-            is_well = is_last and has_broken and await self._is_well(url)
+            url, is_last = self._urls[(first + attempt) % len(self._urls)], attempt + 1 == _TRIES
+            is_healthy = is_last and has_broken and await self._is_healthy(url)
             try:
                 result = await self._try(url, data, read)
             except _Failed as failed:
-                if is_well and failed.is_broken:
+                if is_healthy and failed.is_broken:
                     raise RewardError(f"{url} answers other requests, but this one only with {failed}") from None
                 problem, has_broken = str(failed), has_broken or failed.is_broken
                 wait = max(_FIRST_WAIT_SECONDS * 2**attempt * _jitter.uniform(1, 1.5), failed.wait)
@@ -78,7 +70,7 @@ class Endpoint:
                 await asyncio.sleep(wait)
         raise Outage(f"{_TRIES} tries of {url} failed, the last with {problem}")
 
-    async def _is_well(self, url: str) -> bool:
+    async def _is_healthy(self, url: str) -> bool:
         if self._answered:
             with contextlib.suppress(_Failed, RewardError):
                 await self._try(url, *self._answered)
@@ -88,11 +80,11 @@ class Endpoint:
     async def _try(self, url: str, data: str, read: Callable[[Any], T]) -> T:
         import aiohttp
 
-        headers, content = {"Content-Type": "application/json", **self.headers}, bytearray()
+        content = bytearray()
         try:
             async with (
                 aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_connect=30), trust_env=True) as session,
-                session.post(url, data=data, headers=headers, allow_redirects=False) as response,
+                session.post(url, data=data, headers=self._headers, allow_redirects=False) as response,
             ):
                 while len(content) < _LARGEST_RESPONSE and (chunk := await response.content.readany()):
                     content += chunk
@@ -111,7 +103,7 @@ class Endpoint:
 
 
 def _asked_wait(headers: Mapping[str, str]) -> float:
-    """In seconds. Retry-After is a number or a date, and OpenAI's servers add a header in milliseconds."""
+    """The seconds that a server asks for. Retry-After is a number or a date, and OpenAI adds one in milliseconds."""
     for name, per_second in (("Retry-After-Ms", 1000), ("Retry-After", 1)):
         with contextlib.suppress(ValueError):
             return max(0.0, float(headers.get(name, "")) / per_second)
@@ -126,8 +118,8 @@ class RewardServer:
     def __init__(self, urls: Sequence[str]) -> None:
         self._endpoint, self._takes_groups = Endpoint(urls, "reward.functions"), True
 
-    async def __call__(self, queries: list[str], prompts: list[str], **others: Any) -> dict[str, Any]:
-        rows = list(zip(queries, prompts, others["labels"], strict=True))
+    async def __call__(self, queries: list[str], prompts: list[str], labels: list[Any]) -> dict[str, Any]:
+        rows = list(zip(queries, prompts, labels, strict=True))
         if self._takes_groups and len((response := await self._ask(rows))["rewards"]) == len(rows):
             return response
         responses = await asyncio.gather(*(self._ask([row]) for row in rows))

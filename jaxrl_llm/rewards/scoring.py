@@ -22,8 +22,8 @@ from jaxrl_llm.runners.threads import Jobs, MainThread, Outcome, Runner, Threads
 
 _SHORTEST_SECONDS = 0.2  # a busy machine can delay any call by about this much
 _MARGIN = 4  # over the slowest call that ended in time
-_PATIENT, _HOPELESS = 2, 3  # in deadlines that late calls have cost the batch
-_HURRIED_SHARE = 0.05
+_HURRY_AFTER, _GIVE_UP_AFTER = 2, 3  # deadlines that late calls have cost the batch
+_HURRIED_SHARE = 0.05  # of the deadline
 _SKIPPED = Outcome.timeout(0)  # the call was never made, so its completion is not to blame
 
 Inputs = dict[int, RewardInput]  # by their place in the batch
@@ -40,17 +40,17 @@ class Reward:
     weight: float = 1.0
     data_sources: Collection[str] = ()  # the rows that it scores; none is all
     is_remote: bool = False  # a server or a judge, whose lateness is an outage
-    longest: float = math.inf  # a shorter deadline of its own
+    own_seconds: float = math.inf  # a deadline of its own, which holds if it is the shorter
     has_gold: Callable[[RewardInput], bool] | None = None  # whether a grader can read a row's answer
     is_fallback: bool = False  # it scores only the episodes whose agent returned no reward
     has_warned: bool = False
 
     @property
     def uses_devices(self) -> bool:
-        return getattr(self.function, "uses_devices", False) is True
+        return self.adapter.uses_devices
 
     def route(self, items: Inputs) -> Inputs:
-        """Where a row lists several sources and as many answers, each reward gets its own."""
+        """Those that this reward scores. If a row lists several sources and as many answers, it gets its own."""
         if self.is_fallback:
             return {n: x for n, x in items.items() if "reward" not in (x.transcript or {})}
         if not self.data_sources:
@@ -67,7 +67,7 @@ class Reward:
         return routed
 
     def score_directly(self, items: Inputs, columns: Collection[str]) -> list[Score]:
-        """With no deadline and no second try, as the devices need."""
+        """Calls it in this thread, with no deadline or second try, since every host must run the same device work."""
         routed = self.route(items)
         own = list(routed.values())
         scores = self.adapter.read(self.name, self.function(**self.adapter.arguments(own, columns)), own) if own else []
@@ -76,22 +76,23 @@ class Reward:
 
 
 class _Deadlines:
-    """Of one batch's calls of a reward. Late ones cost it under `_HOPELESS + 1` times the reward's seconds.
+    """Makes one batch's calls of a reward, so that late ones cost under `_GIVE_UP_AFTER + 1` deadlines in all.
 
-    Before it gives up, it hurries the calls, though each still has ample time by the measure of those that did end.
+    Before it gives up, it shortens the deadline, though never below a margin over the calls that did end.
     """
 
     def __init__(self, reward: Reward, runner: Runner) -> None:
         self._reward, self._runner, self._function = reward, runner, runner.pack(reward.function)
-        self._lost = self._needed = 0.0
+        self._lost = 0.0  # to late calls, in deadlines
+        self._needed = 0.0  # seconds that are ample, going by the calls that ended
 
     async def call(self, arguments: dict[str, Any]) -> Outcome:
         full, runner = self._reward.seconds, self._runner
         async with runner.slots:
-            if self._lost >= _HOPELESS * runner.size:
+            if self._lost >= _GIVE_UP_AFTER * runner.size:
                 return _SKIPPED
-            seconds = min(full, self._reward.longest)
-            if self._needed and self._lost >= _PATIENT * runner.size:
+            seconds = min(full, self._reward.own_seconds)
+            if self._needed and self._lost >= _HURRY_AFTER * runner.size:
                 seconds = min(seconds, max(_HURRIED_SHARE * full, self._needed))
             outcome = await runner.run(self._function, arguments, seconds)
             if outcome.timed_out:
@@ -102,7 +103,7 @@ class _Deadlines:
 
 
 class Scoring:
-    """One batch's. A function of the batch that raises is called once more, and then for each group alone.
+    """Scores one batch. A function of the batch that raises is called once more, and then for each group alone.
 
     It never gets part of a group, since it may compare the completions.
     """
@@ -111,7 +112,7 @@ class Scoring:
         self._rewards, self._columns = rewards, columns
         self._begun: set[tuple[str, int]] = set()
         self._deadlines: dict[tuple[str, Unit], _Deadlines] = {}
-        self._jobs = Jobs()  # for the thread that finishes
+        self._jobs = Jobs()  # which `finish` runs, in its caller's thread
         self._futures: list[Future[None]] = []
         self._scores: dict[str, dict[int, Score]] = {reward.name: {} for reward in rewards}
         self._failures = dict.fromkeys(self._scores, 0)
@@ -123,8 +124,8 @@ class Scoring:
                 self._start(reward, group)
 
     def finish(self, items: Inputs) -> list[Scores]:
-        """Raises a reward's own error once it has failed on too many of them."""
-        self._size, self._here = len(items), MainThread(self._jobs) if is_main_thread() else Threads()
+        """Waits for every score. Raises a reward's own error once it has failed on too many completions."""
+        self._size, self._in_process = len(items), MainThread(self._jobs) if is_main_thread() else Threads()
         try:
             for reward in self._rewards:
                 self._start(reward, {n: x for n, x in items.items() if (reward.name, n) not in self._begun})
@@ -135,9 +136,9 @@ class Scoring:
                     job = None
                 (job or interrupts.check)()
         finally:
-            for future in reversed(self._futures):  # or one that waits would take the slot of one that ran
+            for future in reversed(self._futures):  # the newest first, or a waiting call would start in a freed slot
                 future.cancel()
-            self._here.close()
+            self._in_process.close()
         found = {x.name: with_stand_ins([self._scores[x.name][n] for n in items], x.weight) for x in self._rewards}
         return [{name: scores[place] for name, scores in found.items()} for place in range(len(items))]
 
@@ -150,7 +151,7 @@ class Scoring:
 
     def _call(self, reward: Reward, items: Inputs, unit: Unit, is_retried: bool = False) -> None:
         if (key := (reward.name, unit)) not in self._deadlines:
-            self._deadlines[key] = _Deadlines(reward, reward.runner or self._here)
+            self._deadlines[key] = _Deadlines(reward, reward.runner or self._in_process)
         arguments = reward.adapter.arguments([*items.values()], self._columns)
 
         async def call() -> None:
@@ -220,7 +221,8 @@ def _warn_once(reward: Reward, when: str, outcome: Outcome) -> None:
 
 def _describe(reward: Reward, outcome: Outcome) -> str:
     error = outcome.error
-    limit = f"{reward.longest:g} s" if reward.longest < reward.seconds else f"reward.timeout_seconds={reward.seconds:g}"
+    is_own = reward.own_seconds < reward.seconds
+    limit = f"{reward.own_seconds:g} s" if is_own else f"reward.timeout_seconds={reward.seconds:g}"
     if outcome is _SKIPPED:
         return f"it was not graded, since too many calls before it were late. A call has {limit}."
     if outcome.timed_out:

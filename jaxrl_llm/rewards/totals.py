@@ -9,7 +9,7 @@ Weights = Mapping[str, float]  # by the reward's name
 
 
 def with_stand_ins(scores: Sequence[Score], weight: float) -> list[Score]:
-    """Of one function, for a batch. Where it is blamed, a completion gets the worst score, or 0 if that is worse.
+    """One function's scores for a batch. A completion that made it fail gets the worst one, or 0 if that is worse.
 
     So do the numbers that are logged beside the score, which keeps the completion in their means.
     """
