@@ -1,6 +1,7 @@
 """However a file was saved, it gives the clean file's rows, or a message."""
 
 import csv
+import errno
 import gzip
 import io
 import json
@@ -16,8 +17,9 @@ from hypothesis import strategies as st
 from jaxrl_llm import UserError
 from jaxrl_llm.data.formats import offline_rows
 from jaxrl_llm.data.formats.layouts import Layout
-from jaxrl_llm.data.sources import files
+from jaxrl_llm.data.sources import files, records
 from jaxrl_llm.data.sources.dataset import load_dataset
+from jaxrl_llm.errors import StorageError
 
 ROWS = [
     {"question": 'caf\u00e9, "a";\tb\nc?', "answer": "007"},
@@ -199,3 +201,13 @@ def test_a_folder_may_have_more_files_than_a_process_may_open(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert [row.prompt for row in rows] == [str(n) for n in range(120)]
+
+
+@pytest.mark.parametrize("name", ["rows.parquet", "rows.csv", "array.json"])
+def test_a_full_disk_is_not_blamed_on_the_file(tmp_path, monkeypatch, name):
+    def full(self, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(records.Spool, "append", full)
+    with pytest.raises(StorageError, match=r"No space left.*TMPDIR"):
+        read(tmp_path, name, SAVED[name])

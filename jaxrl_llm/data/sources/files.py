@@ -1,6 +1,7 @@
 """Reads one data file. Its content says what it is, so a wrong suffix does no harm."""
 
 import contextlib
+import errno
 import functools
 import gzip
 import io
@@ -21,6 +22,7 @@ from jaxrl_llm.errors import UserError, brief
 from jaxrl_llm.safe_text import redact
 
 MAX_ROW_CHARACTERS = 2**26
+DISK_FULL = errno.ENOSPC, errno.EDQUOT
 _CHUNK = 2**20
 _SEPARATORS = re.compile(r"[\s,]*")
 # How zip (and so xlsx), xls, zstd, xz, bzip2 and pickle files begin.
@@ -73,6 +75,8 @@ class FileReader:
                 batches = pyarrow.ipc.open_stream(file)
             return ArrowRecords(name, batches, self._spool, str(checksum))
         except (pyarrow.ArrowException, OSError) as error:
+            if getattr(error, "errno", None) in DISK_FULL:  # which is no fault of the file's
+                raise
             raise UserError(f"{name} is not a whole Parquet or Arrow file: {brief(error)}.") from error
 
     def _read_text(self, name: str, file: IO[bytes]) -> Records:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_llm import storage
-from jaxrl_llm.data.sources.files import FileReader
+from jaxrl_llm.data.sources.files import DISK_FULL, FileReader
 from jaxrl_llm.data.sources.records import ListedRecords, Records
 from jaxrl_llm.data.tasks import TASKS, reasoning_gym_task
 from jaxrl_llm.errors import ServerError, StorageError, UserError, brief, did_you_mean, is_outage, needs_extra
@@ -62,7 +62,7 @@ def open_source(name: str, key: str, held_out: bool, reader: FileReader, taken: 
         raise
     except Exception as error:  # each cloud's client has its own kinds
         problem = f"{key}: can't read {name!r} ({brief(error)})."
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        if getattr(error, "errno", None) in DISK_FULL:
             raise StorageError(f"{problem} Its copies need room in TMPDIR, and a URL's in XDG_CACHE_HOME.") from error
         if is_outage(error):
             raise ServerError(f"{problem} Run the same command again once the server works.") from error
