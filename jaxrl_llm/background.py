@@ -1,4 +1,4 @@
-"""Event loops that run beside the trainer's own thread, and how that one waits."""
+"""Event loops that run beside the trainer's own thread, and helpers for tasks and for exiting."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ _making = threading.Lock()
 
 
 def event_loop(name: str) -> asyncio.AbstractEventLoop:
-    """One for each name, since clients and semaphores bind to it; in a thread, since a notebook has its own running."""
+    """The one loop of that name, since clients bind to a loop. It has its own thread, since a notebook runs one too."""
     with _making:
         return _started(name)
 
@@ -31,11 +31,11 @@ def _started(name: str) -> asyncio.AbstractEventLoop:
     return loop
 
 
-os.register_at_fork(after_in_child=_started.cache_clear)  # the loops' threads don't come along
+os.register_at_fork(after_in_child=_started.cache_clear)  # a child process doesn't inherit the loops' threads
 
 
 def exit_process(status: int) -> NoReturn:
-    """Python waits for other threads as it exits, and after a failure one may never end, as on a dead mount."""
+    """After a failure, forces the exit if it is slow: Python waits for other threads, and one may hang on a mount."""
     if status:
         timer = threading.Timer(_EXIT_SECONDS, os._exit, [status])
         timer.daemon = True

@@ -19,7 +19,7 @@ _ROLES, _MESSAGE_KEYS = ("user", "tool", "system"), ("role", "content", "name", 
 class EnvConfig:
     """The config's `env` keys that bound an episode."""
 
-    max_turns: int = 0  # the default for what plays the episode
+    max_turns: int = 0  # 0 means ENV_TURNS, or AGENT_TURNS for a user's agent
     turn_tokens: int = 0
     observation_tokens: int = 1024
     timeout_seconds: float = 60.0
@@ -40,7 +40,7 @@ class Step(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Of the tool `name`, with its `args`. The result answers to its `id`."""
+    """A call of the tool `name` with its `args`. The result is matched to it by its `id`."""
 
     name: str
     args: dict[str, Any]
@@ -67,7 +67,7 @@ class Environment:
 
 
 def read_step(name: str, result: Any) -> Step:
-    """Also Gymnasium's five values, and a mapping or object with those names, such as open-instruct's StepResult."""
+    """Reads what `step` returned, which may also be Gymnasium's five values, a dict or open-instruct's StepResult."""
     is_listed = isinstance(result, list) and len(result) in (3, 4, 5) and isinstance(result[2], bool)
     fields = tuple(result) if isinstance(result, tuple) or is_listed else (result,)
     get = result.get if isinstance(result, Mapping) else lambda name, default=None: getattr(result, name, default)
@@ -91,7 +91,7 @@ def read_step(name: str, result: Any) -> Step:
 
 
 def read_opening(name: str, result: Any) -> Observation:
-    """Of what `reset` returned. Gymnasium and open-instruct put the observation first in a pair."""
+    """Reads what `reset` returned. Gymnasium and open-instruct put the observation first in a pair."""
     first = result[0] if isinstance(result, tuple) and result else result
     return _read_observation(name, getattr(first, "result", first), (*_ROLES, "assistant"))
 

@@ -11,15 +11,15 @@ import signal
 import sys
 import time
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.runners.threads import Jobs, MainThread, Outcome, awaited, is_main_thread
 
-_SETTERS = [getattr(signal, name) for name in ("alarm", "setitimer") if hasattr(signal, name)]
-_UNREAD = {*sys.stdlib_module_names, "jaxrl_llm"}  # whose code sets no alarm on a tool's thread
+_SETTERS = signal.alarm, signal.setitimer
+_UNREAD = {*sys.stdlib_module_names, "jaxrl_llm"}  # not searched, since they set no alarm on a tool's thread
 _DEPTH, _WIDTH = 14, 1000  # of the search, in references
 # What signal, sqlite3 and asyncio say on another thread.
 _WRONG_THREAD = re.compile(
@@ -30,19 +30,19 @@ _loop = functools.cache(asyncio.new_event_loop)  # one, since clients bind to it
 
 
 class _WithAlarms(MainThread):
-    def _make(self, function: Any, arguments: Mapping[str, Any], seconds: float) -> Outcome:
+    def _call_here(self, call: Callable[[], Any], seconds: float) -> Outcome:
         if not is_main_thread():
             problem = "An environment or tool needs the main thread, as for an alarm. Call fit from there."
             return Outcome(error=UserError(problem))
         with _own_signals():
-            return super()._make(_to_its_end, {"call": functools.partial(function, **arguments)}, seconds)
+            return super()._call_here(functools.partial(_run_to_end, call), seconds)
 
 
 runner = _WithAlarms(_jobs)
 
 
 def wait(future: Future[Any], seconds: float) -> bool:
-    """Whether `future` is done. A call that has begun within `seconds` may outlast them, up to its own deadline."""
+    """Makes the queued calls while it waits, and returns whether `future` is done. A call may outlast `seconds`."""
     deadline = time.monotonic() + seconds
     future.add_done_callback(lambda _: _jobs.put(None))
     with contextlib.suppress(queue.Empty):
@@ -52,8 +52,8 @@ def wait(future: Future[Any], seconds: float) -> bool:
     return future.done()
 
 
-def _to_its_end(call: Callable[[], Any]) -> Any:
-    """An async call runs on this thread too."""
+def _run_to_end(call: Callable[[], Any]) -> Any:
+    """If the call is async, it is awaited on this thread too."""
     try:
         if not inspect.isawaitable(result := call()):
             return result
@@ -114,7 +114,7 @@ def is_wrong_thread(error: BaseException | None) -> bool:
 
 
 def _reached(value: Any) -> list[Any]:
-    """Of a module, only what a function names. Types are compared, since `isinstance` would wake a lazy object."""
+    """What `value` refers to. A module gives only what a function names. `isinstance` would load lazy objects."""
     if issubclass(type(value), types.ModuleType | types.FrameType):
         return []
     if type(value) is not types.FunctionType:

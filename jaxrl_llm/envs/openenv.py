@@ -32,7 +32,7 @@ def open_server(url: str, key: str) -> Callable[[], Any]:
 
 
 async def _actions(url: str) -> tuple[list[dict[str, Any]], str, bool]:
-    """The tools, or else the field that takes the text, and whether the tools are MCP's."""
+    """Returns the tools, the field that takes the text if there are none, and whether the tools are MCP's."""
     async with aiohttp.ClientSession(raise_for_status=True, trust_env=True) as client:
         async with client.get(_route(url, "schema")) as response:
             schema = (await response.json())["action"]
@@ -113,7 +113,7 @@ class OpenEnv:
         self._stack.push_async_callback(self._socket.close)
 
     async def _read(self) -> None:
-        """All the time, since that answers the server's pings while the model samples."""
+        """Reads all the time, since that answers the server's pings while the model samples."""
         try:
             async for message in self._socket:
                 if message.type is aiohttp.WSMsgType.TEXT:
@@ -122,7 +122,7 @@ class OpenEnv:
             self._answers.put_nowait(None)
 
     async def _send(self, message: dict[str, Any]) -> None:
-        with contextlib.suppress(aiohttp.ClientError, OSError):  # the reader has why the server hung up
+        with contextlib.suppress(aiohttp.ClientError, OSError):  # `_ask` reports that the server hung up
             await self._socket.send_str(json.dumps(message, default=str))
 
     async def _ask(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:

@@ -19,14 +19,14 @@ from jaxrl_llm.errors import UserError
 class Parser(NamedTuple):
     parse: Callable[[str], Calls]
     start: str = "(?!)"  # a pattern for where the calls begin in a reply's text, if that is known
-    form: str = ""  # of a call, with its `name` or `quoted` name and its `arguments`: for a template that lacks them
-    around: str = "%s"  # all of a reply's calls
-    gives_text: bool = False  # for every argument, so that only the tool's schema tells 5 from "5"
+    form: str = ""  # how to write a call from its `name` or `quoted` name and `arguments`, if a template can't
+    around: str = "%s"  # wraps all of a reply's calls
+    gives_text: bool = False  # every argument is text, so only the tool's schema tells 5 from "5"
     marks: tuple[str, ...] = ()  # tokens that stay in a reply's text, even if they are special
     stop: str = ""  # the token with which the model waits for results, if it has one for that
 
     def words(self, reply: str) -> str:
-        """What comes before its calls."""
+        """The reply's text before its calls."""
         return re.split(self.start, reply, maxsplit=1)[0].rstrip()
 
     def __call__(self, reply: str, tools: Sequence[Mapping[str, Any]] = ()) -> Calls:
@@ -34,7 +34,7 @@ class Parser(NamedTuple):
         return [_typed(x, tools) if isinstance(x, Call) and self.gives_text else x for x in calls]
 
     def _outside_thoughts(self, reply: str) -> Calls:
-        """A call inside a thought, which the template may have opened, is only thought of."""
+        """Ignores calls inside a thought, which the template may have opened."""
         if not (opening := next(filter(reply.lstrip().startswith, ENDS), "")):
             calls = self.parse(reply)
             if reply.count(END_THINK) <= repr(calls).count(END_THINK):  # a call's own text may hold the tag
@@ -93,7 +93,7 @@ def describe(tools: Sequence[Mapping[str, Any]], parser: Parser | None) -> str:
 
 
 def spelt_out(message: dict[str, Any], parser: Parser | None) -> dict[str, Any]:
-    """With its tool_calls in its text, as the parser reads them."""
+    """Moves a message's tool_calls into its text, in the parser's syntax."""
     if not (parser and parser.form):
         return message
 
@@ -107,7 +107,7 @@ def spelt_out(message: dict[str, Any], parser: Parser | None) -> dict[str, Any]:
 
 
 def _typed(call: Call, tools: Sequence[Mapping[str, Any]]) -> Call:
-    """An argument is read as JSON, unless it is none or its schema allows a string."""
+    """Reads each argument as JSON, unless it isn't valid JSON or its schema allows a string."""
 
     def get(value: Any, key: str) -> Any:
         return value.get(key) if isinstance(value, Mapping) else None

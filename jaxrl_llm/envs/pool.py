@@ -13,7 +13,7 @@ from jaxrl_llm.runners.threads import Runner
 
 
 class Full(ConnectionError):
-    """From a `reset`: the environment's server has no room now, and never has for more than `limit` episodes."""
+    """A `reset` raises this when the environment's server has no free session. It has `limit` sessions in all."""
 
     def __init__(self, message: str, limit: int) -> None:
         super().__init__(message)
@@ -25,9 +25,9 @@ class Lease:
     """An instance, once it is made, with the thread that it may be bound to."""
 
     thread: Runner
-    is_reusable: bool  # and so the thread is its own, and not its episode's
+    is_reusable: bool  # if so, the thread is its own and not its episode's
     instance: Any = None
-    is_sound: bool = True  # none of its calls has failed or is under way
+    is_healthy: bool = True  # none of its calls has failed or is under way
 
     async def close(self, name: str, on_main_thread: bool, seconds: float) -> None:
         try:
@@ -43,38 +43,44 @@ class Lease:
 
 
 class Pool:
-    """For any event loop. A wait for an instance is one for other episodes, which have their own deadlines."""
+    """Works from any event loop. A wait here needs no deadline, since the episodes that it waits for have theirs."""
 
     def __init__(self) -> None:
-        self.limit = math.inf  # its server's
+        self.limit = math.inf  # the sessions that its server allows
         self._idle: list[Lease] = []
-        self._lent: dict[Lease, bool] = {}  # and whether the pool has been open since
+        self._lent: dict[Lease, bool] = {}  # false if the pool was drained after it was lent
         self._returned: Future[None] = Future()
         self._lock = threading.Lock()
 
     async def take(self, new: Lease, limit: float) -> Lease:
-        """An idle one, or else `new` once fewer than `limit` are lent."""
+        """Lends an idle instance, or else `new` once fewer than `limit` are lent."""
         while True:
             with self._lock:
                 if self._idle or len(self._lent) < min(limit, self.limit):
                     self._lent[lease := self._idle.pop() if self._idle else new] = True
                     return lease
                 returned = self._returned
-            await asyncio.wait([asyncio.wrap_future(returned)])  # which, if cancelled, leaves it to the others
+            await asyncio.wait([asyncio.wrap_future(returned)])  # unlike `await`, a cancelled `wait` leaves it alone
 
-    def give_back(self, lease: Lease, to_keep: bool) -> bool:
-        """False if it can't be kept, and is still lent."""
+    def keep(self, lease: Lease) -> bool:
+        """Takes it back for a later episode, if it can be reused. If not, close it and then `drop` it."""
         with self._lock:
-            if to_keep and not (lease.is_reusable and lease.is_sound and self._lent[lease]):
-                return False
-            del self._lent[lease]
-            self._idle += [lease] * to_keep
-            returned, self._returned = self._returned, Future()
-        returned.set_result(None)
-        return True
+            if can_keep := lease.is_reusable and lease.is_healthy and self._lent[lease]:
+                self._idle.append(lease)
+                self._release(lease)
+        return can_keep
+
+    def drop(self, lease: Lease) -> None:
+        with self._lock:
+            self._release(lease)
 
     def drain(self) -> list[Lease]:
-        """The idle ones. Those that are lent won't be kept."""
+        """Removes and returns the idle instances. Those that are lent won't be kept."""
         with self._lock:
             idle, self._idle, self._lent = self._idle, [], dict.fromkeys(self._lent, False)
         return idle
+
+    def _release(self, lease: Lease) -> None:
+        del self._lent[lease]
+        self._returned.set_result(None)
+        self._returned = Future()

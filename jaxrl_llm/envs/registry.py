@@ -28,7 +28,8 @@ _EXAMPLES = {
     "wordle": examples.Wordle,
     "calculator": examples.calculator,
 }
-NAMES = (*_EXAMPLES, *shell.NAMES, "sandbox")
+_SANDBOX_NAMES = (*shell.NAMES, "sandbox")
+NAMES = (*_EXAMPLES, *_SANDBOX_NAMES)
 _URLS = ("http://", "https://", "ws://", "wss://")
 
 
@@ -46,20 +47,21 @@ class EnvSpec:
     pool: Pool = dataclasses.field(default_factory=Pool)
 
     def takes(self, name: str) -> bool:
+        """Whether its `reset` has such an argument."""
         return _takes(self.reset, name)
 
     @property
     def takes_seed(self) -> bool:
-        """TRL passes none, so its classes have to name it."""
+        """TRL passes no seed, so its classes get one only if they name it."""
         return "seed" in self.reset.parameters if self.is_trls and self.reset else self.takes("seed")
 
 
 class EpisodeSpec(NamedTuple):
-    """What a row's episodes play."""
+    """The environments and tools of one row's episodes."""
 
     arguments: dict[EnvSpec, dict[str, Any]]  # for each one's reset
     tools: dict[str, tuple[EnvSpec, Definition]]
-    max_turns: int  # 0 is the run's
+    max_turns: int  # 0 means the run's limit
 
     @property
     def text(self) -> EnvSpec | None:
@@ -67,6 +69,8 @@ class EpisodeSpec(NamedTuple):
 
 
 class _Offer(NamedTuple):
+    """An environment, and those of its tools that the model is shown."""
+
     env: EnvSpec
     tools: list[Definition]  # the sandbox's tools are named one by one, and share an instance
 
@@ -89,15 +93,15 @@ class EnvRegistry:
         listed = [self._open(name, entry, "env.name") for name, entry in _named(environments)]
         self._default = listed[:1]
         self.needs_grader = bool(listed) and all(x.env.is_trls and x.env.is_tool for x in listed)
-        # As with a dict for TRL's environment_factory.
+        # A row's `environment` column chooses one, as with a dict for TRL's environment_factory.
         self._reads_column = self.has_trls and any(name for name, _ in _named(environments))
         self._tools = [self._open(name, entry, "env.tools") for name, entry in _named(extra_tools)]
-        for offer in (offer for offer in self._tools if not offer.tools):
-            raise UserError(f"env.tools: {offer.env.name} has no `tools`, so it takes text. Name it in env.name.")
+        if for_text := [offer.env.name for offer in self._tools if not offer.tools]:
+            raise UserError(f"env.tools: {for_text[0]} has no `tools`, so it takes text. Name it in env.name.")
         for name in (name for name in chosen_by_rows if name in NAMES):
             self._chosen("env_config", name)
-        for name in sorted(self._unused):
-            raise UserError(f"env.arguments: no constructor or reset of an environment takes {name!r}.")
+        if self._unused:
+            raise UserError(f"env.arguments: no constructor or reset of an environment takes {min(self._unused)!r}.")
 
     @property
     def has_trls(self) -> bool:
@@ -118,8 +122,8 @@ class EnvRegistry:
         for env, tool in ((offer.env, tool) for offer in offers for tool in offer.tools):
             if routes.setdefault(tools.name_of(tool), (env, tool))[0] is not env:
                 raise UserError(f"{where}: two environments have a tool named {tools.name_of(tool)!r}.")
-        for argument in (x for x in own if offers and not any(offer.env.takes(x) for offer in offers)):
-            raise UserError(f"{where}: env_config has {argument!r}, which no reset of the row's environments takes.")
+        if offers and (unused := [x for x in own if not any(offer.env.takes(x) for offer in offers)]):
+            raise UserError(f"{where}: env_config has {unused[0]!r}, which no reset of the row's environments takes.")
         fields = {name: value for name, value in columns.items() if value is not None}
         offered = self._arguments | fields | {"prompt": prompt} | own
         in_trl = {name: value for name, value in (columns | offered).items() if name != "tools"}  # with null fields
@@ -153,7 +157,7 @@ class EnvRegistry:
             return self._named[entry]
         if name in self._named:
             raise UserError(f"{key}: two environments are named {name!r}. Name one of them, as NAME={spelt}.")
-        if isinstance(entry, str) and entry in (*shell.NAMES, "sandbox"):
+        if isinstance(entry, str) and entry in _SANDBOX_NAMES:
             offer = _Offer(self._sandbox, [x for x in self._sandbox.tools if entry in ("sandbox", tools.name_of(x))])
         else:
             env = self._inspect(name, _factory(alias, _load(entry, key, self._modules), key), key)
@@ -167,7 +171,7 @@ class EnvRegistry:
         return self._inspect("sandbox", lambda: shell.SandboxTools(self._settings), "env.tools")
 
     def _inspect(self, name: str, factory: Callable[..., Any], key: str) -> EnvSpec:
-        """An instance is made for this and never reset, so what needs closing belongs in `reset`."""
+        """Makes one instance to read its tools. That one is never reset or closed."""
 
         def make() -> Any:
             made = factory(**copy.deepcopy(given))
@@ -215,14 +219,15 @@ def named_by(columns: Mapping[str, Any]) -> str:
 
 
 def _named(entries: EnvEntries) -> list[tuple[str, EnvEntry]]:
-    """NAME=ENTRY."""
+    """Pairs each entry with its alias, which is a dict's key or the NAME of NAME=ENTRY, or else is empty."""
     if isinstance(entries, Mapping):
         return list(entries.items())
-    split = (x.partition("=") if isinstance(x, str) else ("", "", "") for x in entries)
-    return [
-        (name.strip(), rest.strip()) if rest and not set(name) & set("/:") else ("", entry)
-        for entry, (name, _, rest) in zip(entries, split, strict=True)
-    ]
+    pairs = []
+    for entry in entries:
+        name, _, rest = entry.partition("=") if isinstance(entry, str) else ("", "", "")
+        has_alias = rest and not set(name) & set("/:")  # a path or URL may hold = too
+        pairs.append((name.strip(), rest.strip()) if has_alias else ("", entry))
+    return pairs
 
 
 def _load(entry: EnvEntry, key: str, modules: dict[str, types.ModuleType]) -> Any:
@@ -272,13 +277,14 @@ def _env_config(where: str, value: Any) -> dict[str, Any]:
 
 
 def _narrowed(where: str, listed: Any, own: list[_Offer], offers: list[_Offer]) -> list[_Offer]:
-    """To the tools that a row lists. Where nothing could run them, its definitions are only shown, as in any prompt."""
+    """Keeps the tools that a row lists. In a run with no tools, a row's definitions are only shown in the prompt."""
     known = [tools.name_of(tool) for offer in own + offers for tool in offer.tools]
     if listed is None or not (known or any(isinstance(tool, str) for tool in listed)):
         return offers
     names = list(map(tools.name_of, listed))
-    for name in (name for name in names if name not in known):
-        raise UserError(f"{where}: `tools` has {name!r}, which isn't in env.tools.{did_you_mean(str(name), known)}")
+    for name in names:
+        if name not in known:
+            raise UserError(f"{where}: `tools` has {name!r}, which isn't in env.tools.{did_you_mean(str(name), known)}")
     kept = (_Offer(offer.env, [tool for tool in offer.tools if tools.name_of(tool) in names]) for offer in offers)
     return [offer for offer in kept if offer.tools]
 

@@ -47,7 +47,7 @@ def _tagged(value: Any) -> Any:
 
 
 def mapping_tag(value: Any) -> str | None:
-    """If it is a mapping that comes back with the same answer for a missing key."""
+    """The tag of a kind of mapping that can be rebuilt with its default for a missing key, or else None."""
     if type(value) is collections.defaultdict:
         return next((f"defaultdict {name}" for name, kind in _DEFAULTS.items() if value.default_factory is kind), None)
     return "Counter" if type(value) is collections.Counter else "dict" if type(value) in _PLAIN else None

@@ -21,7 +21,7 @@ from jaxrl_llm.errors import EpisodeError, UserError, did_you_mean, is_outage
 from jaxrl_llm.runners.threads import Threads
 from jaxrl_llm.safe_text import redact_message
 
-_RESET_GRACE_SECONDS = 10  # when a run stops: a close that came before its reset had finished would miss things
+_RESET_GRACE_SECONDS = 10  # how long a close waits for a reset under way, which may still be opening things
 _PAUSE_SECONDS = 0.25  # before a server that was full is asked again
 
 
@@ -31,11 +31,11 @@ class Session:
         self.seconds = 0.0  # spent in the environments
         self._leases: dict[EnvSpec, Lease] = {}
         self._resetting: asyncio.Task[Any] | None = None
-        self.results: dict[str, str] = {}  # by the call's id: what rewards get, packed
+        self.results: dict[str, str] = {}  # what rewards get for each call, packed, by the call's id
         self.counts = collections.Counter(tool_calls=0, errors=0, failures=0, timeouts=0)
         self.metadata: dict[str, float] = {}
         self.failure: Exception | None = None  # the environment's own fault, and not the model's
-        self.raised: BaseException | None = None  # by a function that is a tool: either's
+        self.raised: BaseException | None = None  # what a function tool raised, which may be its fault or the model's
         self.is_scored = bool(spec.arguments)  # whether its environments' rewards count
         self.snapshot = "" if any(env.is_trls for env in spec.arguments) else None  # stays "" if it can't be taken
 
@@ -44,7 +44,7 @@ class Session:
         return self.seconds >= self._config.episode_seconds
 
     async def start(self, seed: int) -> Observation | None:
-        """What ends the prompt, or None if an environment failed to start."""
+        """Resets the environments. Returns what they add to the prompt, or None if one failed to start."""
         openings = []
         try:
             for env, arguments in self.spec.arguments.items():
@@ -56,17 +56,18 @@ class Session:
         except Exception as error:
             self.fail(error)
             return None
-        if len(texts := [opening for opening in openings if isinstance(opening, str)]) == len(openings):
+        texts = [opening for opening in openings if isinstance(opening, str)]
+        if len(texts) == len(openings):
             return "\n\n".join(filter(None, texts))
         return [message for opening in openings if opening for message in as_messages(opening)]
 
     def state(self) -> dict[str, Any]:
-        """What can be compared of it. Floats are often clocks, and other objects have an identity."""
+        """The attributes that should match within a group: not floats, which are often clocks, nor other objects."""
         found = ((env, getattr(trl.unwrapped(x.instance), "__dict__", {})) for env, x in self._leases.items())
         return {f"{env.name}.{k}": repr(v) for env, fields in found for k, v in fields.items() if _is_plain(v)}
 
     async def answer(self, completion: str, calls: Calls) -> Step | None:
-        """Calls run in order, until one ends the episode. None if the completion is for nobody."""
+        """Runs the calls in order, until one ends the episode. Returns None if nothing takes this completion."""
         if not calls:
             return await self._step(completion) if self.spec.text else None
         observations: list[dict[str, Any]] = []
@@ -82,14 +83,14 @@ class Session:
         return Step(observations, math.fsum(step.reward for step in steps), steps[-1].done)
 
     async def finish(self) -> float | None:
-        """After the last turn of an episode that began. What TRL's classes give the whole of it, if any does."""
-        rewards, limit = [], ("timeout_seconds", self._config.timeout_seconds)
+        """After the last turn, takes the snapshot of TRL's classes and returns the sum of their `get_reward`s."""
+        rewards = []
         try:
             for env, instance in ((env, x.instance.instance) for env, x in self._leases.items() if env.is_trls):
                 if not self.snapshot:
-                    self.snapshot = await self._call(env, functools.partial(snapshots.take, instance), *limit)
+                    self.snapshot = await self._call(env, functools.partial(snapshots.take, instance))
                 if not env.is_tool:
-                    rewards.append(trl.read_reward(env.name, await self._call(env, instance.get_reward, *limit)))
+                    rewards.append(trl.read_reward(env.name, await self._call(env, instance.get_reward)))
         except UserError:
             raise
         except Exception as error:
@@ -106,7 +107,7 @@ class Session:
         self.failure = error
 
     async def close(self) -> None:
-        """It finishes even if it is cancelled, as it is when another episode fails."""
+        """Runs to its end even if it is cancelled, as happens when another episode fails."""
         closing = asyncio.create_task(self._close())
         try:
             await asyncio.shield(closing)
@@ -124,13 +125,13 @@ class Session:
             self._thread.close()
 
     async def _give_back(self, env: EnvSpec) -> None:
-        if not env.pool.give_back(lease := self._leases[env], to_keep=True):
+        if not env.pool.keep(lease := self._leases[env]):
             await lease.close(env.name, env.needs_main_thread, self._config.timeout_seconds)
-            env.pool.give_back(lease, to_keep=False)
+            env.pool.drop(lease)
         del self._leases[env]
 
     async def _start(self, env: EnvSpec, arguments: dict[str, Any]) -> Any:
-        """Only the wait for a place that others than this run hold counts towards the deadline."""
+        """Takes an instance and resets it. Only the wait for a server that other clients have filled has a deadline."""
         # TRL's classes count on being reused: they open things in the constructor, and have no way to close them.
         is_reusable = env.is_trls or bool(self._config.reuse and env.reset and not env.is_tool)
         limit, waited = self._config.concurrency if is_reusable and self._config.reuse else math.inf, 0.0
@@ -210,10 +211,10 @@ class Session:
         return env
 
     async def _timed(self, env: EnvSpec, function: Callable[[], Any]) -> Any:
-        left, on_main_thread = self._config.episode_seconds - self.seconds, env.needs_main_thread
-        key = "timeout_seconds" if self._config.timeout_seconds <= left else "episode_seconds"
+        """Calls within the episode's remaining time. A tool that turns out to need the main thread is tried there."""
+        on_main_thread = env.needs_main_thread
         try:
-            return await self._call(env, function, key, min(self._config.timeout_seconds, left))
+            return await self._call(env, function, left=self._config.episode_seconds - self.seconds)
         except Exception as error:
             if on_main_thread or not main_thread.is_wrong_thread(error):
                 raise
@@ -225,21 +226,19 @@ class Session:
         env.needs_main_thread = True
         return await self._timed(env, function)
 
-    async def _call(self, env: EnvSpec, function: Callable[[], Any], key: str, seconds: float) -> Any:
-        """`key` is the limit that `seconds` come from."""
-        lease = self._leases[env]
+    async def _call(self, env: EnvSpec, function: Callable[[], Any], left: float = math.inf) -> Any:
+        lease, timeout = self._leases[env], self._config.timeout_seconds
         runner = main_thread.runner if env.needs_main_thread else lease.thread
-        was_sound, lease.is_sound = lease.is_sound, False
-        value, error, taken, timed_out = await runner.run(function, {}, seconds)
-        lease.is_sound = was_sound and isinstance(error, ToolError | None)
-        self.seconds += taken
-        if timed_out:
-            raise EpisodeError(f"{env.name} took over env.{key}={getattr(self._config, key):g}") from error
-        if error and (isinstance(error, StopIteration) or not isinstance(error, Exception)):
-            raise RuntimeError(repr(error)) from error
-        if error:
+        was_healthy, lease.is_healthy = lease.is_healthy, False  # it stays false if this call is cancelled
+        outcome = await runner.run(function, {}, min(timeout, left))
+        lease.is_healthy = was_healthy and isinstance(outcome.error, ToolError | None)
+        self.seconds += outcome.seconds
+        if outcome.timed_out:
+            key = "timeout_seconds" if timeout <= left else "episode_seconds"
+            raise EpisodeError(f"{env.name} took over env.{key}={getattr(self._config, key):g}") from outcome.error
+        if error := outcome.exception():
             raise error
-        return value
+        return outcome.value
 
 
 def _timed_out(error: Exception) -> bool:

@@ -22,7 +22,7 @@ _SHORTEST_SECRET = 12
 
 
 def take(instance: Any) -> str:
-    """As JSON. Properties are evaluated now, while they can still reach whatever the instance holds."""
+    """Returns JSON. Properties are evaluated now, while they can still reach whatever the instance holds."""
     values: dict[str, str | None] = {}
     errors = {}
     secrets = {value for value in os.environ.values() if len(value) >= _SHORTEST_SECRET}  # it may go into a checkpoint
@@ -37,7 +37,7 @@ def take(instance: Any) -> str:
 
 
 class Snapshot:
-    """What it couldn't record raises no AttributeError, which `getattr` with a default would hide."""
+    """Stands in for the instance. An unrecorded attribute raises no AttributeError, which `getattr` could hide."""
 
     def __init__(self, taken: str) -> None:
         self.__taken = taken

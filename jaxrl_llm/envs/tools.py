@@ -24,7 +24,7 @@ def name_of(tool: Mapping[str, Any] | str) -> Any:
 
 
 def read_definition(owner: str, tool: Any) -> Definition:
-    """With or without the outer object."""
+    """Checks a tool's definition, which may lack the outer {"type": "function"} object."""
     try:
         function = json.loads(json.dumps(tool.get("function", tool)))
         if not isinstance(function["name"], str):
@@ -99,7 +99,7 @@ def _as_tool_error() -> Iterator[None]:
 
 
 def _define(function: Callable[..., Any], name: str) -> Definition:
-    """As transformers and TRL do, but the docstring may be missing, or leave out an argument."""
+    """Builds its definition as transformers does, but the docstring may be missing, or leave out an argument."""
     from transformers.utils import chat_template_utils as schemas
 
     inner, bound = function, set[str]()

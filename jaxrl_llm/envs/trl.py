@@ -13,7 +13,7 @@ from jaxrl_llm.errors import UserError
 
 
 def is_trls(instance: Any, among_tools: bool) -> bool:
-    """One with a tool named `step` looks like a text environment, but none of those is among the tools."""
+    """A TRL class with a tool named `step` looks like a text environment, so it only counts `among_tools`."""
     kind = type(instance)
     if not callable(getattr(instance, "step", None)):
         return hasattr(kind, "reset")
@@ -23,7 +23,7 @@ def is_trls(instance: Any, among_tools: bool) -> bool:
 
 
 def resembles(instance: Any) -> bool:
-    """Of one with a `step`, which gives no reward of its own."""
+    """Whether its `step` looks more like one of TRL's tools than like a method that gives rewards."""
     return hasattr(instance, "get_reward") or inspect.signature(instance.step).return_annotation in (str, "str")
 
 
@@ -55,7 +55,7 @@ def unwrapped(instance: Any) -> Any:
 
 
 def read_opening(name: str, result: Any) -> list[dict[str, str]]:
-    """A message with no role, which continues the prompt's last as it is."""
+    """Makes what `reset` returned a message with no role, which is joined to the prompt's last message."""
     if isinstance(result, list) and all(isinstance(x, Mapping) and x.get("type") == "text" for x in result):
         result = "".join(block["text"] for block in result)
     if not isinstance(result, str | None):

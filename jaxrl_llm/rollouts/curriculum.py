@@ -1,4 +1,4 @@
-"""Spends less on the rows that are always or never solved."""
+"""Draws a row less often if it is always or never solved."""
 
 import base64
 import zlib
@@ -14,16 +14,16 @@ _GROWTH, _MOST_TIES = 4, 16
 
 
 class Curriculum:
-    """A row whose last n groups were all tied is drawn in one epoch of `_GROWTH**n`, or at least of `longest`.
+    """A row whose last n groups were all tied is drawn once in `_GROWTH**n` epochs, but at least once in `longest`.
 
-    Each place in the stream is decided once. So what was asked for ahead is asked for again after a resume, whatever
-    has been seen since.
+    Each place in the stream is decided once. So a resume asks for the same rows that were sampled ahead, whatever
+    rewards have come in since.
     """
 
     def __init__(self, dataset: Dataset, longest: int) -> None:
         self._epoch, self._longest = len(dataset.ids), longest
-        self._ties = np.zeros(dataset.ids.max() + 1, np.uint8)  # in a row, by the row's id
-        self._decided, self._skipped = 0, set[int]()  # up to that cursor, and of those the ones that are yet to pass
+        self._ties = np.zeros(dataset.ids.max() + 1, np.uint8)  # each row's consecutive tied groups
+        self._decided, self._skipped = 0, set[int]()  # the first undecided cursor, and the skipped ones still ahead
 
     def skips(self, cursor: int, id: int) -> bool:
         if cursor >= self._decided:

@@ -103,7 +103,7 @@ class _EnvEpisode:
             stop = {completion.ids[-1]} & {*sampling.stop_ids}  # empty after a stop string, which leaves the turn open
             if not has_started:  # an episode needs a completion, though this one gets no reward
                 return "failure", []
-            if not (step := await self._step(exchange, harness.opened_thought(ids), bool(stop))):
+            if not (step := await self._step(exchange, harness.decoder.opened_thought(ids), bool(stop))):
                 return "answer", []
             self._rewards.append(step.reward)
             observation = [

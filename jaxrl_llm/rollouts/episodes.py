@@ -21,21 +21,21 @@ ENDINGS = ("answer", "done", "turns", "tokens", "time", "failure", "crash")
 class Transcript(TypedDict):
     """What happened in an episode of several turns. Its ids and messages are those of one sequence."""
 
-    opening: str | Messages  # from reset, which ends the prompt
+    opening: str | Messages  # what reset added to the prompt
     prompt_ids: list[int]
     loss_mask: list[int]
-    messages: Messages  # that the ids hold; tool_calls is JSON text, as msgpack has no huge integers
+    messages: Messages  # those in the ids; tool_calls is JSON text, since msgpack has no huge integers
     unseen: Messages  # the answer to the last completion
     results: dict[str, str]  # by the call's id: what rewards get for a tool's message, as JSON text
     turn_ends: list[int]  # where each completion's last token is
     turn_rewards: list[float] | None  # of the completions that were answered; None if the row has no environment
-    has_only_tools: bool  # functions or the sandbox
+    has_only_tools: bool  # only functions or the sandbox, which give no verdict
     ending: str  # one of ENDINGS
     counts: dict[str, int]
     metadata: dict[str, float]
     seconds: float  # spent in its environments, or by its agent
     snapshot: NotRequired[str | None]  # of an instance of TRL's class; empty if it failed
-    # Of a user's agent:
+    # Only for a user's agent:
     request: NotRequired[str]  # as JSON, the `prompt` that the sequence began with, and its `tools`
     reward: NotRequired[float]  # that it returned
     error: NotRequired[str]  # that it ended with
@@ -75,7 +75,7 @@ class Episode:
         completion_ids: All that follow, observations included.
         loss_mask: For each of those, 1 if the policy sampled it.
         finish_reason: `stop`, or `length` if it was cut off.
-        text: Of its last completion.
+        text: The text of its last completion.
         branches: If an agent rewrote its history or called helpers, its other sequences, each an episode with no reward
             of its own. The fields above are then of the sequence that has its last request.
         reward: The weighted sum of its `rewards`, or None if it has none.
@@ -124,7 +124,7 @@ class Episode:
 
     @property
     def messages(self) -> Messages:
-        """After the prompt, with tool calls as transformers' chat format has them."""
+        """The messages after the prompt, with tool calls in transformers' chat format."""
 
         def with_calls(message: dict[str, Any]) -> dict[str, Any]:
             calls = chat_calls(Call(name, args, id) for id, name, args in json.loads(message.get("tool_calls", "[]")))
@@ -136,23 +136,23 @@ class Episode:
 
     @property
     def results(self) -> dict[str, Any]:
-        """Of its tools, by the call's id. An episode from a checkpoint of format 1 has none."""
+        """What its tools returned, by the call's id. An episode from a checkpoint of format 1 has none."""
         packed = self.transcript.get("results", {}) if self.transcript else {}
         return {id: unpack(text) for id, text in packed.items() if text}
 
 
 def chat_calls(calls: Iterable[Call]) -> list[dict[str, Any]]:
-    """As transformers' chat format has them."""
+    """The calls in transformers' chat format."""
     return [{"type": "function", "id": x.id, "function": {"name": x.name, "arguments": x.args}} for x in calls]
 
 
 def packed_message(message: Message) -> Message:
-    """As a transcript holds it."""
+    """The message with its tool calls as JSON text, as a transcript holds it."""
     calls = [[x["id"], x["function"]["name"], x["function"]["arguments"]] for x in message.get("tool_calls", ())]
     return message | {"tool_calls": json.dumps(calls)} if calls else message
 
 
 def packed_experts(completions: Iterable[Completion]) -> str:
-    """Theirs, end to end, as text. It is empty without router replay."""
+    """Joins the completions' experts into one array, as text. It is empty without router replay."""
     parts = [x.experts for x in completions if x.experts is not None]
     return array_as_text(np.concatenate(parts)) if parts else ""

@@ -29,7 +29,7 @@ class Evaluated(dict[str, float]):
 
 
 class Evaluation(NamedTuple):
-    """One that has begun."""
+    """An evaluation that has begun."""
 
     metrics: Callable[[], Mapping[str, float]]  # waits for them
     overlaps: bool = False  # the next step may begin before it ends
@@ -37,7 +37,7 @@ class Evaluation(NamedTuple):
 
 
 class Evaluator:
-    """`key` is the setting that gave `sampling` its length."""
+    """Evaluates a model on all of `rows`. `key` names the setting that gave `sampling` its length, for messages."""
 
     def __init__(
         self,
@@ -55,11 +55,11 @@ class Evaluator:
         sampling = dataclasses.replace(sampling, stop_ids=rows.encoder.stop_ids)
         parts = rows.prompts(limit, harness.prepare).parts()
         self.prompts = [prompt for part in parts.values() for prompt in part]
-        self.sizes = {name: len(part) for name, part in parts.items()}
+        self._sizes = {name: len(part) for name, part in parts.items()}
         self.dropped_rows, self.longest = len(dataset.ids) - len(self.prompts), max(len(x.ids) for x in self.prompts)
         self.sampled_tokens = max(rows.limits.max_prompt_tokens, self.longest) + sampling.max_new_tokens
-        self.length_watch, self._jobs = LengthWatch.of(key, sampling.max_new_tokens, dataset), jobs
-        self._pass_reward = pass_reward
+        self._length_watch = LengthWatch(key, sampling.max_new_tokens, dataset)
+        self._jobs, self._pass_reward = jobs, pass_reward
         self.prompts_at_once = max(1, _COMPLETIONS_AT_ONCE // sampling.samples)
         self.runner = EpisodeRunner(
             sampling, seed, _EVALUATION_STREAM, rows.encoder.tokenizer, rewards, dataset.columns, harness=harness
@@ -82,10 +82,10 @@ class Evaluator:
         return Evaluation(metrics, is_late=lambda: self._jobs.is_running(job))
 
     def summary(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        self.length_watch.see(episodes)
+        self._length_watch.see(episodes)
         has_model = any(reward.uses_devices for reward in self.runner.rewards)  # whose score is never a verdict
         has_passes = self._pass_reward is not None or (not has_model and all(map(has_verdict, episodes)))
-        return eval_metrics(episodes, self.sizes, has_passes, self._pass_reward)
+        return eval_metrics(episodes, self._sizes, has_passes, self._pass_reward)
 
     def groups(self, model: Model) -> Iterator[Group]:
         """Each prompt's episodes, in order, a part at a time. Servers sample the next part while one is scored."""

@@ -1,4 +1,4 @@
-"""What makes a run's agents. An agent gets `generate`, calls it as often as it likes, and returns what was sampled."""
+"""A harness makes a batch's agents: coroutines that call `generate` as often as they like, and return trajectories."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,6 @@ from jaxrl_llm.data.chat.prompts import Prompt
 from jaxrl_llm.data.formats.rows import Row
 from jaxrl_llm.data.limits import LONGEST
 from jaxrl_llm.envs.interface import EnvConfig
-from jaxrl_llm.envs.syntax.thoughts import opened_thought
 from jaxrl_llm.rollouts.episodes import Trajectory, packed_experts
 from jaxrl_llm.rollouts.monitor import Monitor
 from jaxrl_llm.rollouts.stops import StopStrings
@@ -22,21 +21,21 @@ Agents = list[Agent[list[Trajectory]]]
 
 
 class Harness:
-    """This one's episodes are single turns."""
+    """The harness for episodes of a single turn, and the base class of the others."""
 
-    sets_tasks = False  # it may add to a row's prompt, and give the reward
-    needs_grader = False  # even so
+    sets_tasks = False  # whether it may add to a row's prompt, and give the reward
+    needs_grader = False  # whether a run needs a reward function even though it sets tasks
 
     def limited(self, max_prompt_tokens: int, batch_episodes: int = 0) -> Self:
-        """For training, which has batches of that size, or for an evaluation."""
+        """A copy with the limits of training or of an evaluation. Only training gives `batch_episodes`."""
         return self
 
     def prepare(self, row: Row) -> Row:
-        """As the model is shown it."""
+        """The row as the model is shown it."""
         return row
 
     def turn_sampling(self, sampling: SamplingParams) -> SamplingParams:
-        """Of one request by its agents."""
+        """The parameters for one call of `generate` by its agents."""
         return sampling
 
     def concurrency(self, agents: int) -> int:
@@ -47,14 +46,14 @@ class Harness:
         return [functools.partial(_single_turn, prompt, key) for prompt, key in zip(prompts, keys, strict=True)]
 
     def room(self, sampling: SamplingParams, prompt_tokens: int) -> int:
-        """For all that follows a prompt."""
+        """The most tokens that may follow a prompt in one sequence."""
         return sampling.max_new_tokens
 
     def open(self) -> None:
-        """Before its first agent. Copies from `limited` share what is opened."""
+        """Called before its first agent runs. Copies from `limited` share what is opened."""
 
     def close(self) -> None:
-        """Before the sampler is closed."""
+        """Called before the sampler is closed."""
 
 
 @contextlib.contextmanager
@@ -71,18 +70,18 @@ async def _single_turn(prompt: Prompt, key: DrawKey, generate: Generate) -> list
 
 
 class Start(NamedTuple):
-    """Of one episode."""
+    """What one episode starts from."""
 
     group: int
     prompt: Prompt
     key: DrawKey
     sampling: SamplingParams
-    monitor: Monitor  # of those that run together
+    monitor: Monitor  # shared by the episodes that run together
 
 
 @dataclasses.dataclass
 class MultiTurn(Harness):
-    """Each episode is an agent of its own, which `play` is."""
+    """A harness with one agent for each episode. Subclasses write that agent as `play`."""
 
     dialogue: Dialogue
     config: EnvConfig
@@ -100,7 +99,7 @@ class MultiTurn(Harness):
         return min(sampling.max_new_tokens, self.config.turn_tokens or sampling.max_new_tokens)
 
     def turn_sampling(self, sampling: SamplingParams) -> SamplingParams:
-        tokens, stop = self.turn_tokens(sampling), sampling.stop or self.stops  # which a request may add to
+        tokens, stop = self.turn_tokens(sampling), sampling.stop or self.stops  # a request may add to these
         return dataclasses.replace(sampling, samples=1, max_new_tokens=tokens, stop=stop, is_turn=True)
 
     def concurrency(self, agents: int) -> int:
@@ -117,10 +116,6 @@ class MultiTurn(Harness):
             for group, (prompt, key) in enumerate(zip(prompts, keys, strict=True))
             for sample in range(sampling.samples)
         ]
-
-    def opened_thought(self, context: list[int]) -> str:
-        """The mark, if the template wrote it. Without it, a thought that never closes would pass for an answer."""
-        return opened_thought(self.dialogue.encode.tokenizer.decode(context[-16:]))
 
     @functools.cached_property
     def decoder(self) -> TextDecoder:

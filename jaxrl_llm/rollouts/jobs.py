@@ -26,22 +26,22 @@ from jaxrl_llm.sampling.sampler import Agent, Generate, Sampler, finished, wait_
 
 T = TypeVar("T")
 Group = list[Episode]
-Take = Callable[[int, int], tuple[list[Prompt], int]]  # as a RowStream's
+Take = Callable[[int, int], tuple[list[Prompt], int]]  # `RowStream.take`
 
 
 @dataclasses.dataclass(eq=False)
 class Job:
-    """Groups that are sampled together. Each is decoded as it ends, and gets any reward that isn't batched."""
+    """Groups that are sampled together. As each ends it is decoded, and rewards that don't need the batch begin."""
 
     runner: EpisodeRunner
     prompts: Sequence[Prompt]
     sampled: Future[list[list[Trajectory]]]  # by agent
-    scoring: Scoring | None = None  # that has begun
-    ended: dict[int, Group] = dataclasses.field(default_factory=dict)  # as the leader's agents made them
+    scoring: Scoring | None = None  # holds the reward calls that began during sampling
+    ended: dict[int, Group] = dataclasses.field(default_factory=dict)  # the groups decoded so far, on the leader
     scored: Future[list[Group]] = dataclasses.field(default_factory=Future)
     scored_at: float = 0.0
     is_collected: bool = False  # every host has the completions
-    is_scored: bool = False  # and their rewards
+    is_scored: bool = False  # every host has their rewards
 
     @classmethod
     def start(cls, sampler: Sampler, runner: EpisodeRunner, prompts: Sequence[Prompt]) -> "Job":
@@ -64,6 +64,7 @@ class Job:
         return cls(runner, prompts, sampler.run(agents, sampling, concurrency), scoring, ended)
 
     def collect(self) -> None:
+        """Waits for the completions, and gives the leader's to the other hosts."""
         if not self.is_collected:
             results = wait_for(self.sampled)
             if not self.sampled.done():
@@ -71,6 +72,7 @@ class Job:
             self.is_collected = True
 
     def score(self, known: Sequence[Any] | None = None) -> None:
+        """Runs the rewards, unless the scores are `known` from the leader or from a checkpoint."""
         results = self.sampled.result()
         if len(self.ended) == len(self.prompts):
             episodes = [episode for number in range(len(self.prompts)) for episode in self.ended[number]]
@@ -98,9 +100,9 @@ class Pending(NamedTuple):
 
 
 class Jobs:
-    """With `in_background`, rewards run on the leader in a thread of their own, one call at a time.
+    """Starts jobs and gets their results. With `in_background`, a thread on the leader scores them one at a time.
 
-    That can't be for a reward model, since only the loop's thread may use the devices.
+    A reward model can't run in the background, since only the loop's thread may use the devices.
     """
 
     def __init__(self, sampler: Sampler, in_background: bool = False) -> None:
@@ -125,20 +127,18 @@ class Jobs:
 
     def result(self, job: Job) -> list[Group]:
         job.collect()
-        if self._in_background and not job.is_scored:
-            scores = wait_for(job.scored, _scores)
+        if not job.is_scored:
+            scores = wait_for(job.scored, _scores) if self._in_background else None
             if not job.scored.done():
                 job.score(scores)
-        elif not job.is_scored:
-            job.score()
-        job.is_scored = True
+            job.is_scored = True
         return job.scored.result()
 
     def is_running(self, job: Job) -> bool:
         return not (job.scored if self._in_background else job.sampled).done()
 
     def record(self, pending: Sequence[Pending], wait: bool) -> tuple[list[dict[str, Any]], int]:
-        """`pending` as JSON, and how many groups that leaves out, which a resume asks for again. With `wait`, none."""
+        """Returns `pending` as JSON, and the number of unfinished groups that it left out for a resume to redo."""
         records: list[dict[str, Any]] = []
         for job, groups in itertools.groupby(pending, lambda group: group.job):
             if wait:
@@ -167,7 +167,7 @@ class Jobs:
                 break  # a user's loop may resume with other settings, and then samples these anew
             groups = [[Trajectory(**fields) for fields in group] for group in record["groups"]]
             if runner.sampling.truncates and not groups[0][0].kept:
-                break  # format 1 didn't record what they were drawn from
+                break  # format 1 didn't record what top-k or top-p kept
             job = Job(runner, prompts, finished(groups), is_collected=True)
             if record["rewards"]:
                 bare = [{name: [value] for name, value in rewards.items()} for rewards in record["rewards"]]
@@ -196,7 +196,7 @@ class Jobs:
 
 
 def _asked(runner: EpisodeRunner, prompts: Sequence[Prompt]) -> int:
-    """A checksum of what completions were sampled from, and how."""
+    """A checksum of the prompts and the sampling settings."""
     sampling = runner.sampling
     how = sampling.samples, sampling.max_new_tokens, sampling.temperature, sampling.top_k, sampling.top_p, runner.seed
     rest = float(sampling.min_p), sampling.stop and sampling.stop.strings, bool(sampling.logits_processor)

@@ -24,7 +24,7 @@ from jaxrl_llm.rollouts.stops import StopStrings
 from jaxrl_llm.rollouts.user_agent import UserAgent
 from jaxrl_llm.sampling.sampler import SamplingParams
 
-_GOLDS_CHECKED = 50_000  # of more rows, an even spread
+_GOLDS_CHECKED = 50_000  # with more rows, an even spread of them is checked
 
 
 def listed(entries: Any) -> Any:
@@ -65,7 +65,7 @@ def open_harness(
     chosen = dict.fromkeys(name for row in rows if (name := named_by(row.columns)))
     if not (env or tools or chosen):
         return Harness()
-    registry = EnvRegistry(listed(env), listed(tools), arguments or {}, settings or sandbox.Settings(), chosen)
+    registry = EnvRegistry(listed(env), listed(tools), arguments, settings or sandbox.Settings(), chosen)
     needs_grader = registry.needs_grader and not chosen
     return Environments(
         Dialogue(encoder), own, registry=registry, sets_tasks=bool(env or chosen), needs_grader=needs_grader
@@ -93,7 +93,7 @@ def open_rewards(
 ) -> list[Reward]:
     """Environments and agents have a reward of their own, which comes last, and then there need be no other.
 
-    With `is_default` nobody asked for `entries`, so they give way to that reward.
+    `is_default` says that `entries` are the config's default, which gives way to that reward.
     """
     is_spare = is_default and harness.sets_tasks and not harness.needs_grader and "answer" not in datasets[0].columns
     entries = () if is_spare else listed(entries)
@@ -106,7 +106,7 @@ def open_rewards(
     sources = {source for dataset in datasets for source in dataset.data_sources}
     named = entries if isinstance(entries, Mapping) else (split_route(entry)[0] for entry in entries)
     if {name.strip().lower() for route in named for name in route.split("|")} - {"", *sources}:
-        # Of many rows only a spread was read, and a rare source may be among the others.
+        # Only a sample of a large dataset was read, and it may have missed a rare source.
         sources = {source for dataset in datasets for row in dataset.rows for source in row.data_sources}
     rewards = load_rewards(entries, weights, options or RewardConfig(), sources, open_model)
     for reward, dataset in itertools.product(rewards, datasets):
@@ -114,7 +114,8 @@ def open_rewards(
         if not reward.data_sources or dataset.data_sources & set(reward.data_sources):
             reward.adapter.check(reward.name, dataset.columns, dataset.name)
         reward.is_fallback = is_default and isinstance(harness, UserAgent)
-        reward.name += "_function" * any(reward.name == other.name for other in own)
+        if own and reward.name == own[0].name:
+            reward.name += "_function"
     for dataset in datasets if any(reward.has_gold for reward in rewards) else ():
         rows = (dataset.rows[id] for id in dataset.ids[:: -(-len(dataset.ids) // _GOLDS_CHECKED)])
         samples = [RewardInput(text="", columns=x.columns, data_sources=x.data_sources, where=x.where) for x in rows]

@@ -31,7 +31,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
 def eval_metrics(
     episodes: Sequence[Episode], sizes: Mapping[str, int], has_passes: bool = False, pass_reward: float | None = None
 ) -> dict[str, float]:
-    """Of all the prompts, and of each set if there are several. `sizes` are their numbers of prompts, in order."""
+    """For all the prompts, and for each set if there are several. `sizes` has each set's prompt count, in order."""
 
     def of(some: Sequence[Episode]) -> dict[str, float]:
         metrics = _evaluated(some)
@@ -59,7 +59,7 @@ def _evaluated(episodes: Sequence[Episode]) -> dict[str, float]:
 
 
 def _of_environments(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Means for an episode, but that failures and timeouts are counts."""
+    """Means over the episodes, except that failures and timeouts are totals."""
     if not (found := [episode.transcript for episode in episodes if episode.transcript]):
         return {}
     sequences = [x.transcript for episode in episodes for x in episode.sequences if x.transcript]
@@ -75,7 +75,7 @@ def _of_environments(episodes: Sequence[Episode]) -> dict[str, float]:
 
 
 def has_verdict(episode: Episode) -> bool:
-    """One score, which is 1 for right and 0 or -1 for wrong. A completion without a reward says nothing against it."""
+    """Whether it has a single score of 1 for right, or 0 or -1 for wrong. Having no reward at all also counts."""
     return episode.reward is None or _grades(episode) in ([1], [0], [-1])
 
 

@@ -1,4 +1,4 @@
-"""Watches the episodes that run together: that a group's start alike, and that not too many fail."""
+"""Checks that a group's episodes start alike, and that not too many of a batch's episodes fail."""
 
 import logging
 import traceback

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jaxrl_llm.data.formats.conversation import Message, Messages
 from jaxrl_llm.rollouts.episodes import Trajectory, packed_experts, packed_message
@@ -15,7 +15,7 @@ class Context(NamedTuple):
 
     parent: "Exchange | None"
     ids: list[int]
-    text: str | Messages  # of `ids`. After a parent it is messages
+    text: str | Messages  # what `ids` spell. After a parent it is always messages
     tools: Sequence[dict[str, Any]] = ()
 
     def whole(self) -> list[int]:
@@ -24,6 +24,8 @@ class Context(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Exchange:
+    """A completion and its context: one node of the tree."""
+
     context: Context
     completion: Completion
     reply: Message
@@ -46,7 +48,7 @@ class Exchange:
 class Recorder:
     def __init__(self) -> None:
         self.exchanges: list[Exchange] = []
-        self.last: Exchange | None = None  # of the main sequence
+        self.last: Exchange | None = None  # the end of the main sequence
 
     def add(self, exchange: Exchange, is_main: bool = True) -> Exchange:
         if (experts := exchange.completion.experts) is not None and (parent := exchange.context.parent):
@@ -56,11 +58,11 @@ class Recorder:
         self.last = exchange if is_main else self.last
         return exchange
 
-    def trajectory(self, ending: str, names_prompts: bool = False, **fields: Any) -> Trajectory:
-        """`fields` are of its transcript. With `names_prompts`, its sequences don't begin with the row's prompt.
+    def trajectory(self, ending: str, has_requests: bool = False, **fields: Any) -> Trajectory:
+        """`fields` go into each transcript. With `has_requests`, each also records the prompt that it began with.
 
-        The main sequence has all the completions on its way, and each branch those that no other has yet. Branches
-        are in the order of their ends, but which of them has a completion doesn't depend on when they were sampled.
+        The main sequence trains on every completion on its path, and each branch on those that are still left. Which
+        branch gets a shared completion doesn't depend on timing, though branches are listed in the order they ended.
         """
         assert self.last
         parents, taken = {x.context.parent for x in self.exchanges}, set[Exchange]()
@@ -69,7 +71,7 @@ class Recorder:
         found = {}
         for path in (leaf.path() for leaf in (self.last, *leaves)):
             shared = len(taken.intersection(path))
-            own = {"request": _request(path[: shared + 1])} if names_prompts else {}
+            own = {"request": _request(path[: shared + 1])} if has_requests else {}
             found[path[-1]] = _sequence(path[shared:], fields | {"ending": ending} | own)
             taken.update(path)
         main, branches = found.pop(self.last), [found[x] for x in self.exchanges if x in found]
@@ -99,12 +101,11 @@ def _sequence(exchanges: Sequence[Exchange], fields: dict[str, Any]) -> Trajecto
 
 
 def _request(path: Sequence[Exchange]) -> str:
-    """All the text before the last one's completion, and its tools."""
+    """As JSON, all the text before the last exchange's completion, and the tools that it was shown."""
     prompt, later = path[0].context.text, [path[0].reply, *_messages(path[1:])][:-1]
     whole = prompt + "".join(x["content"] for x in later) if isinstance(prompt, str) else prompt + later
     return json.dumps({"prompt": whole, "tools": path[-1].context.tools})
 
 
 def _messages(exchanges: Sequence[Exchange]) -> Messages:
-    found: list[Any] = [x for exchange in exchanges for x in (*exchange.context.text, exchange.reply)]
-    return found
+    return cast(Messages, [x for exchange in exchanges for x in (*exchange.context.text, exchange.reply)])

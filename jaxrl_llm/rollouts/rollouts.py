@@ -36,21 +36,21 @@ _TRAINING_STREAM = 0
 
 
 class RolloutBatch(list[Group]):
-    """A step's groups of episodes."""
+    """A step's groups of episodes. Its metrics also count the tied groups that dynamic sampling `discarded`."""
 
     def __init__(
-        self, groups: Sequence[Group], discarded: Sequence[Group], own: Callable[[], dict[str, float]]
+        self, groups: Sequence[Group], discarded: Sequence[Group], other_metrics: Callable[[], dict[str, float]]
     ) -> None:
         super().__init__(groups)
-        self.discarded, self._own = discarded, own  # tied groups that were replaced, numbered on from the batch's
+        self._discarded, self._other_metrics = discarded, other_metrics
         self.episodes = [episode for group in groups for episode in group]
         self.sequences = [sequence for episode in self.episodes for sequence in episode.sequences]
         self.tokens = sum(len(x.prompt_ids) + len(x.completion_ids) for x in self.sequences)
 
     @functools.cached_property
     def metrics(self) -> dict[str, float]:
-        """Ask after the update, so that they include the weights that were sent meanwhile."""
-        return episode_metrics([episode for group in (*self, *self.discarded) for episode in group]) | self._own()
+        """Read them after the update, so that they cover the weight sync that ran during it."""
+        return episode_metrics([x for group in (*self, *self._discarded) for x in group]) | self._other_metrics()
 
 
 def reward_metrics(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
@@ -154,14 +154,15 @@ class Rollouts:
         if top_logprobs and sampling.truncates and isinstance(sampler, VllmSampler):  # which reports one or the other
             raise UserError("loss.score_centering, or top_logprobs, takes no top-k, top-p or min-p with vLLM.")
         dataset, encoder, limit = prompts.dataset, prompts.encoder, prompts.limits.of_prompts(max_new_tokens)
+        # `fit` passes the harness and the rewards already opened, since its config has more options for them.
         if not isinstance(harness := env, Harness):
             harness = open_harness(encoder, [dataset], env, tools, agent, config=env_config)
         harness = harness.limited(limit.tokens, batch_size * group_size)
-        is_opened = isinstance(rewards, list) and rewards and all(isinstance(x, Reward) for x in rewards)
-        is_bare = rewards is None and not isinstance(harness, MultiTurn)
-        scorers: Any = (
-            rewards if is_opened else [] if is_bare else open_rewards(rewards, [dataset], harness, reward_weights)
-        )
+        scorers: list[Any] = []
+        if isinstance(rewards, list) and rewards and all(isinstance(x, Reward) for x in rewards):
+            scorers = rewards
+        elif rewards is not None or isinstance(harness, MultiTurn):
+            scorers = open_rewards(rewards, [dataset], harness, reward_weights)
         if (max_refills or curriculum) and not scorers:
             raise UserError("rollout.max_refills and rollout.curriculum go by the rewards, and this run has none.")
         self.sampler, self.fingerprint, self._prompts = sampler, dataset.fingerprint, prompts
@@ -175,12 +176,12 @@ class Rollouts:
         self._jobs = Jobs(sampler, in_background=bool(max_lag) and not any(x.uses_devices for x in scorers))
         self._cursor, self._dropped_rows, self._pending = 0, 0, tuple[Pending, ...]()
         self._is_started = self._has_warned = False
-        self._length_watch = LengthWatch.of("rollout.max_new_tokens", max_new_tokens, dataset, is_meant=ignore_eos)
+        self._length_watch = LengthWatch("rollout.max_new_tokens", max_new_tokens, dataset, is_meant=ignore_eos)
         self.reward_watch = None if rewards is None else RewardWatch()
         self.latest: RolloutBatch | None = None
         measured = self._stream.survey() + self._stream.take(0, batch_size)[0]
         self.longest = max((Longest(len(x.ids), x.row.where) for x in measured), key=lambda size: size.tokens)
-        # Of a prompt and its completion, at most: by a limit that is set, or else by the rows that were measured.
+        # The most tokens of a prompt and its completion, going by the limit if one is set, or else by these rows.
         self.sampled_tokens = max(prompts.limits.max_prompt_tokens, self.longest.tokens) + max_new_tokens
 
     def __enter__(self) -> Self:
@@ -218,9 +219,9 @@ class Rollouts:
         own |= {"data/dropped_rows": self._dropped_rows}
         if self._curriculum:
             own |= {"curriculum/skipped_rows": skipped, "curriculum/tied_rows": self._curriculum.tied_rows}
-        sampler = self.sampler  # and not self, which holds the batch
+        sampler = self.sampler  # a closure over self would make a reference cycle with the batch
         batch = RolloutBatch(groups[: self._size], groups[self._size :], lambda: seconds | own | sampler.take_metrics())
-        new = self.runner.sampling.max_new_tokens  # which an agent's sequence may be longer than
+        new = self.runner.sampling.max_new_tokens  # an agent's sequence may have more after its prompt
         lengths = (Longest(len(x.prompt_ids) + max(len(x.loss_mask) - new, 0), x.row.where) for x in batch.sequences)
         self.latest, self.longest = batch, max([self.longest, *lengths], key=lambda size: size.tokens)
         self._length_watch.see(batch.episodes)
@@ -254,12 +255,12 @@ class Rollouts:
             pass_reward: The least reward that passes, for `eval/pass@k`. By default, a verdict of right passes.
 
         Returns:
-            `evaluate(model, version=...)`, which returns `eval/reward` and its kin, for `Run.log`. After an update, the
+            `evaluate(model, version=...)`, which returns the `eval/` metrics, for `Run.log`. After an update, the
             version is the one that `next` will get for the same weights.
         """
         key = "eval.max_new_tokens" if max_new_tokens else "rollout.max_new_tokens"
-        longest = max_new_tokens or self.runner.sampling.max_new_tokens
         training, own = self.runner, self.runner.sampling
+        longest = max_new_tokens or own.max_new_tokens
         sampling = SamplingParams(samples=samples, max_new_tokens=longest, temperature=temperature)
         sampling = dataclasses.replace(sampling, logits_processor=own.logits_processor, stop=own.stop)
         evaluator = Evaluator(
@@ -270,11 +271,11 @@ class Rollouts:
 
     @property
     def is_stranded(self) -> bool:
-        """Whether it waits for servers that are all down, so that a run had better save."""
+        """Whether it is waiting for servers that are all down, in which case a run should save."""
         return self._jobs.is_open and self.sampler.is_stranded
 
     def get_state(self) -> dict[str, Any]:
-        """Where it is. What was sampled ahead is a function, which a `Run` calls only if it writes a checkpoint."""
+        """Its position in the data. `pending` is a function that gives the groups sampled ahead, for a checkpoint."""
         pending = functools.partial(self._jobs.record, self._pending)
         state = {"cursor": self._cursor, "dropped_rows": self._dropped_rows, "pending": pending}
         return state | ({"curriculum": self._curriculum.get_state()} if self._curriculum else {})
@@ -286,8 +287,8 @@ class Rollouts:
         self._pending = self._jobs.restore(self.runner, self._draw, self._cursor, state.get("pending", []))
 
     def _take(self, seconds: dict[str, float]) -> list[Group]:
-        """Groups leave in order and at least a batch a step, so none waits for more than `max_lag` steps."""
-        line, cursor, jobs = collections.deque(self._pending), self._cursor, self._jobs
+        """The batch, then any discarded groups. Groups leave the queue in order, so none waits over `max_lag` steps."""
+        queue, cursor, jobs = collections.deque(self._pending), self._cursor, self._jobs
 
         def timed(name: str, work: Callable[..., Any], *arguments: Any) -> Any:
             start, result = time.perf_counter(), work(*arguments)
@@ -299,12 +300,12 @@ class Rollouts:
         for _ in range(self._max_refills + 1):
             if not (wanted := self._size - len(kept)):
                 break
-            if (room := wanted + self._max_lag * self._size - len(line)) > 0:
-                prompts, _ = timed("time/data", self._draw, line[-1].next_cursor if line else cursor, room)
+            if (room := wanted + self._max_lag * self._size - len(queue)) > 0:
+                prompts, _ = timed("time/data", self._draw, queue[-1].next_cursor if queue else cursor, room)
                 job = timed("time/rollout", jobs.start, self.runner, prompts)
-                line += (Pending(job, number) for number in range(room))
+                queue += (Pending(job, number) for number in range(room))
             for _ in range(wanted):
-                taken = line.popleft()
+                taken = queue.popleft()
                 timed("time/rollout", taken.job.collect)
                 group, cursor = timed("time/reward", jobs.result, taken.job)[taken.number], taken.next_cursor
                 if self._curriculum:
@@ -317,5 +318,5 @@ class Rollouts:
                 "rollout.max_refills ran out, so tied groups fill this batch. Watch reward/tied_groups: "
                 "the task may be too easy or too hard."
             )
-        self._cursor, self._pending = cursor, tuple(line)
+        self._cursor, self._pending = cursor, tuple(queue)
         return kept + tied

@@ -8,14 +8,13 @@ from typing import Any
 
 from jaxrl_llm.data.chat.dialogue import with_opening
 from jaxrl_llm.data.chat.prompts import Prompt
-from jaxrl_llm.envs.syntax.thoughts import opened_thought
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.rewards.interface import RewardInput, Score, Scores
 from jaxrl_llm.rewards.scoring import Reward, Scoring
 from jaxrl_llm.rewards.totals import total_by_token, totals
 from jaxrl_llm.rollouts.episodes import Episode, Trajectory
 from jaxrl_llm.rollouts.harness import Agents, Harness
-from jaxrl_llm.rollouts.text import TextDecoder
+from jaxrl_llm.rollouts.text import TAIL_TOKENS, TextDecoder
 from jaxrl_llm.sampling.sampler import DrawKey, SamplingParams
 
 
@@ -39,7 +38,7 @@ class EpisodeRunner:
     def episodes(
         self, prompts: Sequence[Prompt], results: Iterable[Sequence[Sequence[Any]]], first: int = 0
     ) -> list[Episode]:
-        """`results` are the agents', perhaps as lists from another host. `first` is the number of the first group."""
+        """Decodes the agents' `results`, which from another host are plain lists. Groups are numbered from `first`."""
         trajectories, size = [Trajectory(*fields) for result in results for fields in result], self.sampling.samples
         own = [prompts[n // size] for n in range(len(trajectories))]
         bare = {n: (x.ids, own[n].continued) for n, x in enumerate(trajectories) if not x.transcript}
@@ -47,12 +46,12 @@ class EpisodeRunner:
         return [self._episode(own[n], first + n // size, x, texts.get(n, "")) for n, x in enumerate(trajectories)]
 
     def scoring(self) -> Scoring:
-        """Of the rewards that the leader runs."""
+        """A new batch's scoring, by the rewards that only the leader runs."""
         return Scoring([reward for reward in self.rewards if not reward.uses_devices], self.columns)
 
     def reward_inputs(self, episodes: Sequence[Episode], first: int = 0) -> dict[int, RewardInput]:
-        """`first` is the place of the first of them in their batch."""
-        is_thinking = functools.cache(lambda *ids: bool(opened_thought(self.tokenizer.decode(list(ids)))))
+        """Keyed by each episode's place in its batch, which begins at `first`."""
+        opened_thought = functools.cache(self._decoder.opened_thought)
         return {
             index: RewardInput(
                 prompt=episode.row.prompt,
@@ -67,7 +66,7 @@ class EpisodeRunner:
                 group=index // self.sampling.samples,
                 is_finished=episode.finish_reason != "length",
                 is_training=self.is_training,
-                is_thinking=is_thinking(*_before_the_last_turn(episode)),
+                is_thinking=bool(opened_thought(_before_the_last_turn(episode))),
                 max_tokens=self.harness.room(self.sampling, len(episode.prompt_ids)),
                 decode=functools.partial(self._as_seen, episode),
             )
@@ -84,7 +83,7 @@ class EpisodeRunner:
         return found
 
     def assign(self, episodes: Sequence[Episode], found: Sequence[Mapping[str, Sequence[Any]]]) -> None:
-        """`found` are their scores, perhaps as lists, from a checkpoint or from another host."""
+        """Sets the episodes' scores and total rewards. From a checkpoint or another host, a score is a plain list."""
         weights, size = {reward.name: reward.weight for reward in self.rewards}, self.sampling.samples
         for episode, scores in zip(episodes, found, strict=True):
             episode.scores = {name: Score(*scores[name]) for name in weights}
@@ -125,13 +124,14 @@ class EpisodeRunner:
         return TextDecoder(self.tokenizer)
 
     def _as_seen(self, episode: Episode) -> tuple[str, str]:
-        return self.tokenizer.decode(episode.prompt_ids), self.tokenizer.decode(
-            episode.prompt_ids + episode.completion_ids
-        )
+        """The prompt and the whole sequence, with their special tokens."""
+        decode = self.tokenizer.decode
+        return decode(episode.prompt_ids), decode(episode.prompt_ids + episode.completion_ids)
 
 
-def _before_the_last_turn(episode: Episode) -> list[int]:
-    """A few ids. A template may open a thought only in the prompt, or only after a tool's result."""
+def _before_the_last_turn(episode: Episode) -> tuple[int, ...]:
+    """The ids just before it, since a template may open a thought only in the prompt, or only after a tool's result."""
     ends = episode.transcript["turn_ends"][:-1] if episode.transcript else []
     start = episode.loss_mask.index(1, ends[-1] + 1) if ends else 0
-    return (episode.prompt_ids[-16:] + episode.completion_ids[max(0, start - 16) : start])[-16:]
+    before = episode.prompt_ids[-TAIL_TOKENS:] + episode.completion_ids[max(0, start - TAIL_TOKENS) : start]
+    return tuple(before[-TAIL_TOKENS:])

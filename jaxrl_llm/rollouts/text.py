@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrl_llm.envs.parsers import PARSERS
-from jaxrl_llm.envs.syntax.thoughts import END_THINK, THINK, channel_in
+from jaxrl_llm.envs.syntax.thoughts import END_THINK, THINK, channel_in, opened_thought
 
 _MARKS = {THINK, END_THINK, *(mark for parser in PARSERS.values() for mark in parser.marks)}
-_HEAD_TOKENS = 8  # that show how a completion joins its prompt
+_HEAD_TOKENS = 8  # enough to show how a completion joins its prompt
+TAIL_TOKENS = 16  # enough to hold the opening of a thought
 
 
 class TextDecoder:
-    """Leaves out special tokens, but for the marks of thoughts and calls. A thought's channel becomes <think> tags."""
+    """Leaves out special tokens, except the marks of thoughts and calls. A thought's channel becomes <think> tags."""
 
     def __init__(self, tokenizer: Any) -> None:
-        added = tokenizer.added_tokens_decoder
+        self._tokenizer, added = tokenizer, tokenizer.added_tokens_decoder
         channel = channel_in({x.content for x in added.values()})
         marks, self._with_tags = ({*_MARKS, *channel.marks}, channel.with_tags) if channel else (_MARKS, str)
         special = {x.content: token for token, x in added.items() if x.special}
@@ -29,9 +30,13 @@ class TextDecoder:
         return self.texts([(ids, continued)])[0]
 
     def texts(self, completions: Sequence[tuple[list[int], Sequence[int]]]) -> list[str]:
-        """Each is a completion's ids, and its prompt's if that is a string, which it continues."""
+        """Takes pairs of a completion's ids and, if it continues a string prompt, that prompt's ids."""
         found = map(self._with_tags, self._decode([ids for ids, _ in completions]) if completions else [])
         return [" " * self._loses_space(*completion) + x for completion, x in zip(completions, found, strict=True)]
+
+    def opened_thought(self, context: Sequence[int]) -> str:
+        """The mark that opens a thought, if `context` ends with one. Else an unclosed thought passes for an answer."""
+        return opened_thought(self._tokenizer.decode(list(context[-TAIL_TOKENS:])))
 
     def _loses_space(self, ids: list[int], continued: Sequence[int]) -> bool:
         """SentencePiece drops a text's leading space, which the continuation of a string has to keep."""

@@ -9,7 +9,7 @@ from jaxrl_llm.data.tasks import TASKS
 from jaxrl_llm.errors import RewardError, UserError
 from jaxrl_llm.rollouts.episodes import Episode
 
-# Both, since by chance a small batch may hold only rows that no reward suits.
+# Both have to be reached, since by chance a small batch may hold only rows that no reward suits.
 _UNREWARDED_STEPS, _UNREWARDED_GROUPS = 3, 16
 _TASK_TOKENS = 12  # enough for a built-in task's answer
 _log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class RewardWatch:
 
 
 def no_reward(episodes: Sequence[Episode], when: str = "") -> RewardError | UserError:
-    """After an outage, the same command may work."""
+    """A RewardError if a reward failed, since the same command may work after an outage. Else a UserError."""
     start, where = f"No completion got a reward{when}", episodes[0].row.where
     if failed := {name for episode in episodes for name, score in episode.scores.items() if score.failure}:
         return RewardError(f"{start}: {' and '.join(sorted(failed))} failed.")
@@ -47,23 +47,18 @@ def no_reward(episodes: Sequence[Episode], when: str = "") -> RewardError | User
     )
 
 
-@dataclasses.dataclass
 class LengthWatch:
-    """Warns once, when most of a batch's completions are cut off."""
+    """Warns once, when most of a batch's completions are cut off at `limit`, which the setting `key` gave."""
 
-    key: str  # that sets the limit
-    limit: int
-    is_quiet: bool = False
-
-    @classmethod
-    def of(cls, key: str, limit: int, dataset: Dataset, is_meant: bool = False) -> "LengthWatch":
-        """The built-in tasks are for learning to answer briefly, so there a short limit is meant."""
-        return cls(key, limit, is_meant or (dataset.name in TASKS and limit >= _TASK_TOKENS))
+    def __init__(self, key: str, limit: int, dataset: Dataset, is_meant: bool = False) -> None:
+        self._key, self._limit = key, limit
+        # The built-in tasks are for learning to answer briefly, so there a short limit is meant.
+        self._is_quiet = is_meant or (dataset.name in TASKS and limit >= _TASK_TOKENS)
 
     def see(self, episodes: Sequence[Episode]) -> None:
         cut = [episode for episode in episodes if episode.finish_reason == "length"]
-        if not self.is_quiet and 2 * len(cut) > len(episodes):
-            self.is_quiet = True
+        if not self._is_quiet and 2 * len(cut) > len(episodes):
+            self._is_quiet = True
             turns = " or at env.turn_tokens" * any(x.transcript and x.transcript["ending"] != "tokens" for x in cut)
             message = "%d of %d completions were cut off at %s=%d%s, so their ends are missing. Raise the limit."
-            _log.warning(message, len(cut), len(episodes), self.key, self.limit, turns)
+            _log.warning(message, len(cut), len(episodes), self._key, self._limit, turns)

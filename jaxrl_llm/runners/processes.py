@@ -40,10 +40,10 @@ _pickling = threading.Lock()  # since cloudpickle has one registry
 
 
 class Processes(Runner):
-    """Workers start as they are needed. The last one used is used next, so calls in turn all meet the same state."""
+    """Workers start as they are needed. The last one used is used next, so successive calls share its state."""
 
     def __init__(self, size: int, load: Callable[[], Callable[..., Any]] | None = None) -> None:
-        """A worker gets the function from `load`, which no call's deadline pays for, or else gets a copy of it."""
+        """A worker calls `load` for the function, outside any call's deadline. Without `load` it gets a pickle."""
         super().__init__(size)
         self._load, self._threads = load, ThreadPoolExecutor(size, "jaxrl_llm-worker")
         self._idle: list[_Worker] = []
@@ -51,7 +51,7 @@ class Processes(Runner):
         self._lock = threading.Lock()
 
     def pack(self, function: Callable[..., Any]) -> bytes:
-        """As it is now. A worker loads it again only if it has changed."""
+        """Pickles the function as it is now. A worker loads it again only if it has changed."""
         return pickle.dumps(self._load or functools.partial(pickle.loads, _by_value(function)))
 
     def close(self) -> None:
@@ -126,7 +126,7 @@ class _Worker:
 
 
 def _by_value(function: Callable[..., Any]) -> bytes:
-    """With its code, so that a worker needn't import, and so run, the script or notebook that it is from."""
+    """Pickles its code too, so that a worker needn't import, and so run, the script or notebook that it is from."""
     module = sys.modules.get(getattr(user_code.without_partials(function), "__module__", ""))
     with _pickling, contextlib.ExitStack() as stack:
         if module and not user_code.is_library(module.__name__):
@@ -155,7 +155,7 @@ def _rebuilt(pickled: bytes, trace: str, was_outage: bool) -> BaseException:
 
 
 def _serve(descriptor: str) -> None:
-    if sys.platform == "linux":  # a call that hangs would else outlive a trainer that was killed
+    if sys.platform == "linux":  # or a call that hangs would outlive a trainer that was killed
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends it to every process, and the trainer ends this one
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
@@ -180,7 +180,7 @@ def _serve(descriptor: str) -> None:
 
 
 def _as_plain_data(value: Any) -> Any:
-    """So that a tensor doesn't make the trainer import its library."""
+    """Converts a result to built-in types, so that a tensor doesn't make the trainer import its library."""
     if isinstance(value, dict):
         return {key: _as_plain_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

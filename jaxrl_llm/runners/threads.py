@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from jaxrl_llm.background import event_loop
 
-Jobs = queue.SimpleQueue[Callable[[], Any] | None]  # for the thread that runs them
+Jobs = queue.SimpleQueue[Callable[[], Any] | None]  # the calls that one thread is to make
 
 
 class Outcome(NamedTuple):
@@ -22,12 +22,21 @@ class Outcome(NamedTuple):
 
     value: Any = None
     error: BaseException | None = None
-    seconds: float = 0.0  # without any wait for its turn
-    timed_out: bool = False  # unlike a function that raised a TimeoutError of its own
+    seconds: float = 0.0  # not counting any wait for a free thread or worker
+    timed_out: bool = False  # false if the function raised a TimeoutError of its own
 
     @classmethod
     def timeout(cls, seconds: float, where: str = "") -> "Outcome":
         return cls(None, TimeoutError(where), seconds, True)
+
+    def exception(self) -> Exception | None:
+        """The error, or a RuntimeError in its place if it is one that a coroutine can't raise."""
+        if isinstance(self.error, Exception | None) and not isinstance(self.error, StopIteration):
+            return self.error
+        wrapped = RuntimeError(repr(self.error)).with_traceback(self.error.__traceback__)
+        # Not the error itself, since `is_outage` would read an exit's code as an HTTP status.
+        wrapped.__cause__ = self.error.__cause__ or self.error.__context__
+        return wrapped
 
 
 class Runner:
@@ -42,7 +51,7 @@ class Runner:
         self._is_closed = False
 
     def pack(self, function: Callable[..., Any]) -> Any:
-        """The function as `run` takes it."""
+        """Converts a function to the form that `run` takes."""
         return function
 
     async def run(self, function: Any, arguments: Mapping[str, Any], seconds: float) -> Outcome:
@@ -54,7 +63,7 @@ class Runner:
         # The deadline is kept from outside that loop, which a function that blocks would stop.
         running = asyncio.run_coroutine_threadsafe(awaited(outcome.value), event_loop(self._loop))
         self._running.add(running)
-        if self._is_closed:  # meanwhile
+        if self._is_closed:  # it was closed during the call
             running.cancel()
         try:
             rest = await _within(running, seconds - outcome.seconds)
@@ -64,7 +73,7 @@ class Runner:
         return rest._replace(seconds=outcome.seconds + rest.seconds)
 
     def close(self) -> None:
-        """From any thread. It cancels what can be, and no more calls are made."""
+        """Cancels the async calls, and refuses new calls. Any thread may call it."""
         self._is_closed = True
         for running in list(self._running):
             running.cancel()
@@ -74,7 +83,7 @@ class Runner:
 
 
 class Threads(Runner):
-    """Calls in turn share one thread, as a database connection needs. That of a late call is left behind."""
+    """Successive calls share a thread, as a database connection needs. A late call's thread is abandoned."""
 
     def __init__(self, size: int = 1, loop: str = "rewards") -> None:
         super().__init__(size, loop)
@@ -86,8 +95,9 @@ class Threads(Runner):
             self._idle.pop().put(None)
 
     async def _call(self, function: Any, arguments: Mapping[str, Any], seconds: float) -> Outcome:
+        call = functools.partial(function, **arguments)
         jobs = self._idle.pop() if self._idle else _start_thread()
-        future = _submit(jobs, functools.partial(_called, function, arguments))
+        future = _submit(jobs, lambda: _called(call))
         try:
             return await _within(future, seconds)
         finally:
@@ -105,21 +115,21 @@ class MainThread(Runner):
         self._jobs = jobs
 
     async def _call(self, function: Any, arguments: Mapping[str, Any], seconds: float) -> Outcome:
-        return await asyncio.wrap_future(_submit(self._jobs, lambda: self._make(function, arguments, seconds)))
+        call = functools.partial(function, **arguments)
+        return await asyncio.wrap_future(_submit(self._jobs, lambda: self._call_here(call, seconds)))
 
-    def _make(self, function: Any, arguments: Mapping[str, Any], seconds: float) -> Outcome:
+    def _call_here(self, call: Callable[[], Any], seconds: float) -> Outcome:
         start = time.monotonic()
-        outcome = _called(_with_timer, {"call": functools.partial(function, **arguments), "seconds": seconds})
+        outcome = _called(functools.partial(_with_timer, call, seconds))
         if (taken := time.monotonic() - start) < seconds:
             return outcome._replace(seconds=taken)
-        # Also if it caught the interruption, since its result may then be a stand-in.
+        # It is late even if it caught the interruption, since it may then have returned a fallback value.
         frames = traceback.format_tb(outcome.error.__traceback__) if isinstance(outcome.error, _Interrupt) else []
         return Outcome.timeout(taken, "".join(frames[-2:-1]))
 
 
 def is_main_thread() -> bool:
-    """And signals can interrupt it."""
-    return threading.current_thread() is threading.main_thread() and hasattr(signal, "pthread_kill")
+    return threading.current_thread() is threading.main_thread()
 
 
 async def awaited(work: Awaitable[Any]) -> Outcome:
@@ -129,9 +139,9 @@ async def awaited(work: Awaitable[Any]) -> Outcome:
         return Outcome(error=error)
 
 
-def _called(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Outcome:
+def _called(call: Callable[[], Any]) -> Outcome:
     try:
-        return Outcome(function(**arguments))
+        return Outcome(call())
     except BaseException as error:
         return Outcome(error=error)
 
@@ -171,14 +181,14 @@ class _Interrupt(BaseException):
 
 
 def _with_timer(call: Callable[[], Any], seconds: float) -> Any:
-    """Leaves the process's one alarm to the function, which may use it, as math-verify does.
+    """Interrupts a late call without SIGALRM, which the function itself may use, as math-verify does.
 
-    A thread signals a call that waits, and a timer of CPU time one that holds the GIL, such as a regular expression.
+    A thread signals a call that is waiting. A CPU timer signals one that holds the GIL, as a regular expression does.
     """
     deadline, ended, target = time.monotonic() + seconds, threading.Event(), threading.get_ident()
 
     def left() -> float:
-        return max(deadline - time.monotonic(), 0.2)  # and again after the deadline, in case it is caught
+        return max(deadline - time.monotonic(), 0.2)  # it repeats after the deadline, in case it is caught
 
     def interrupt(*_: Any) -> None:
         if not ended.is_set():
@@ -191,7 +201,7 @@ def _with_timer(call: Callable[[], Any], seconds: float) -> Any:
             signal.pthread_kill(target, signal.SIGVTALRM)
 
     handler, watcher = signal.signal(signal.SIGVTALRM, interrupt), threading.Thread(target=watch, daemon=True)
-    outer = signal.setitimer(signal.ITIMER_VIRTUAL, left())  # of a reward that is calling a built-in
+    outer = signal.setitimer(signal.ITIMER_VIRTUAL, left())  # set if a reward is calling a built-in one
     try:
         watcher.start()
         return call()

@@ -74,7 +74,7 @@ class Sandbox:
         return self._ask({"method": "get", "path": path, "max_bytes": max_bytes}, b"", max_bytes)[1]
 
     def close(self) -> None:
-        """From any thread. A call that is under way raises a SandboxError."""
+        """Ends the sandbox, from any thread. A call that is under way raises a SandboxError."""
         self._is_closed = True
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # wakes the thread that has the lock
@@ -112,7 +112,7 @@ class Sandbox:
     def _exchange(self, request: bytes, most: int, seconds: float) -> tuple[Any, bytes]:
         deadline = time.monotonic() + seconds
         self._socket.settimeout(seconds)
-        with contextlib.suppress(ConnectionError):  # its last words say more
+        with contextlib.suppress(ConnectionError):  # what it printed before it ended explains more
             self._socket.sendall(request)
         while not (line := self._read_line(deadline)).startswith(b"{"):  # the backend's own warnings and errors
             text = "".join(filter(str.isprintable, line.decode(errors="replace")))

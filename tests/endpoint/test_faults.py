@@ -244,6 +244,18 @@ def test_the_policy_is_not_blamed_for_an_outage_or_for_an_agent_that_never_asked
         Scripted(max_failures=0.5).run_all(agent, [{"asks": False}], samples=2)
 
 
+def test_an_agent_that_exits_over_an_outage_is_not_blamed_either():
+    def agent(row, client):
+        chat(client, said("a"))
+        try:
+            raise row["error"]("the database is down")
+        except Exception:
+            sys.exit(503)  # which is not an HTTP status
+
+    episodes = Scripted().run_all(agent, [{"error": ConnectionError}, {"error": KeyError}])
+    assert [(x.reward, x.transcript["ending"]) for x in episodes] == [(None, "crash"), (0, "crash")]
+
+
 def test_a_samplers_failure_ends_the_run_though_the_agent_catches_it():
     def policy(text):
         raise ServerError("no server")

@@ -21,7 +21,7 @@ def each_call(reply: str, opening: str, read: Callable[[str], Read]) -> Calls:
 
 
 def read_json(text: str, name: str | None = None) -> Read:
-    """Of the whole call, or with a `name` of its arguments."""
+    """Reads a whole call as JSON, or only its arguments if the `name` is known."""
     try:
         value, end = DECODER.raw_decode(text := text.lstrip())
     except (ValueError, RecursionError) as error:

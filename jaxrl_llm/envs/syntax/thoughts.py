@@ -19,7 +19,7 @@ class Channel(NamedTuple):
 
 
 def _from_harmony(reply: str) -> str:
-    """Its calls become <tool_call>, since a header is no text."""
+    """Also rewrites its calls as <tool_call>, since their headers would be lost from the text."""
     found, thoughts, rest = harmony.messages(reply), [], []
     is_opened = len(found) > 1 and found[0].channel is None  # by the prompt
     for number, (channel, tool, text) in enumerate(found):
@@ -40,7 +40,7 @@ def _from_gemma(reply: str) -> str:
 
 
 def _inert(thought: str) -> str:
-    """Such a model may well muse on the tag, which then must not end its thought."""
+    """Escapes a </think> that the model writes inside its thought, so that it doesn't end the thought."""
     return thought.replace(END_THINK, "<\\/think>")
 
 

@@ -19,12 +19,13 @@ _IGNORED = {
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "verbosity"),
     *("prompt_cache_key", "prompt_cache_retention"),
 }
+# These are accepted only with the value that changes nothing.
 _NEUTRAL = {"response_format": {"type": "text"}, "modalities": ["text"], "best_of": 1}
 _NEUTRAL |= dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), True)
 
 
 class ApiError(Exception):
-    """It is answered in OpenAI's form."""
+    """An error that the client gets in OpenAI's format."""
 
     def __init__(self, message: str, code: str = "invalid_value", param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
@@ -34,10 +35,10 @@ class ApiError(Exception):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Query:
-    """For chat completions it has `messages`, and else `prompts`."""
+    """A checked request. A chat completion has `messages`, and a text completion has `prompts`."""
 
     n: int
-    max_tokens: int  # 0 is the run's
+    max_tokens: int  # 0 means the run's limit
     stop: tuple[str, ...]
     seed: int | None  # it only tells equal requests apart
     stream: bool
@@ -47,7 +48,7 @@ class Query:
     prompts: list[str | list[int]] = dataclasses.field(default_factory=list)
     messages: Messages = dataclasses.field(default_factory=list)
     tools: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    most_calls: int | None = None  # that a reply may be read as making
+    most_calls: int | None = None  # the most tool calls that are read from a reply; None is no limit
     template_arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -130,7 +131,7 @@ def _of_chat(fields: _Fields) -> dict[str, Any]:
 
 
 def _plain(message: dict[str, Any]) -> dict[str, Any]:
-    """Clients send a reply back with keys of their own."""
+    """Drops the keys that clients add to a reply when they send it back."""
     kept: dict[str, Any] = {key: message[key] for key in _MESSAGE_KEYS if key in message}
     if message["role"] not in ROLES or not all(isinstance(value, str) for value in kept.values()):
         raise _invalid("messages", f"of the roles {', '.join(ROLES)}, with text in their fields", kept)

@@ -17,7 +17,7 @@ class Choice(NamedTuple):
     prompt_ids: Sequence[int]
     completion: Completion
     message: Message  # as the client is to see it
-    pieces: Sequence[bytes]  # of each token, if logprobs are asked for
+    pieces: Sequence[bytes]  # each token's bytes, if logprobs are asked for
 
 
 def whole(query: Query, choices: Sequence[Choice], model: str) -> bytes:

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import functools
 import os
+import resource
 import socket
 import urllib.request
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -42,7 +42,7 @@ class Endpoint:
         self._started: asyncio.Task[web.BaseRunner] | None = None
 
     def listen(self) -> None:
-        """Early, so that a port that is taken stops a run before its weights are loaded."""
+        """Binds the port. Call it early, so that a port in use stops a run before its weights are loaded."""
         (host, port), is_v6 = self._address, ":" in self._address[0]
         try:
             self._socket = socket.create_server((host, port), family=socket.AF_INET6 if is_v6 else socket.AF_INET)
@@ -68,12 +68,13 @@ class Endpoint:
                 task.cancel()
 
     def close(self) -> None:
-        """From another thread."""
+        """Call it from another thread than the event loop's."""
 
         async def stop(started: asyncio.Task[web.BaseRunner]) -> None:
             await (await started).cleanup()
 
-        (started, self._started), (listener, self._socket) = (self._started, None), (self._socket, None)
+        started, listener = self._started, self._socket
+        self._started = self._socket = None
         with contextlib.suppress(TimeoutError), listener or contextlib.nullcontext():
             if started and started.get_loop().is_running():
                 asyncio.run_coroutine_threadsafe(stop(started), started.get_loop()).result(_CLOSE_SECONDS)
@@ -94,8 +95,8 @@ class Endpoint:
             return web.json_response(error.body, status=error.status)
 
     async def _respond(self, request: web.Request) -> web.Response:
-        holder = functools.partial(self._holder, request.headers.get("Authorization", "").partition(" ")[2].strip())
-        holder()  # before anything is read
+        key = request.headers.get("Authorization", "").partition(" ")[2].strip()
+        self._holder(key)  # a wrong key is refused before the body is read
         model = {"id": self.model, "object": "model", "created": 0, "owned_by": "jaxrl_llm"}
         if request.method == "GET" and request.path.startswith("/v1/models/"):
             return web.json_response(model)
@@ -106,7 +107,7 @@ class Endpoint:
         if route == "models":
             return web.json_response({"object": "list", "data": [model]})
         query = read_query(await _body(request), is_chat=route == "chat")
-        answer, tasks = holder()
+        answer, tasks = self._holder(key)  # again, since its episode may have ended meanwhile
         tasks.add(task := asyncio.ensure_future(answer(query)))
         try:
             await asyncio.wait([task])
@@ -145,9 +146,7 @@ def _bypass_proxies(host: str) -> None:
 
 def _allow_many_files() -> None:
     """Both ends of each connection may be in this process, and the usual limit is 1,024."""
-    with contextlib.suppress(ImportError, OSError, ValueError):
-        import resource
-
+    with contextlib.suppress(OSError, ValueError):
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < (wanted := _FILES if hard == resource.RLIM_INFINITY else min(_FILES, hard)):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -16,7 +16,7 @@ from jaxrl_llm.rollouts.harness import MultiTurn
 from jaxrl_llm.sampling.sampler import DrawKey, Generate, Sampler, SamplingParams
 
 _AT_ONCE = 8  # requests that the batch and the cache are sized for. More wait their turn
-_CURSORS = 2**16  # are used again, since the sampler remembers each
+_CURSORS = 2**16  # cursors wrap around here, since the sampler remembers each one
 
 
 def serve_model(
@@ -28,15 +28,13 @@ def serve_model(
     max_prompt_tokens: int,
     seed: int,
 ) -> None:
-    """Until it is interrupted. With no `keys`, any is accepted."""
-    harness, requests = (
-        MultiTurn(Dialogue(encoder), EnvConfig(), max_prompt_tokens),
-        itertools.count(),
-    )
+    """Serves until it is interrupted. With no `keys`, any API key is accepted."""
+    harness = MultiTurn(Dialogue(encoder), EnvConfig(), max_prompt_tokens)
+    draw_keys = (DrawKey(seed, 0, number % _CURSORS) for number in itertools.count())
 
     async def agent(generate: Generate) -> None:
         async def answer(query: Query) -> list[Choice]:
-            return await Session(harness, sampling, DrawKey(seed, 0, next(requests) % _CURSORS), generate).answer(query)
+            return await Session(harness, sampling, next(draw_keys), generate, {}).answer(query)
 
         with contextlib.ExitStack() as stack:
             for key in {*keys} or [ANY_KEY]:
