@@ -13,7 +13,7 @@ _TOKENS_PER_EVENT = 2048
 
 
 def report_in(serving: Any) -> None:
-    """`serving` is the class that answers /v1/completions. They come in events of their own, before the last ids."""
+    """`serving` is the class that answers /v1/completions. The experts get events of their own, before the end."""
     stream = serving.completion_stream_generator
 
     async def stream_with_experts(

@@ -33,7 +33,7 @@ class Refusal(Exception):
 
 
 def _memory_file(name: str) -> int:
-    """From libc, since a Python built for an old glibc, such as conda's, has no `os.memfd_create`."""
+    """Calls libc, since a Python built for an old glibc, such as conda's, has no `os.memfd_create`."""
     descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), f"Can't make the weights' mirror: {os.strerror(ctypes.get_errno())}")
@@ -106,7 +106,7 @@ class Mirror:
     async def receive(
         self, name: str, label: str, base: str | None, share: range, chunks: AsyncIterator[bytes]
     ) -> None:
-        """The bytes `share` of the upload `name`. `base` labels the weights that any patches apply to."""
+        """Reads the bytes `share` of the upload `name`. `base` labels the weights that any patches apply to."""
         upload = self._admit(name, label, base, share)
         self.label = None
         upload.shares.append(share)
@@ -119,7 +119,7 @@ class Mirror:
                     header = await self._read_header(reader, position, share, patches=base is not None)
                     patch = bytearray(header.payload_size) if header.is_patch else None
                     await reader.fill(self._memory[position:][: header.size] if patch is None else memoryview(patch))
-                    checks.append(asyncio.ensure_future(asyncio.to_thread(self._settle, header, patch)))
+                    checks.append(asyncio.create_task(asyncio.to_thread(self._apply_and_check, header, patch)))
                     position += header.size
                 if await reader.more():
                     raise self._too_large(share)
@@ -164,7 +164,7 @@ class Mirror:
             raise Refusal(400, f"the upload has a malformed frame at {self._tensors_at(position, 1)}")
         return header
 
-    def _settle(self, header: wire.Header, patch: bytearray | None) -> None:
+    def _apply_and_check(self, header: wire.Header, patch: bytearray | None) -> None:
         values = np.frombuffer(self._memory[header.start :][: header.size], f"<u{self._item_bytes}")
         try:
             if patch is not None:

@@ -1,4 +1,4 @@
-"""In vLLM's API server: who may use the server, and the way from an upload to the engine."""
+"""Runs in vLLM's API server. It leases the server to one run, and passes that run's uploads to the engine."""
 
 import asyncio
 import copy
@@ -78,7 +78,7 @@ class Receiver:
         await self._mirror.receive(upload, wire.label(run, version), held, share, chunks)
 
     async def commit(self, run: str, version: int) -> None:
-        """The run's own requests go on. Their KV cache is cleared with the prefix cache, and computed anew."""
+        """Loads a staged version. The run's own requests go on, with their KV cache cleared and computed anew."""
         engine, label = self._engine, wire.label(run, version)
         async with self._lock:
             self._check_lease(run)

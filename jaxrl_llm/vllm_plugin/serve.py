@@ -27,14 +27,13 @@ _FLAGS = {
 }
 _DEFAULTS = {
     **dict.fromkeys(("VLLM_NO_USAGE_STATS", "HF_HUB_DISABLE_TELEMETRY"), "1"),
-    "VLLM_ENGINE_READY_TIMEOUT_S": "3600",  # its own ten minutes read 140 GB only from a fast disk
+    "VLLM_ENGINE_READY_TIMEOUT_S": "3600",  # vLLM's default of ten minutes is too short for a large model
 }
-# Development mode adds routes that change the weights. The other front end has neither our routes nor our guard.
-_FIXED = {"VLLM_SERVER_DEV_MODE": "0", "VLLM_USE_RUST_FRONTEND": "0"}
-_FIXED["VLLM_MAX_STOP_STRINGS"] = str(wire.STOP_STRINGS)
+# Development mode adds routes that change the weights. The Rust front end lacks our routes and key check.
+_FIXED = {"VLLM_SERVER_DEV_MODE": "0", "VLLM_USE_RUST_FRONTEND": "0", "VLLM_MAX_STOP_STRINGS": str(wire.STOP_STRINGS)}
 _TEXT_MODELS = {"gemma3": "Gemma3", "gemma4": "Gemma4", "qwen3_5": "Qwen3_5", "qwen3_5_moe": "Qwen3_5Moe"}
 # What transformers takes for granted, and so leaves out of a config that it makes. vLLM has to be told.
-_UNSAID: dict[str, dict[str, object]] = {
+_IMPLICIT_FIELDS: dict[str, dict[str, object]] = {
     "deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "glm4_moe_lite": {"first_k_dense_replace": 1},
 }
@@ -102,7 +101,7 @@ def as_trained(model: str) -> list[str]:
     flags = ["--load-format", "dummy"] if config != stored or kind == "olmo_hybrid" else []
     if flags:
         print(f"The weights of {model} are not read. They are random until a trainer sends its own.", flush=True)
-    config |= _UNSAID.get(kind, {})
+    config |= _IMPLICIT_FIELDS.get(kind, {})
     if config == stored:
         return flags
     content = json.dumps({x: value for x, value in config.items() if x != "auto_map"})  # that code is not in the copy
@@ -124,7 +123,7 @@ def vllm_environment(environment: Mapping[str, str] = os.environ) -> dict[str, s
 
 
 def api_keys(flag: Sequence[str] | None) -> list[str]:
-    """As vLLM finds them."""
+    """The keys from --api-key, or else from VLLM_API_KEY, as vLLM reads them."""
     return [key for key in flag or [os.environ.get("VLLM_API_KEY", "")] if key]
 
 

@@ -102,7 +102,7 @@ def delta_frame(before: Frame, after: Frame, item_bytes: int) -> Frame:
 
 
 def apply_patch(values: Bits, patch: bytes | bytearray | memoryview) -> None:
-    """In place. Raises ValueError if the patch is malformed."""
+    """Changes `values` in place. Raises ValueError if the patch is malformed."""
     count = int.from_bytes(patch[:8], "little")
     if len(patch) < 8 + count * (values.itemsize + 1):
         raise ValueError("the patch is shorter than it says")
@@ -115,7 +115,7 @@ def apply_patch(values: Bits, patch: bytes | bytearray | memoryview) -> None:
 
 
 def label(run: str, version: int) -> str:
-    """What a server calls a set of weights. No other run's, and none that it loaded itself, have the same."""
+    """What a server calls a set of weights. It differs from any other run's label, and from vLLM's own."""
     return f"{run}:{version}"
 
 

@@ -1,4 +1,4 @@
-"""In each of vLLM's workers: loads the mirror into the model. vLLM fuses and slices the tensors itself."""
+"""Runs in each of vLLM's workers, and loads the mirror into the model. vLLM fuses and slices the tensors itself."""
 
 import dataclasses
 import mmap

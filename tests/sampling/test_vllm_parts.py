@@ -22,7 +22,6 @@ from jaxrl_llm.sampling.vllm import checks, local, snapshots
 from jaxrl_llm.sampling.vllm.addresses import Addresses, base_url, is_loopback
 from jaxrl_llm.sampling.vllm.memory import SnapshotMemory
 from jaxrl_llm.sampling.vllm.server import ServerInfo, Unsuitable
-from jaxrl_llm.sampling.vllm.versions import Versions
 from jaxrl_llm.vllm_plugin import wire
 from tests import tiny
 from tests.vllm.servers import free_port, through, wait_until
@@ -126,10 +125,10 @@ def test_each_hosts_snapshot_holds_its_part_of_the_model_and_no_more(model_folde
 @given(st.lists(st.integers(1, 2**25), min_size=1, max_size=30), st.integers(1, 40))
 def test_shares_are_even_whatever_the_pieces_and_no_host_waits_for_anothers(sizes, count):
     pieces = [Piece(str(number), 0, 1, size, np.dtype("float32")) for number, size in enumerate(sizes)]
-    shares = snapshots.deal(pieces, range(count))
+    shares = snapshots.assign_buckets(pieces, range(count))
     held = [sum(bucket.size for bucket in share) for share in shares.values()]
     assert sum(held) == sum(sizes) and max(held) <= sum(sizes) / count + 2**22
-    order = snapshots.in_turns(shares.values())
+    order = snapshots.gather_order(shares.values())
     assert sorted(order) == sorted(pieces)
     assert {share[0].piece for share in shares.values()} <= set(order[: len(shares)])
 
@@ -178,7 +177,7 @@ def test_a_version_is_kept_while_it_has_work():
     def add(version):
         versions.add(snapshots.Snapshot(version, "float32", [], [0], range(0), {}, None))
 
-    versions = Versions()
+    versions = snapshots.Versions()
     add(0)
     with versions.using(0):
         for version in (1, 2, 3):

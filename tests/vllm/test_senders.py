@@ -53,7 +53,7 @@ def on_each_host(folder, proxy):
         for base in range(3):
             deltas, sent = sync(base + 1)
             assert deltas == {(0, middle, base), (middle, size, base)} and sent < 0.02 * size
-        assert set(sampler._senders._snapshots) <= {2, 3}
+        assert set(sampler._pool.senders._snapshots) <= {2, 3}
         proxy.on_upload = cut_host_1s_delta
         assert shares < sync(4)[0]
 

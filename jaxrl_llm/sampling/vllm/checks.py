@@ -1,4 +1,4 @@
-"""Whether a server samples what the trainer trains."""
+"""Checks that a server samples from the same model that the trainer trains."""
 
 import statistics
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from jaxrl_llm.sampling.vllm.server import ServerInfo, Unsuitable
 
 
 def check_info(info: ServerInfo, arch: ModelConfig, longest: int) -> None:
-    """Of every server, whenever it joins. `longest` is the most tokens that a prompt and its completion can have."""
+    """Checks a server whenever it joins. `longest` is the most tokens that a prompt and its completion can have."""
     if info.config.get("quantization_config"):
         raise Unsuitable(
             f"it was built for a quantised checkpoint ({info.quantization}), and the trainer sends unquantised "

@@ -11,7 +11,7 @@ START_SECONDS = 1800  # a first start compiles the model and captures CUDA graph
 def serve_command(
     python: str, model: str, dtype: str, longest: int, gpus: int, memory: float, flags: str, router_replay: bool
 ) -> list[str]:
-    """But for its host and port. The user's flags come last, and so win."""
+    """The whole command except its host and port. The user's flags come last, so they override ours."""
     words = [python, "-m", "jaxrl_llm.cli", "serve", model, "--skip-load", "--tensor-parallel-size", str(gpus or 1)]
     words += ["--dtype", dtype, "--max-model-len", str(longest)]
     if memory:
@@ -20,7 +20,7 @@ def serve_command(
 
 
 def check_vllm_temperature(key: str, temperature: float) -> None:
-    """vLLM refuses a higher one, and samples at its lowest in place of a lower."""
+    """vLLM refuses a temperature above its range, and silently raises one below it."""
     low, high = 0.01, 2.0
     if temperature and not low <= temperature <= high:
         raise UserError(

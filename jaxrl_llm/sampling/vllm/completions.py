@@ -31,31 +31,31 @@ class PartialCompletion:
 
     @property
     def finish_reason(self) -> str:
-        """Empty until it has ended. The tokens decide, so that an abort or a server's own limit is never an end."""
+        """It is empty until the tokens show an end. So an abort, or a server's own limit, never counts as one."""
         if self.ids and self.sampling.stop_at(self.ids, len(self.ids) - 1):
             return "stop"
         return "length" if len(self.ids) >= self.sampling.max_new_tokens else ""
 
     @property
     def lacks_experts(self) -> bool:
-        return self.experts is not None and len(self.experts) < self._read
+        return self.experts is not None and len(self.experts) < self._tokens_read
 
     @property
-    def _read(self) -> int:
+    def _tokens_read(self) -> int:
         return len(self.request.prompt_ids) + len(self.ids) - 1
 
     def cut_to(self, length: int) -> None:
         del self.ids[length:], self.logprobs[length:], self.versions[length:], self.kept[length:], self.top[length:]
         if self.experts:
-            del self.experts[self._read if length else 0 :]
+            del self.experts[self._tokens_read if length else 0 :]
 
     def result(self) -> Completion:
-        experts = np.array(self.experts[: self._read]) if self.experts else None
+        experts = np.array(self.experts[: self._tokens_read]) if self.experts else None
         return Completion(self.ids, self.logprobs, self.versions, self.finish_reason, self.kept, experts, self.top)
 
 
 def as_requests(completions: Sequence[PartialCompletion]) -> list[list[PartialCompletion]]:
-    """A whole group is one request. Once its completions differ, each is its own."""
+    """A group that has not begun is one request. After an interruption, each completion needs its own."""
     is_whole = len(completions) == completions[0].sampling.samples and not any(x.ids for x in completions)
     return [list(completions)] if is_whole else [[completion] for completion in completions]
 
@@ -63,7 +63,7 @@ def as_requests(completions: Sequence[PartialCompletion]) -> list[list[PartialCo
 async def extend(
     server: Server, completions: Sequence[PartialCompletion], run: str, version: int, in_flight: bool
 ) -> AsyncIterator[PartialCompletion]:
-    """Makes one of `as_requests`' requests, and yields a completion whenever it has grown.
+    """Sends one request from `as_requests`, and yields a completion whenever it has grown.
 
     The server says which weights sampled what only when a completion ends. Until then its tokens count as `version`'s,
     which is the oldest that they can be.

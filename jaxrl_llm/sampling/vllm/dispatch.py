@@ -1,4 +1,4 @@
-"""Deals groups to the servers, and deals again whatever a failed one left unfinished."""
+"""Assigns groups to the servers, and reassigns whatever a failed server left unfinished."""
 
 import asyncio
 import contextlib
@@ -7,14 +7,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from jaxrl_llm.errors import UserError
 from jaxrl_llm.sampling.sampler import Agent, Completion, Request, SamplingParams, run_agents
 from jaxrl_llm.sampling.vllm.checks import too_short
 from jaxrl_llm.sampling.vllm.command import check_vllm_processor, check_vllm_temperature
 from jaxrl_llm.sampling.vllm.completions import PartialCompletion, as_requests, extend
 from jaxrl_llm.sampling.vllm.pool import ServerPool
 from jaxrl_llm.sampling.vllm.replica import Replica
-from jaxrl_llm.sampling.vllm.server import WrongWeights
+from jaxrl_llm.sampling.vllm.server import WrongWeights, cant_use
 
 T = TypeVar("T")
 
@@ -27,19 +26,19 @@ class Dispatcher:
     async def run(
         self, agents: Sequence[Agent[T]], sampling: SamplingParams, concurrency: int = 0, prefer: Replica | None = None
     ) -> list[T]:
-        """From the newest weights, which the servers keep until the agents have ended, unless updates are in flight."""
+        """The agents sample from the newest weights. Unless updates are in flight, the servers keep those meanwhile."""
         check_vllm_temperature("temperature", sampling.temperature)
         check_vllm_processor(sampling.logits_processor)
         pool, version = self._pool, self._pool.versions.newest
-        homes: dict[int, Replica] = {}
+        by_group: dict[int, Replica] = {}
 
         def choose(group: int) -> Replica:
             """A group's turns go to one server while it has room, since its prefix cache holds the earlier ones."""
             if prefer and prefer.is_up:
                 return prefer
-            if homes.get(group) not in self._with_room():
-                homes[group] = min(self._with_room(), key=lambda replica: len(replica.completions))
-            return homes[group]
+            if by_group.get(group) not in self._with_room():
+                by_group[group] = min(self._with_room(), key=lambda replica: len(replica.completions))
+            return by_group[group]
 
         async def generate(request: Request) -> list[Completion]:
             own = sampling.of(request)
@@ -52,7 +51,7 @@ class Dispatcher:
 
         try:
             with pool.needed(), pool.versions.using(version):
-                await pool.until(lambda: pool.options.in_flight or pool.versions.oldest == version)
+                await pool.until(lambda: pool.in_flight or pool.versions.oldest == version)
                 return await run_agents([functools.partial(agent, generate) for agent in agents], concurrency)
         finally:
             pool.notify()
@@ -65,8 +64,7 @@ class Dispatcher:
                 await pool.until(self._with_room)
                 replica = choose(group[0].request.key.cursor)
                 if longest > replica.info.max_model_len:  # a row or an opening that the start didn't measure
-                    cause = too_short(replica.info, longest)
-                    raise UserError(f"Can't use the vLLM server at {replica.server.url}: {cause}.")
+                    raise cant_use(replica.server.url, too_short(replica.info, longest))
                 replica.completions.update(completions)
                 tasks = [replica.spawn(self._request(replica, some, version)) for some in as_requests(completions)]
             lengths = [len(completion.ids) for completion in completions]
@@ -82,14 +80,14 @@ class Dispatcher:
                     completion.cut_to(length)
                 elif end := completion.sampling.stop_at(completion.ids, length):
                     completion.cut_to(end)  # a server misses a stop string that began before its request
-                if completion.lacks_experts and replica.error:  # they come only as a request ends
+                if completion.lacks_experts and replica.error:  # a server sends them only when a request ends
                     completion.cut_to(length)
             if any(x.ids and x.lacks_experts for x in completions):
                 cause = "it doesn't report the experts, which router replay needs. Add --enable-return-routed-experts"
-                raise UserError(f"Can't use the vLLM server at {replica.server.url}: {cause}.")
+                raise cant_use(replica.server.url, cause)
             if any(x.sampling.truncates and len(x.kept) != len(x.ids) for x in completions):
                 cause = "it doesn't report what top-k, top-p and min-p kept. Serve without speculative decoding"
-                raise UserError(f"Can't use the vLLM server at {replica.server.url}: {cause}.")
+                raise cant_use(replica.server.url, cause)
 
     def _with_room(self) -> list[Replica]:
         """Groups queue here rather than on a server, so that a faster one takes more of them."""
@@ -99,9 +97,9 @@ class Dispatcher:
         pool = self._pool
         await pool.until(lambda: replica.version is not None and replica.version >= version)
         if not replica.requests:
-            replica.heard = time.monotonic()
+            replica.last_progress = time.monotonic()
         replica.requests += 1
-        stream = extend(replica.server, completions, pool.run, replica.version or 0, pool.options.in_flight)
+        stream = extend(replica.server, completions, pool.run, replica.version or 0, pool.in_flight)
         try:
             async with contextlib.aclosing(stream):  # type: ignore[type-var]
                 async for completion in stream:
@@ -113,4 +111,4 @@ class Dispatcher:
         except asyncio.CancelledError:
             replica.requests -= not replica.ended.is_set()
             raise
-        replica.requests -= 1  # one that fails still counts: the replica failed at work
+        replica.requests -= 1  # a failed request stays counted, so that the pool sees that the replica had work

@@ -1,4 +1,4 @@
-"""A vLLM server that the run starts itself, on GPUs that it leaves to it."""
+"""A vLLM server that the run starts itself, on GPUs that the trainer leaves free."""
 
 import contextlib
 import dataclasses
@@ -36,12 +36,12 @@ class ServerConfig:
 
     @functools.cached_property
     def reserved(self) -> tuple[list[str], str]:
-        """Its GPUs and its interpreter. Ask before JAX has looked at its devices."""
+        """The server's GPUs and its interpreter. Read it before JAX has looked at its devices."""
         return reserve_gpus(self.gpus, self.memory), find_python(self.python)
 
 
 def trainer_share(server_share: float) -> float:
-    """Of a GPU that both use. Each also needs memory outside its share, for CUDA's context, kernels and graphs."""
+    """JAX's share of a GPU that both use. Each also needs some memory for CUDA's context, kernels and graphs."""
     return round(0.9 - server_share, 3)
 
 
@@ -129,19 +129,20 @@ class LocalServer:
                 start_new_session=True,  # Ctrl-C is for the trainer, which needs the server until it has saved
             )
 
-    def poll(self, has_answered: bool) -> None:
+    def failure(self, has_answered: bool) -> ServerError | None:
+        """An error with the end of its log, if it has exited or is late to start."""
         if (status := self._guard.poll()) is not None:
             problem = f"exited with status {status}"
         elif not has_answered and time.monotonic() > self._deadline:
             problem = f"didn't start in {START_SECONDS} s"
         else:
-            return
+            return None
         with self._log.open("rb") as file:
             file.seek(max(self._log_start, self._log.stat().st_size - _LOG_BYTES))
             lines = file.read().decode(errors="replace").splitlines()
         errors = [line for line in lines if "Error" in line or "error:" in line]
         shown = "\n".join(line[:300] for line in (errors or lines)[-_LOG_LINES:])
-        raise ServerError(f"The local vLLM server {problem}. From {self._log}:\n{shown}")
+        return ServerError(f"The local vLLM server {problem}. From {self._log}:\n{shown}")
 
     def close(self) -> None:
         self._guard.terminate()

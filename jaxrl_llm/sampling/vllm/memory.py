@@ -27,12 +27,12 @@ class SnapshotMemory:
         self._lock = threading.Lock()
 
     def reclaim(self, bucket: int) -> None:
-        """Before more memory is taken. A failed server's error holds snapshots in a cycle, which may last for hours."""
+        """Collects garbage before more memory is taken. A failed server's error keeps snapshots alive in a cycle."""
         if bucket in self._spare and not self._spare[bucket]:
             gc.collect()
 
     def keep(self, bucket: int, values: wire.Bits) -> wire.Bits:
-        """A copy, in memory that an earlier snapshot has let go of: new pages cost more than sending them."""
+        """Copies `values`, if possible into an earlier snapshot's memory, since new pages cost more than the upload."""
         with self._lock:
             spare = self._spare.setdefault(bucket, [])
             memory = spare.pop() if spare else self._allocate(values.nbytes)

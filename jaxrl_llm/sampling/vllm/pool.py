@@ -1,21 +1,23 @@
-"""Keeps every server that can be reached admitted and on the right weights, and says when to give up on them all."""
+"""Admits every server that can be reached, keeps it on the right weights, and gives up when none works for too long."""
 
 import asyncio
 import collections
 import contextlib
-import dataclasses
 import functools
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator
 
 from jaxrl_llm.errors import ServerError, UserError
+from jaxrl_llm.parallel import hosts
 from jaxrl_llm.sampling.vllm.addresses import Addresses
+from jaxrl_llm.sampling.vllm.local import LocalServer
 from jaxrl_llm.sampling.vllm.replica import Replica
 from jaxrl_llm.sampling.vllm.senders import Senders
-from jaxrl_llm.sampling.vllm.server import Server, ServerInfo, Unsuitable, WrongWeights, open_session
-from jaxrl_llm.sampling.vllm.snapshots import Snapshot
-from jaxrl_llm.sampling.vllm.versions import Versions
+from jaxrl_llm.sampling.vllm.server import Server, ServerInfo, Unsuitable, WrongWeights, cant_use, open_session
+from jaxrl_llm.sampling.vllm.snapshots import Snapshot, Versions
+from jaxrl_llm.vllm_plugin import wire
 
 _log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.5
@@ -23,50 +25,53 @@ _RETRY_SECONDS = 1
 _RELEASE_SECONDS = 2
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
-    addresses: Addresses
-    key: str = dataclasses.field(default="", repr=False)
-    holder: str = ""  # how another run is told who has the servers
-    in_flight: bool = False
-    stall_seconds: float = 120.0
-    wait_seconds: float = 300.0
-    check: Callable[[ServerInfo], None] = lambda info: None  # raises Unsuitable
-    # For a server that the run started itself: told whether it has answered, raises if it exited or is late.
-    local_poll: Callable[[bool], None] | None = None
-
-
 class ServerPool:
     """Lives on one event loop, so it needs no locks. Waiters call `until`, and every change calls `notify`."""
 
-    def __init__(self, options: Options, run: str, senders: Senders) -> None:
-        self.options, self.run, self.senders, self.versions = options, run, senders, Versions()
-        self.replicas: dict[str, Replica] = {}
-        self.first: ServerInfo | None = None  # of the first server that was admitted
+    def __init__(
+        self,
+        servers: Addresses | LocalServer,
+        run: str,
+        check: Callable[[ServerInfo], None],  # raises Unsuitable
+        *,
+        holder: str,  # what another run is told about who has the servers
+        in_flight: bool,
+        stall_seconds: float,
+        wait_seconds: float,
+    ) -> None:
+        self.run, self.in_flight, self._check, self._holder = run, in_flight, check, holder
+        self._stall_seconds, self._wait_seconds = stall_seconds, wait_seconds
+        self._local = servers if isinstance(servers, LocalServer) else None
+        self._addresses = Addresses([servers.url]) if isinstance(servers, LocalServer) else servers
+        self._key = self._local.key if self._local else _api_key()
+        self.senders = Senders(1 if self._local else hosts.count())  # only the leader has its own server's key
+        self.versions = Versions()
         self.is_starting = True  # an unsuitable server is then the user's mistake, and later is only left out
         self.is_stranded = False  # work is waiting, and no server is up
-        self.sent_bytes, self.sync_seconds = 0, collections.defaultdict[str, float](float)
-        self._untried = set(options.addresses.current())
-        self._errors: dict[str, str] = {}
+        self._replicas: dict[str, Replica] = {}
+        self._first: ServerInfo | None = None  # of the first server that was admitted
+        self._sent_bytes, self._sync_seconds = 0, collections.defaultdict[str, float](float)
+        self._untried = set(self._addresses.current())
+        self._errors: dict[str, str] = {}  # each server's last
         self._failure: Exception | None = None
         self._waiting = 0
-        self._trouble_since: float | None = None
+        self._outage_start: float | None = None
         self._changed = asyncio.Event()
 
-    async def keep(self) -> None:
-        """Runs until it is cancelled."""
-        keepers: dict[str, asyncio.Task[None]] = {}
+    async def maintain(self) -> None:
+        """Runs a task for each listed server, until it is cancelled."""
+        by_url: dict[str, asyncio.Task[None]] = {}
         try:
-            async with open_session(self.run, self.options.key) as session, asyncio.TaskGroup() as tasks:
-                connect = functools.partial(Server, session=session, stall_seconds=self.options.stall_seconds)
+            async with open_session(self._key, {wire.RUN_HEADER: self.run}) as session, asyncio.TaskGroup() as tasks:
+                connect = functools.partial(Server, session=session, stall_seconds=self._stall_seconds)
                 tasks.create_task(self._serve(connect))
                 while True:
-                    urls = await asyncio.to_thread(self.options.addresses.current)
-                    for url in keepers.keys() - urls:
-                        keepers.pop(url).cancel()
+                    urls = await asyncio.to_thread(self._addresses.current)
+                    for url in by_url.keys() - urls:
+                        by_url.pop(url).cancel()
                         self.senders.forget(url)
-                    for url in (url for url in urls if url not in keepers):
-                        keepers[url] = tasks.create_task(self._keep(connect(url)))
+                    for url in (url for url in urls if url not in by_url):
+                        by_url[url] = tasks.create_task(self._keep_connected(connect(url)))
                     self._untried &= set(urls)
                     self._tick()
                     await asyncio.sleep(_TICK_SECONDS)
@@ -74,6 +79,17 @@ class ServerPool:
             self._fail(error)
         finally:
             self._fail(ServerError("The sampler was closed."))
+
+    async def publish(self, snapshot: Snapshot) -> None:
+        self.versions.add(snapshot)
+        self.notify()
+        await self.senders.add(snapshot)
+
+    async def take_metrics(self) -> dict[str, float]:
+        metrics = {"sync/bytes": self._sent_bytes, "sync/seconds": max(self._sync_seconds.values(), default=0.0)}
+        self._sent_bytes = 0
+        self._sync_seconds.clear()
+        return metrics | {"rollout/servers": len(self.up())}
 
     def notify(self) -> None:
         self._changed.set()
@@ -89,7 +105,7 @@ class ServerPool:
     def needed(self) -> Iterator[None]:
         """The wait for a server counts only while something needs one."""
         if not self._waiting:
-            self._trouble_since = None
+            self._outage_start = None
         self._waiting += 1
         try:
             yield
@@ -97,24 +113,25 @@ class ServerPool:
             self._waiting -= 1
 
     def heard_from(self, replica: Replica) -> None:
-        replica.heard, self._trouble_since = time.monotonic(), None
+        replica.last_progress, self._outage_start = time.monotonic(), None
 
     def up(self) -> list[Replica]:
-        return [replica for replica in self.replicas.values() if replica.is_up]
+        return [replica for replica in self._replicas.values() if replica.is_up]
 
     async def tried(self) -> None:
+        """Waits until every listed server has been admitted, or has failed once."""
         await self.until(lambda: not self._untried)
 
     async def dtype(self) -> str:
-        """Waits until a server has been admitted."""
+        """The servers' type for weights. It waits until one has been admitted."""
         with self.needed():
-            await self.until(lambda: self.replicas and not self._untried)
-        return next(iter(self.replicas.values())).info.dtype
+            await self.until(lambda: self._replicas and not self._untried)
+        return next(iter(self._replicas.values())).info.dtype
 
     async def settled(self) -> list[Replica]:
         """Waits until every admitted server has the newest weights."""
         with self.needed():
-            await self.until(lambda: {r.version for r in self.replicas.values()} == {self.versions.newest})
+            await self.until(lambda: {r.version for r in self._replicas.values()} == {self.versions.newest})
         return self.up()
 
     async def _serve(self, connect: Callable[[str], Server]) -> None:
@@ -123,50 +140,51 @@ class ServerPool:
         except Exception as error:  # another host's
             self._fail(error)
 
-    async def _keep(self, server: Server) -> None:
-        fruitless = wrong_weights = 0  # spells in a row that got work and finished none; all that misreported
+    async def _keep_connected(self, server: Server) -> None:
+        """Admits the server again after each failure, until it has twice sampled from the wrong weights."""
+        failures = wrong_weights = 0  # the first counts the admissions in a row that got work and finished none
         while wrong_weights < 2:
             replica = None
             try:
-                replica = Replica(server, await server.claim(self.options.holder))
-                await self._membership(replica)
+                replica = Replica(server, await server.claim(self._holder))
+                await self._use(replica)
             except ServerError as error:
                 self._note(server.url, error)
                 wrong_weights += isinstance(error, WrongWeights)
             if self._failure:
                 return
             if replica and replica.has_finished_one:
-                fruitless = 0
-            elif replica and replica.requests and (fruitless := fruitless + 1) > 1:
-                # Each try may hold a step up for a whole stall, so it waits longer, unless it is all there is.
+                failures = 0
+            elif replica and replica.requests and (failures := failures + 1) > 1:
+                # Each try may hold a step up for a whole stall, so it backs off, unless no other server is up.
                 with contextlib.suppress(TimeoutError, ServerError, UserError):
-                    async with asyncio.timeout(self.options.stall_seconds * 2 ** min(fruitless, 6)):
+                    async with asyncio.timeout(self._stall_seconds * 2 ** min(failures, 6)):
                         await self.until(lambda: not self.up())
             await asyncio.sleep(_RETRY_SECONDS)
 
     def _note(self, url: str, error: ServerError) -> None:
         if self.is_starting and isinstance(error, Unsuitable):
-            self._fail(UserError(f"Can't use the vLLM server at {url}: {error}."))
-        is_expected = self._failure or (self.is_starting and self.options.local_poll)
+            self._fail(cant_use(url, str(error)))
+        is_expected = self._failure or (self.is_starting and self._local)
         if self._errors.get(url) != str(error) and not is_expected:
             _log.warning("The vLLM server at %s is left out until it works: %s.", url, error)
         self._errors[url] = str(error)
         self._untried.discard(url)
         self.notify()
 
-    async def _membership(self, replica: Replica) -> None:
-        """Ends only in an error."""
+    async def _use(self, replica: Replica) -> None:
+        """Checks and admits a server, and keeps it in sync until it fails. So this always ends in an error."""
         server, info = replica.server, replica.info
-        if twin := next((url for url, other in self.replicas.items() if other.info.instance == info.instance), None):
+        if twin := next((url for url, other in self._replicas.items() if other.info.instance == info.instance), None):
             raise Unsuitable(f"it is the same server as {twin}")
         try:
-            self.options.check(info)
-            self.first = self.first or info
-            if info.arithmetic != self.first.arithmetic:  # a late server's logprobs are not compared
-                raise Unsuitable(f"it has {info.arithmetic}, but the first server had {self.first.arithmetic}")
-            self.replicas[server.url] = replica
+            self._check(info)
+            self._first = self._first or info
+            if info.arithmetic != self._first.arithmetic:  # since a late server's logprobs aren't checked
+                raise Unsuitable(f"it has {info.arithmetic}, but the first server had {self._first.arithmetic}")
+            self._replicas[server.url] = replica
             self._untried.add(server.url)  # the first version is shared out only once it is known who can send it
-            for work in (server.hold(self.options.holder), self._follow(replica), replica.watch()):
+            for work in (server.hold(self._holder), self._sync(replica), replica.watch()):
                 replica.spawn(work)
             await replica.ended.wait()
             if not isinstance(error := replica.error, ServerError):
@@ -176,13 +194,13 @@ class ServerPool:
                 self._give_up_if_late()
             raise error
         finally:
-            self.replicas.pop(server.url, None)
+            self._replicas.pop(server.url, None)
             await replica.stop()
             self.notify()
             with contextlib.suppress(ServerError):
                 await server.post("release", seconds=_RELEASE_SECONDS)
 
-    async def _follow(self, replica: Replica) -> None:
+    async def _sync(self, replica: Replica) -> None:
         """Stages each version as soon as it exists, and commits it once the work of those before it is done."""
         server, versions = replica.server, self.versions
         version: int | None = None  # that is staged
@@ -196,9 +214,9 @@ class ServerPool:
             assert snapshot
             with self._timed(server):
                 sent = await self.senders.stage(server, snapshot, base)
-            self.sent_bytes += sent
+            self._sent_bytes += sent
             version, base = snapshot.version, snapshot
-            await self.until(lambda: self.options.in_flight or versions.oldest >= snapshot.version)  # noqa: B023
+            await self.until(lambda: self.in_flight or versions.oldest >= snapshot.version)  # noqa: B023
             if version < versions.oldest:
                 continue
             with self._timed(server):
@@ -207,7 +225,7 @@ class ServerPool:
                 replica.is_loading = False
             if self._errors.pop(server.url, None) and not self.is_starting:
                 _log.warning("The vLLM server at %s has joined, with the weights of step %d.", server.url, version)
-            replica.version, replica.heard = version, time.monotonic()
+            replica.version, replica.last_progress = version, time.monotonic()
             self.is_stranded = False  # by the next tick a step may have ended, and would be saved for nothing
             self.notify()
 
@@ -215,29 +233,26 @@ class ServerPool:
     def _timed(self, server: Server) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.sync_seconds[server.url] += time.perf_counter() - start
+        self._sync_seconds[server.url] += time.perf_counter() - start
 
     def _tick(self) -> None:
         self.is_stranded = bool(self._waiting) and not self.up()
-        try:
-            if self.options.local_poll:
-                self.options.local_poll(bool(self.first))
-        except ServerError as error:
+        if self._local and (error := self._local.failure(has_answered=bool(self._first))):
             self._fail(error)
-        if self.is_stranded and not (self.options.local_poll and not self.first):  # local_poll has its own deadline
+        if self.is_stranded and not (self._local and not self._first):  # the local server's start has its own deadline
             self._give_up_if_late()
         self.notify()
 
     def _give_up_if_late(self) -> None:
-        """Trouble begins with a failure, and ends with any token. A server that came in time may finish its sync."""
-        now, seconds = time.monotonic(), self.options.wait_seconds
-        self._trouble_since = self._trouble_since or now
-        deadline = self._trouble_since + seconds
-        syncing = (r for r in self.replicas.values() if r.version is None and not r.ended.is_set())
+        """An outage begins with a failure, and ends with any token. A server that came in time may finish its sync."""
+        now, seconds = time.monotonic(), self._wait_seconds
+        self._outage_start = self._outage_start or now
+        deadline = self._outage_start + seconds
+        syncing = (r for r in self._replicas.values() if r.version is None and not r.ended.is_set())
         if now > deadline and not any(replica.admitted < deadline for replica in syncing):
             reasons = "".join(f"\n  {url}: {error}" for url, error in self._errors.items())
             message = (
-                f"No vLLM server has worked for {seconds:g} s (rollout.wait_seconds), of {self.options.addresses}."
+                f"No vLLM server has worked for {seconds:g} s (rollout.wait_seconds), of {self._addresses}."
                 f"{reasons}\nStart one with `jaxrl-llm serve MODEL`, or correct the address, and run the same command."
             )
             self._fail(ServerError(message))
@@ -245,3 +260,10 @@ class ServerPool:
     def _fail(self, error: Exception) -> None:
         self._failure = self._failure or error
         self.notify()
+
+
+def _api_key() -> str:
+    key = os.environ.get("VLLM_API_KEY", "")
+    if not (key.isascii() and key.isprintable()):
+        raise UserError("VLLM_API_KEY holds a line break or another character that can't go in an HTTP header.")
+    return key

@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-import dataclasses
-import os
+import functools
 import secrets
 import socket
 import tempfile
@@ -26,14 +25,13 @@ from jaxrl_llm.sampling.vllm.addresses import Addresses
 from jaxrl_llm.sampling.vllm.command import FITTING_LENGTH, serve_command
 from jaxrl_llm.sampling.vllm.dispatch import Dispatcher
 from jaxrl_llm.sampling.vllm.local import LocalServer, ServerConfig
-from jaxrl_llm.sampling.vllm.pool import Options, ServerPool
+from jaxrl_llm.sampling.vllm.pool import ServerPool
 from jaxrl_llm.sampling.vllm.replica import Replica
-from jaxrl_llm.sampling.vllm.senders import Senders
 from jaxrl_llm.sampling.vllm.server import ServerInfo
-from jaxrl_llm.sampling.vllm.snapshots import Snapshot, SnapshotMaker
+from jaxrl_llm.sampling.vllm.snapshots import SnapshotMaker
 
 T = TypeVar("T")
-_DEADLINE_SECONDS = 60  # for what takes the event loop a moment
+_DEADLINE_SECONDS = 60  # for calls that the event loop answers at once
 
 
 class VllmSampler:
@@ -79,8 +77,9 @@ class VllmSampler:
         self._spec, self._source, self._folder = model.spec, model.source, folder
         self._server = None if urls or urls_file or not hosts.is_leader() else server or ServerConfig()
         self._snapshot_bytes, self.logprob_tolerance = int(snapshot_gb * 2**30), logprob_tolerance
-        self._options = Options(
-            addresses=Addresses(urls, urls_file) if hosts.is_leader() else Addresses([]),
+        self._addresses = Addresses(urls, urls_file) if hosts.is_leader() else Addresses([])
+        self._make_pool = functools.partial(
+            ServerPool,
             holder=redact(f"{storage.absolute(folder or Path())} on {socket.gethostname()}")[-500:],
             in_flight=in_flight,
             stall_seconds=stall_seconds,
@@ -90,23 +89,16 @@ class VllmSampler:
 
     def open(self, longest: int) -> None:
         """It doesn't wait for servers to start, so that the model loads meanwhile. One that answers is checked now."""
-        arch = self._spec.arch
-        options = dataclasses.replace(self._options, check=lambda info: checks.check_info(info, arch, longest))
+        check = functools.partial(checks.check_info, arch=self._spec.arch, longest=longest)
         with contextlib.ExitStack() as stack:
-            if self._server:
-                server = self._start_server(self._server, longest, stack)
-                own: Any = {"addresses": Addresses([server.url]), "key": server.key, "local_poll": server.poll}
-            else:
-                own = {"key": _api_key()}
-            run = hosts.on_leader(lambda: secrets.token_hex(8))
-            self._senders = Senders(1 if self._server else hosts.count())  # only the leader has its own server's key
-            self._pool = ServerPool(dataclasses.replace(options, **own), run, self._senders)
+            servers = self._start_server(self._server, longest, stack) if self._server else self._addresses
+            self._pool = self._make_pool(servers, hosts.on_leader(lambda: secrets.token_hex(8)), check)
             self._snapshots = SnapshotMaker(self._snapshot_bytes)
             self._dispatcher = Dispatcher(self._pool, self._spec.router_replay)
             self._version: int | None = None
             self._weight: Callable[[], object] = lambda: None
             self._dtype, self._loop = "", asyncio.new_event_loop()
-            self._keeper = self._loop.create_task(self._pool.keep())
+            self._pool_task = self._loop.create_task(self._pool.maintain())
             self._thread = threading.Thread(target=self._loop.run_forever, name="jaxrl_llm-vllm", daemon=True)
             self._thread.start()
             stack.callback(self._stop)
@@ -124,9 +116,9 @@ class VllmSampler:
                 f"{version}. Give new weights a higher version."
             )
         self._version, self._weight = version, weakref.ref(weight)
-        senders, in_use = hosts.on_leader(lambda: self._ask(self._senders.plan()))
-        self._ask(self._senders.keep_only(in_use))  # first, so that the new snapshot gets their memory
-        self._snapshots.capture(model, version, self._dtype, senders, lambda made: self._start(self._publish(made)))
+        senders, in_use = hosts.on_leader(lambda: self._ask(self._pool.senders.plan()))
+        self._ask(self._pool.senders.keep_only(in_use))  # first, so that the new snapshot gets their memory
+        self._snapshots.capture(model, version, self._dtype, senders, lambda x: self._start(self._pool.publish(x)))
 
     def run(self, agents: Sequence[Agent[T]], sampling: SamplingParams, concurrency: int = 0) -> Future[list[T]]:
         return self._start(self._dispatcher.run(agents, sampling, concurrency)) if hosts.is_leader() else Future()
@@ -134,12 +126,12 @@ class VllmSampler:
     def run_on_each(
         self, agents: Sequence[Agent[T]], sampling: SamplingParams
     ) -> list[tuple[str, ServerInfo, list[T]]]:
-        """On the leader: each server's address, what it says of itself, and the agents' results from it."""
+        """Runs the agents once on each server, and returns its address, info and results. Only the leader calls it."""
         started = [(x, self._start(self._dispatcher.run(agents, sampling, prefer=x))) for x in self.settle()]
         return [(x.server.url, x.info, wait_for(results)) for x, results in started]
 
     def settle(self) -> list[Replica]:
-        """On the leader, waits for the last sync. An unsuitable server then no longer ends the run, but is left out."""
+        """The leader waits here for the last sync. After that an unsuitable server is left out, and ends no run."""
         replicas = wait_for(self._start(self._pool.settled()))
         self._pool.is_starting = False
         return replicas
@@ -149,13 +141,7 @@ class VllmSampler:
         return self._pool.is_stranded
 
     def take_metrics(self) -> dict[str, float]:
-        async def take(pool: ServerPool) -> dict[str, float]:
-            metrics = {"sync/bytes": pool.sent_bytes, "sync/seconds": max(pool.sync_seconds.values(), default=0.0)}
-            pool.sent_bytes = 0
-            pool.sync_seconds.clear()
-            return metrics | {"rollout/servers": len(pool.up())}
-
-        return self._ask(take(self._pool))
+        return self._ask(self._pool.take_metrics())
 
     def close(self) -> None:
         """Abandons whatever is unfinished, and frees the servers."""
@@ -180,7 +166,7 @@ class VllmSampler:
                 await asyncio.wait(tasks, timeout=_DEADLINE_SECONDS / 3)
 
         async def stop() -> None:
-            await cancel({self._keeper})  # by itself first, so that nothing interrupts its goodbyes
+            await cancel({self._pool_task})  # alone and first, so that nothing stops it from releasing the servers
             await cancel(asyncio.all_tasks() - {asyncio.current_task()})
 
         try:
@@ -190,13 +176,8 @@ class VllmSampler:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join(_DEADLINE_SECONDS)
             self._loop.close()
-            self._senders.close()
+            self._pool.senders.close()
             self._snapshots.close()
-
-    async def _publish(self, snapshot: Snapshot) -> None:
-        self._pool.versions.add(snapshot)
-        self._pool.notify()
-        await self._senders.add(snapshot)
 
     def _ask(self, work: Coroutine[Any, Any, T]) -> T:
         return self._start(work).result(_DEADLINE_SECONDS)
@@ -204,10 +185,3 @@ class VllmSampler:
     def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Work begins in the order of these calls, which is what ties a request to the sync before it."""
         return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-
-def _api_key() -> str:
-    key = os.environ.get("VLLM_API_KEY", "")
-    if not (key.isascii() and key.isprintable()):
-        raise UserError("VLLM_API_KEY holds a line break or another character that can't go in an HTTP header.")
-    return key

@@ -1,4 +1,4 @@
-"""The hosts as senders of weights. The leader says which version goes to which server, and each sends its share."""
+"""Every host sends its share of the weights. The leader says which version goes to which server."""
 
 import asyncio
 import logging
@@ -24,10 +24,10 @@ class Senders:
 
     def __init__(self, count: int) -> None:
         self._count, self._calls = count, Calls(self._answer)
-        # The leader's live as long as a server may need them, and the others' as long as the leader's.
+        # The leader holds a snapshot only while a server may need it. The other hosts drop theirs in `keep_only`.
         self._snapshots: MutableMapping[int, Snapshot] = weakref.WeakValueDictionary() if hosts.is_leader() else {}
         self._newest, self._added = -math.inf, asyncio.Condition()
-        self._cut_off: dict[str, dict[int, str]] = {}  # by address, the hosts that can't reach it, and why
+        self._unreachable: dict[str, dict[int, str]] = {}  # by address, the hosts that can't reach it, and why
 
     async def serve(self, connect: Callable[[str], Server]) -> None:
         """Answers the leader until it is cancelled, and raises if any host fails."""
@@ -44,8 +44,8 @@ class Senders:
             self._added.notify_all()
 
     async def plan(self) -> tuple[list[int], list[int]]:
-        """On the leader: the hosts that share the next version, which reach every server, and the versions in use."""
-        able = [host for host in range(self._count) if not any(host in x for x in self._cut_off.values())]
+        """Returns the hosts that reach every server, and so send the next version, and the versions still in use."""
+        able = [host for host in range(self._count) if not any(host in x for x in self._unreachable.values())]
         return able, list(self._snapshots)
 
     async def keep_only(self, versions: Collection[int]) -> None:
@@ -53,31 +53,32 @@ class Senders:
             del self._snapshots[version]
 
     def forget(self, url: str) -> None:
-        """Of a server that is no longer listed. One that is only down may come back as it was."""
-        self._cut_off.pop(url, None)
+        """Call it for a server that is no longer listed. One that is only down may come back as it was."""
+        self._unreachable.pop(url, None)
 
     async def probe(self, server: Server, instance: str) -> None:
-        """On the leader: finds which hosts reach this very server at its address."""
+        """The leader finds out which hosts reach this same server at its address."""
         machine, others = socket.gethostname(), range(1, self._count)
         answers = await asyncio.gather(*(self._calls.call(x, "reach", server.url, instance, machine) for x in others))
-        cut_off = {host: answer["error"] for host, answer in zip(others, answers, strict=True) if "error" in answer}
-        if cut_off:
-            await self._reach(server, instance, machine)  # else it is the server that has gone
-            if cut_off.keys() != self._cut_off.get(server.url, {}).keys():
+        reasons = {host: answer["error"] for host, answer in zip(others, answers, strict=True) if "error" in answer}
+        if reasons:
+            await self._reach(server, instance, machine)  # raises if the server itself has gone
+            if reasons.keys() != self._unreachable.get(server.url, {}).keys():
                 message = "Only %d of %d hosts can send weights to the vLLM server at %s, which is slower. %s. %s."
-                able = self._count - len(cut_off)
-                logging.getLogger(__name__).warning(message, able, self._count, server.url, _first(cut_off), _ADVICE)
-        self._cut_off[server.url] = cut_off
+                able = self._count - len(reasons)
+                logging.getLogger(__name__).warning(message, able, self._count, server.url, _first(reasons), _ADVICE)
+        self._unreachable[server.url] = reasons
 
     async def stage(self, server: Server, snapshot: Snapshot, base: Snapshot | None) -> int:
-        """On the leader: readies a version on a server that goes on sampling, and was last sent `base`.
+        """The leader has a version uploaded to a server that was last sent `base`, and that goes on sampling.
 
         Returns the bytes that all the hosts sent.
         """
         reply, sizes = await server.post(f"weights/{snapshot.version}/announce", snapshot.tensors), []
         if reply["holds"] == snapshot.version:
             return 0
-        if needed := {host: why for host, why in self._cut_off.get(server.url, {}).items() if host in snapshot.senders}:
+        unreachable = self._unreachable.get(server.url, {})
+        if needed := {host: why for host, why in unreachable.items() if host in snapshot.senders}:
             raise ServerError(
                 "a host that holds a share of these weights can't reach it, so it has to wait for a later step, or "
                 f"for the run to be started again. {_first(needed)}. {_ADVICE}"

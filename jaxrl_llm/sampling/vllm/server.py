@@ -10,7 +10,7 @@ from typing import Any
 
 import aiohttp
 
-from jaxrl_llm.errors import ServerError
+from jaxrl_llm.errors import ServerError, UserError
 from jaxrl_llm.vllm_plugin import wire
 
 _CLAIM_SECONDS = 20
@@ -42,15 +42,19 @@ class ServerInfo:
 
     @property
     def arithmetic(self) -> str:
-        """As flags."""
+        """The settings that decide how it rounds, written as vLLM's flags."""
         cache = self.dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype
         return f"--dtype {self.dtype} --quantization {self.quantization} --kv-cache-dtype {cache}"
 
 
-def open_session(run: str, key: str) -> aiohttp.ClientSession:
+def cant_use(url: str, cause: str) -> UserError:
+    return UserError(f"Can't use the vLLM server at {url}: {cause}.")
+
+
+def open_session(key: str, headers: dict[str, str]) -> aiohttp.ClientSession:
     _allow_many_sockets()
     return aiohttp.ClientSession(
-        headers={wire.RUN_HEADER: run} | ({"Authorization": f"Bearer {key}"} if key else {}),
+        headers=headers | ({"Authorization": f"Bearer {key}"} if key else {}),
         # vLLM closes an idle connection after 5 s, and a request that crosses with that would be lost.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=ssl.create_default_context()),
         timeout=aiohttp.ClientTimeout(),  # none: the deadlines here measure lack of progress
@@ -73,7 +77,7 @@ class Server:
         return ServerInfo(**{field.name: info[field.name] for field in dataclasses.fields(ServerInfo)})
 
     async def identify(self) -> str:
-        """Its `instance`, which needs the key but not the lease."""
+        """Returns its `ServerInfo.instance`. This needs the key, but not the lease."""
         return await self.post("identify", seconds=min(self.stall_seconds, _CLAIM_SECONDS))
 
     async def hold(self, holder: str) -> None:
@@ -111,7 +115,7 @@ class Server:
                 await response.read()
 
     async def complete(self, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
-        """Each piece of each choice. There is no deadline here: a request may queue behind others for any time."""
+        """Yields each piece of each choice. There is no deadline, since a request may queue for any time."""
         with _failures("the connection timed out"):
             async with self._request("POST", "/v1/completions", json=body | {"stream": True}) as response:
                 async for line in response.content:
@@ -131,7 +135,7 @@ class Server:
 
 
 def _allow_many_sockets() -> None:
-    """A request is a socket, and one GPU's server runs as many at once as the usual soft limit allows in all."""
+    """Each request takes a socket, and one server can run enough at once to reach the usual limit on open files."""
     with contextlib.suppress(ImportError, ValueError, OSError):
         import resource  # not on Windows
 

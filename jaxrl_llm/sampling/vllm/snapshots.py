@@ -1,10 +1,11 @@
-"""From the trainer's devices to a server's staging memory."""
+"""Snapshots of the weights in host memory: how they are taken, how long they are kept, and how they are sent."""
 
 import asyncio
 import collections
+import contextlib
 import dataclasses
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ class Snapshot:
 
     @property
     def nbytes(self) -> int:
-        """Of all the shares."""
+        """The size of the whole model, not of this host's share."""
         return sum(tensor.nbytes for tensor in self.tensors)
 
     async def send(self, server: Server, upload: str, base: "Snapshot | None") -> int:
@@ -61,7 +62,7 @@ class Snapshot:
         return size
 
     def _delta_from(self, base: "Snapshot") -> list[asyncio.Task[wire.Frame]]:
-        """Made once, for all the servers that hold `base`."""
+        """A delta is computed once, for all the servers that hold `base`."""
         loop, item_bytes = asyncio.get_running_loop(), wire.ITEM_BYTES[self.dtype]
 
         async def delta_frame(old: Future[wire.Frame] | None, new: Future[wire.Frame]) -> wire.Frame:
@@ -77,6 +78,43 @@ class Snapshot:
         return self._deltas[base.version]
 
 
+class Versions:
+    """The snapshots that are still needed, and which of them a server should get next."""
+
+    def __init__(self) -> None:
+        self._live: dict[int, Snapshot] = {}  # from the oldest that has unfinished work to the newest
+        self._users: collections.Counter[int] = collections.Counter()
+
+    @property
+    def oldest(self) -> int:
+        return min(self._live)
+
+    @property
+    def newest(self) -> int:
+        return max(self._live)
+
+    def add(self, snapshot: Snapshot) -> None:
+        self._live[snapshot.version] = snapshot
+        self._retire()
+
+    @contextlib.contextmanager
+    def using(self, version: int) -> Iterator[None]:
+        self._users[version] += 1
+        try:
+            yield
+        finally:
+            self._users -= collections.Counter([version])
+            self._retire()
+
+    def after(self, version: int | None) -> Snapshot | None:
+        """What to send to a server that has staged `version`. That is None if it has staged none of this run's."""
+        return next((s for s in self._live.values() if version is None or s.version > version), None)
+
+    def _retire(self) -> None:
+        while len(self._live) > 1 and self.oldest not in self._users:
+            del self._live[self.oldest]
+
+
 class SnapshotMaker:
     """The devices convert one piece while the last is copied to the host, and threads make frames of those before."""
 
@@ -87,8 +125,8 @@ class SnapshotMaker:
     def capture(
         self, model: Model, version: int, dtype: str, senders: Sequence[int], publish: Callable[[Snapshot], object]
     ) -> None:
-        """On every host. It calls `publish` at once, so that sending overlaps the rest of the capture."""
-        shares = deal(cut(model.spec, jnp.dtype(dtype)), senders)
+        """Every host calls it. It calls `publish` at once, so that sending overlaps the rest of the capture."""
+        shares = assign_buckets(cut(model.spec, jnp.dtype(dtype)), senders)
         own, by_piece = shares.get(hosts.index(), []), dict[Piece, list[Bucket]]()
         frames: dict[int, Future[wire.Frame]] = {bucket.start: Future() for bucket in own}
         for bucket in own:
@@ -107,7 +145,7 @@ class SnapshotMaker:
             except BaseException as error:
                 frames[bucket.start].set_exception(error)
 
-        pieces, waiting = in_turns(shares.values()), collections.deque[Future[None]]()
+        pieces, waiting = gather_order(shares.values()), collections.deque[Future[None]]()
         for piece, values in zip(pieces, gather(model.for_jit(), pieces, by_piece), strict=True):
             for bucket in by_piece.get(piece, ()):
                 waiting.append(self._threads.submit(make_frame, bucket, values))
@@ -119,8 +157,8 @@ class SnapshotMaker:
         self._memory.close()
 
 
-def deal(pieces: Sequence[Piece], senders: Sequence[int]) -> dict[int, list[Bucket]]:
-    """By host, a run of buckets that is within one bucket of an even share. A tiny model may leave some without."""
+def assign_buckets(pieces: Sequence[Piece], senders: Sequence[int]) -> dict[int, list[Bucket]]:
+    """Gives each host consecutive buckets, within one bucket of an even share. A tiny model may leave some out."""
     total, start, shares = sum(piece.nbytes for piece in pieces), 0, dict[int, list[Bucket]]()
     for piece in pieces:
         for offset in range(0, piece.nbytes, _BUCKET_BYTES):
@@ -131,8 +169,8 @@ def deal(pieces: Sequence[Piece], senders: Sequence[int]) -> dict[int, list[Buck
     return shares
 
 
-def in_turns(shares: Iterable[Sequence[Bucket]]) -> list[Piece]:
-    """The order to gather in. The shares advance together, so that every host can send from the start."""
+def gather_order(shares: Iterable[Sequence[Bucket]]) -> list[Piece]:
+    """Interleaves the shares' pieces, so that every host can send from the start."""
     places = [(bucket.start - share[0].start, bucket.piece) for share in shares for bucket in share]
     return list(dict.fromkeys(piece for _, piece in sorted(places)))
 

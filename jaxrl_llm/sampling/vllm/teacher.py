@@ -5,7 +5,6 @@ import functools
 import json
 import math
 import os
-import ssl
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -17,6 +16,7 @@ from jaxrl_llm.errors import ServerError, UserError
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.sampling.sampler import finished, run_agents, wait_for
 from jaxrl_llm.sampling.vllm.addresses import base_url
+from jaxrl_llm.sampling.vllm.server import open_session
 
 T = TypeVar("T")
 _AT_ONCE, _IDS_COMPARED_AT_ONCE = 32, 4096  # requests for each server, and tokens in one
@@ -29,7 +29,7 @@ class TeacherServers:
         self.urls, self._wait_seconds = [base_url(url.strip(), "teacher.name") for url in urls], wait_seconds
 
     def check(self, tokenizer: Any) -> str:
-        """That each reads every id as `tokenizer` does. Returns the name of the model that they serve."""
+        """Checks that each server reads every id as `tokenizer` does, and returns the name of their model."""
         ids, size, names = sorted(tokenizer.get_vocab().values()), _IDS_COMPARED_AT_ONCE, set[str]()
         bodies = [{"tokens": ids[start : start + size]} for start in range(0, len(ids), size)]
         ours = [tokenizer.decode(body["tokens"]) for body in bodies]
@@ -44,19 +44,20 @@ class TeacherServers:
         return names.pop()
 
     def logprobs(self, sequences: Sequence[list[int]]) -> list[list[float]]:
-        """Of each token but the first, at temperature 1."""
+        """Scores each token of a sequence but the first, at temperature 1."""
         bodies = [{"prompt": ids, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0} for ids in sequences]
         return self._ask(self.urls, "/v1/completions", bodies, _logprobs)
 
     def _ask(self, urls: Sequence[str], path: str, bodies: Sequence[Any], read: Callable[[Any, Any], T]) -> list[T]:
-        """`read(reply, body)` for each body. Only the first host asks."""
+        """Sends each body, and returns `read(reply, body)` for each. Only the first host asks."""
 
         async def ask(session: aiohttp.ClientSession, number: int, body: Any) -> T:
             deadline = time.monotonic() + self._wait_seconds
             while True:
                 url, number = urls[number % len(urls)], number + 1
                 try:
-                    return await _request(session, url, path, body, read)
+                    async with asyncio.timeout(self._wait_seconds / len(urls)):
+                        return await _request(session, url, path, body, read)
                 except (aiohttp.ClientError, OSError, ServerError) as error:
                     if time.monotonic() > deadline:
                         raise ServerError(
@@ -66,12 +67,7 @@ class TeacherServers:
                 await asyncio.sleep(1 / len(urls))
 
         async def ask_all() -> list[T]:
-            key = os.environ.get("TEACHER_API_KEY", "").strip()
-            async with aiohttp.ClientSession(
-                headers={"Authorization": f"Bearer {key}"} if key else {},
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=ssl.create_default_context()),
-                timeout=aiohttp.ClientTimeout(total=self._wait_seconds / len(urls)),
-            ) as session:
+            async with open_session(os.environ.get("TEACHER_API_KEY", "").strip(), {}) as session:
                 asks = [functools.partial(ask, session, number, body) for number, body in enumerate(bodies)]
                 return await run_agents(asks, _AT_ONCE * len(urls))
 
