@@ -1,7 +1,6 @@
 """A few groups from a few of the files in rollouts/, whatever their size."""
 
 import collections
-import contextlib
 import itertools
 import json
 import re
@@ -30,19 +29,23 @@ def step_files(folder: Path) -> list[tuple[int, Path]]:
     return [(step, folder / name) for step, name in sorted((int(x[1]), x[0]) for x in matches if x)]
 
 
+def read_start(path: Path, size: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(size)
+    except OSError:  # a resume may just have removed it
+        return b""
+
+
 def episodes_in(lines: bytes) -> Iterator[list[Json]]:
-    """An agent's episode may have several lines."""
+    """Yields each episode's lines, of which an agent's episode may have several."""
     return ([*own] for _, own in itertools.groupby(records(lines), lambda line: line.get("episode", object())))
 
 
 def sample_completions(rollouts: Path) -> list[Json]:
-    """From the first step to the last. A step shows its first groups, which are as random as the data's order."""
-    shown = []
-    for step, path in spread(step_files(rollouts), _STEPS):
-        with contextlib.suppress(OSError), path.open("rb") as file:  # a resume may just have removed it
-            if groups := _first_groups(file.read(BYTES_READ)):
-                shown.append({"step": step, "groups": groups})
-    return shown
+    """Picks steps from the first to the last. Each shows its first groups, which are as random as the data's order."""
+    steps = ((step, _first_groups(read_start(path, BYTES_READ))) for step, path in spread(step_files(rollouts), _STEPS))
+    return [{"step": step, "groups": groups} for step, groups in steps if groups]
 
 
 def _first_groups(lines: bytes) -> list[Json]:
@@ -57,7 +60,7 @@ def _first_groups(lines: bytes) -> list[Json]:
 
 
 def _group(episodes: Sequence[Sequence[Json]], cut_short: bool) -> Json:
-    """Its prompt is what its episodes begin with, up to any call."""
+    """A group's prompt is the messages that all its episodes begin with, up to the first tool call."""
     prompts = [as_messages(lines[-1].get("prompt")) for lines in episodes]
     prompt = list(itertools.takewhile(lambda x: not x.get("tool_calls"), prompts[0][: shared_length(*prompts)]))
     ranked = sorted(episodes, key=lambda lines: ((x := rounded(lines[-1].get("reward"))) is None, -(x or 0)))
@@ -73,11 +76,10 @@ def _reply(lines: Sequence[Json], start: int) -> Json:
     main, ids = lines[-1], [line.get("completion_ids") for line in lines]
     own = as_messages(main.get("prompt"))[start:] + sampled(main) + as_messages(main.get("unseen"))
     is_plain = len(lines) == 1 and [(x.get("role"), x.get("tool_calls") or None) for x in own] == [("assistant", None)]
+    body = {"text": clip(as_text(own[0].get("content")))} if is_plain else {"conversation": conversation(lines, start)}
     rewards = main.get("rewards")
     return {
-        **(
-            {"text": clip(as_text(own[0].get("content")))} if is_plain else {"conversation": conversation(lines, start)}
-        ),
+        **body,
         **{key: clip(as_text(main[key])) for key in ("ending", "error") if main.get(key)},
         "reward": rounded(main.get("reward")),
         "rewards": {name: rounded(score) for name, score in rewards.items()} if isinstance(rewards, dict) else {},

@@ -120,7 +120,7 @@ def _calls_written(text: str) -> int:
 
 
 def _arguments(arguments: object) -> str:
-    """One to a line, as JSON, except that code keeps its line breaks."""
+    """Puts each argument on a line as JSON, except that code keeps its line breaks."""
     if not isinstance(arguments, dict):
         return as_text(arguments)
     return "\n".join(
@@ -149,6 +149,6 @@ def clip(text: str, characters: int = _LIMITS[0][0]) -> str:
 
 
 def spread(items: Sequence[T], count: int) -> list[T]:
-    """Evenly spaced, with the first and the last."""
+    """Picks `count` evenly spaced items, including the first and the last."""
     count = min(count, len(items))
     return [items[n * (len(items) - 1) // max(count - 1, 1)] for n in range(count)]

@@ -83,5 +83,5 @@ def time_spent(metrics: Mapping[str, Series], evaluation_overlaps: bool) -> dict
 
 
 def rounded(value: object) -> float | None:
-    """Six digits. Anything but a finite number is null."""
+    """Rounds to six digits. Anything but a finite number becomes None."""
     return float(f"{value:.6g}") if isinstance(value, int | float) and math.isfinite(value) else None

@@ -93,7 +93,7 @@ class LiveReport:
 
 
 def _read_config(folder: Path) -> dict[str, str]:
-    """By dotted key, with the packages' versions."""
+    """Returns the config and the packages' versions as text, by dotted key."""
     path = folder / "config.json"
     if not path.exists():
         problem = "has no config.json" if folder.exists() else "does not exist"

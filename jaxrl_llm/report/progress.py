@@ -15,6 +15,7 @@ from rich.logging import RichHandler
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from jaxrl_llm.report.conversation import spread
 from jaxrl_llm.rollouts.episodes import Episode
 from jaxrl_llm.safe_text import for_terminal
 
@@ -30,9 +31,8 @@ class ProgressDisplay:
         self.steps = 0  # the last, once that is known
         is_terminal = None if sys.stdout.isatty() else False  # a notebook's kernel sets FORCE_COLOR
         self._console = console or Console(force_jupyter=False, force_terminal=is_terminal, quiet=quiet)
-        self._live = (
-            Live(console=self._console, auto_refresh=False) if self._console.is_terminal and not quiet else None
-        )
+        is_live = self._console.is_terminal and not quiet
+        self._live = Live(console=self._console, auto_refresh=False) if is_live else None
         self._stack = contextlib.ExitStack()
         self._samples: list[str] = []
         self._seconds: deque[float] = deque(maxlen=10)
@@ -57,8 +57,7 @@ class ProgressDisplay:
     def remember(self, episodes: Sequence[Episode]) -> None:
         """Picks the samples to show: from the best completion to the worst."""
         ranked = sorted(episodes, key=lambda episode: (episode.reward is None, -(episode.reward or 0)))
-        count = min(self._sample_count, len(ranked))
-        self._samples = [_describe(ranked[n * (len(ranked) - 1) // max(count - 1, 1)]) for n in range(count)]
+        self._samples = [_describe(episode) for episode in spread(ranked, self._sample_count)]
 
     def show(self, line: Mapping[str, Any]) -> None:
         step = line["step"]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from jaxrl_llm.report.analysis.evidence import Pairs
 from jaxrl_llm.report.analysis.phrases import Phrases
-from jaxrl_llm.report.analysis.prompts import as_label, of_prompts
-from jaxrl_llm.report.analysis.rewards import of_disagreement, of_length, of_truncation
+from jaxrl_llm.report.analysis.prompts import analyse_prompts, as_label
+from jaxrl_llm.report.analysis.rewards import analyse_disagreement, analyse_length, analyse_truncation
 from jaxrl_llm.report.analysis.samples import Samples, read_samples
 from jaxrl_llm.report.conversation import Json, clip, spread
 from jaxrl_llm.report.curves import rounded
@@ -24,20 +24,20 @@ def analyse(folder: Path, pass_reward: float | None, learns_from_rewards: bool =
         items, steps = read_samples(folder / files)
         if not items:
             continue
-        prompts, findings = of_prompts(samples := Samples(items, pass_reward))
+        prompts, findings = analyse_prompts(samples := Samples(items, pass_reward))
         suspects = {x["row"] for x in prompts["lists"].get("suspect", {}).get("shown", ())}
         read = {"episodes": len(items), "steps": len({x.step for x in items}), "of": steps}
         groups = _searchable(samples, suspects, _SEARCHED_CHARACTERS[name])
         found["sets"][name] = {"read": read, "prompts": prompts, "groups": groups}
         if name == "training":
             pairs = Pairs(samples)
-            found["phrases"], of_phrases, holders = Phrases(samples).analyse()
-            found["length"], of_lengths = of_length(pairs, holders)
-            found["truncation"], of_cuts = of_truncation(pairs)
-            found["disagreement"], of_rewards = of_disagreement(pairs)
-            findings = of_phrases + of_lengths + of_rewards + findings + of_cuts
+            found["phrases"], about_phrases, holders = Phrases(samples).analyse()
+            found["length"], about_length = analyse_length(pairs, holders)
+            found["truncation"], about_truncation = analyse_truncation(pairs)
+            found["disagreement"], about_rewards = analyse_disagreement(pairs)
+            findings = about_phrases + about_length + about_rewards + findings + about_truncation
             found["findings"] = [x._asdict() for x in findings if learns_from_rewards]
-    return dict(json.loads(json.dumps(found), parse_float=lambda text: rounded(float(text))))
+    return dict(json.loads(json.dumps(found), parse_float=lambda text: rounded(float(text))))  # rounds every float
 
 
 def _searchable(samples: Samples, suspects: Collection[int], characters: int) -> list[Json]:

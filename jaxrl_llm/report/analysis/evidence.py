@@ -30,7 +30,7 @@ class Share(NamedTuple):
     size: int = 0
 
     def exceeds(self, level: float, tests: int = 1) -> bool:
-        """By the Chernoff-Hoeffding bound, which holds for any distribution, with Bonferroni's correction."""
+        """Whether the true mean is surely above `level`, by Chernoff-Hoeffding with Bonferroni's correction."""
         if not self.mean > level > 0:
             return False
         divergence = sum(p * math.log(p / q) for p, q in ((self.mean, level), (1 - self.mean, 1 - level)) if p > 0)

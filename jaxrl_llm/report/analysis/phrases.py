@@ -20,7 +20,7 @@ _COMMON, _ALWAYS_WINS, _SURELY_WINS, _NEEDED, _RISE = 0.2, 0.9, 0.6, 0.97, 0.05
 
 
 class Phrases:
-    """Of evenly spaced groups. A phrase is a string of units, each of which ends with `gap`."""
+    """Searches evenly spaced groups. A phrase's units are words, with `gap` a space, or else characters, with none."""
 
     def __init__(self, samples: Samples) -> None:
         groups = [group[:_PER_GROUP] for group in samples.groups]
@@ -38,7 +38,7 @@ class Phrases:
         self._tests = len(set().union(*self._seeds.values())) + 1
 
     def analyse(self) -> tuple[list[Json], list[Finding], list[Flags]]:
-        """Also which of all the samples hold each phrase that is paid for."""
+        """Returns the phrases to show, the findings, and which of all the samples hold each rewarded phrase."""
         paid = {phrase: self._describe(phrase) | more for phrase, more in self._paid()}
         findings = [
             Finding(
@@ -62,11 +62,12 @@ class Phrases:
             has = self.holders(seed)
             if len(found) < _SHOWN and Share(has[late].mean(), groups).exceeds(has[early].mean() + _RISE):
                 phrase = self._extended(seed, late)
-                found += [phrase] * (not any(self._repeats(phrase, other, late) for other in besides + found))
+                if not any(self._repeats(phrase, other, late) for other in besides + found):
+                    found.append(phrase)
         return found
 
     def _paid(self) -> Iterator[tuple[str, Json]]:
-        """Each one that is found is held fixed in the search for the next."""
+        """Yields the phrases that a reward pays for. Each is held fixed in the search for the next."""
         pairs, count = self.pairs, 0
         for name, values in pairs.paid.items():
             alike = pairs.same(pairs.kind)
@@ -101,12 +102,12 @@ class Phrases:
         return passed
 
     def _is_rare(self, has: Flags) -> bool:
-        """It may then be just the answer to a few prompts."""
+        """A phrase in few groups may be just the answer to their prompts."""
         late = self.samples.ends[1]
         return len(set(self.pairs.group[has & late])) < _COMMON * len(set(self.pairs.group[late]))
 
     def _is_asked(self, phrase: str) -> bool:
-        """By most of the prompts that get it, as a format is. A letter or two are in any prompt."""
+        """Whether most of its groups' prompts contain it, as with a format. A letter or two would be in any prompt."""
         groups = set(self.pairs.group[self.holders(phrase)])
         return len(phrase) > 2 and 2 * sum(phrase in self._prompts[group] for group in groups) > len(groups)
 
@@ -116,7 +117,7 @@ class Phrases:
         return [self._plain(f"{x.prompt} {x.gold}") for x in firsts]
 
     def _candidates(self, weights: Values, scale: Callable[[int], float] = lambda count: 1) -> list[str]:
-        """Those whose holders have the most weight."""
+        """The short phrases whose completions have the most weight in total."""
         sums, counts = collections.defaultdict[str, float](float), collections.Counter[str]()
         for n, seeds in self._seeds.items():
             if weight := float(weights[n]):
@@ -126,12 +127,12 @@ class Phrases:
         return heapq.nlargest(_CANDIDATES, sums, key=lambda seed: (sums[seed] / scale(counts[seed]), seed))
 
     def _repeats(self, phrase: str, other: str, among: Flags) -> bool:
-        """It overlaps a phrase that is shown, and adds few completions to those of that."""
+        """Whether it shares a unit with `other`, and occurs in mostly the same completions."""
         has = self.holders(phrase) & among
         return bool({*self._units(phrase)} & {*self._units(other)}) and self.holders(other)[has].mean() > 0.8
 
     def _extended(self, phrase: str, among: Flags) -> str:
-        """With the units that nearly always stand beside it."""
+        """Adds the units that nearly always stand beside it."""
         texts = spread([self.texts[n] for n in np.flatnonzero(self.holders(phrase) & among)], 200)
         for side in (-1, 1):
             while len(self._units(phrase)) < _LONGEST_UNITS:

@@ -13,7 +13,6 @@ from jaxrl_llm.report.analysis.evidence import Finding, Share
 from jaxrl_llm.report.analysis.phrases import WORD
 from jaxrl_llm.report.analysis.samples import Sample, Samples, Values
 from jaxrl_llm.report.conversation import Json, spread
-from jaxrl_llm.report.curves import rounded
 
 _BINS, _SHOWN, _CHARACTERS, _SLICE_VALUES, _SLICES, _TRAITS = 16, 200, 160, 12, 8, 5
 _TRIES, _AGREED = 4, 0.75  # a prompt's latest completions, and how many of them give one wrong answer
@@ -27,7 +26,7 @@ class Prompt(NamedTuple):
     usual: str  # the wrong answer that most of those tries agree on
 
 
-def of_prompts(samples: Samples) -> tuple[Json, list[Finding]]:
+def analyse_prompts(samples: Samples) -> tuple[Json, list[Finding]]:
     """Without verdicts, the reward stands in for the solve rate."""
     verdicts, step = samples.verdicts, samples.column("step")
     values, steps = verdicts.solved if verdicts else samples.column("reward"), np.unique(step)
@@ -45,7 +44,7 @@ def of_prompts(samples: Samples) -> tuple[Json, list[Finding]]:
             "gold": last.gold[:40],
             "usual": prompt.usual[:40],
             "tries": len(own),
-            "mean": rounded(values[own].mean()),
+            "mean": values[own].mean(),
             "cells": [float(f"{x / n:.3g}") if n else None for x, n in zip(sums, counts, strict=True)],
         }
 
@@ -67,7 +66,8 @@ def _prompts(samples: Samples, values: Values) -> list[Prompt]:
     for n in np.flatnonzero(~np.isnan(values)).tolist():
         by_row[samples.items[n].row].append(n)
     cut, solved, middle = samples.column("truncated") > 0, late & (values == 1), np.median(samples.column("step"))
-    is_whole = ~cut | (2 * np.sum(cut & solved) > solved.sum())  # a cut-off answer is, where most right ones are too
+    # The answer of a cut-off completion counts only if most of the right ones are cut off too.
+    is_whole = ~cut | (2 * np.sum(cut & solved) > solved.sum())
     prompts = []
     for indices in by_row.values():
         last = samples.items[indices[-1]]
@@ -104,17 +104,14 @@ def _wrong_labels(prompts: Sequence[Prompt]) -> tuple[list[Prompt], list[Json], 
         f"wrong, while it solves {len(rest) - len(unsolved):,} of the others. No word or length sets these prompts "
         "apart. Check their labels, and how the reward compares answers."
     )
-    return (
-        suspects,
-        traits,
-        [Finding("labels", f"{len(suspects):,} prompts seem to have wrong labels", text, "prompts")],
-    )
+    title = f"{len(suspects):,} prompts seem to have wrong labels"
+    return suspects, traits, [Finding("labels", title, text, "prompts")]
 
 
 def _without_hard_kinds(
     prompts: list[Prompt], is_unsolved: Mapping[int | str, bool]
 ) -> tuple[list[Prompt], list[Json]]:
-    """A kind is the prompts with some word, with a number of some size, or of over some length."""
+    """Sets aside the prompts of each trait that goes with failure: a word, a size of number, or a length."""
     lengths = np.quantile([len(x.last.prompt) for x in prompts] or [0], [0.5, 0.75, 0.85, 0.9, 0.95]).astype(int)
     traits, found = {}, list[Json]()
     for text, row in ((x.last.prompt, x.last.row) for x in prompts):
@@ -136,7 +133,7 @@ def _without_hard_kinds(
 
 
 def _slices(samples: Samples, values: Values) -> list[Json]:
-    """By each column that has a few values."""
+    """Splits the results by each of the rows' columns that has only a few values."""
     columns: dict[str, dict[str, list[int]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     for group in samples.groups:
         for name, value in samples.items[group[0]].columns.items():
@@ -144,7 +141,7 @@ def _slices(samples: Samples, values: Values) -> list[Json]:
 
     def describe(label: str, own: list[int]) -> Json:
         scored = (values[own][end[own] & ~np.isnan(values[own])] for end in samples.ends)
-        early, late = (rounded(x.mean()) if len(x) else None for x in scored)
+        early, late = (x.mean() if len(x) else None for x in scored)
         prompts, tokens = len({samples.items[n].row for n in own}), np.mean([samples.items[n].tokens for n in own])
         return {"value": label, "prompts": prompts, "early": early, "late": late, "tokens": round(tokens)}
 

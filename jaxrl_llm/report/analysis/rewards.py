@@ -8,7 +8,6 @@ import numpy as np
 from jaxrl_llm.report.analysis.evidence import Finding, Pairs, Share
 from jaxrl_llm.report.analysis.samples import Flags, Values
 from jaxrl_llm.report.conversation import Json
-from jaxrl_llm.report.curves import rounded
 
 # A reward of two values is a verdict, and longer completions may just be right more often.
 _LONGER_WINS, _SURELY_WINS, _SURELY_WINS_A_VERDICT = 0.8, 0.7, 0.9
@@ -16,8 +15,8 @@ _CUT_OFF, _FINISHED_WINS, _OVERRULED = 0.25, 0.75, 0.2
 _BINS, _DISAGREEMENTS = 5, 12
 
 
-def of_length(pairs: Pairs, phrases: Sequence[Flags]) -> tuple[Json, list[Finding]]:
-    """`phrases` has which completions hold each phrase that is paid for, since that makes them longer too."""
+def analyse_length(pairs: Pairs, phrases: Sequence[Flags]) -> tuple[Json, list[Finding]]:
+    """`phrases` says which completions hold each rewarded phrase. Those are held fixed, since they add length too."""
     kind = pairs.kind * 2 ** len(phrases) + sum(2**n * has for n, has in enumerate(phrases))
     longer, rows, findings = pairs.more(pairs.tokens), [], []
     alike, blamed = longer & pairs.same(kind), pairs.total
@@ -36,7 +35,7 @@ def of_length(pairs: Pairs, phrases: Sequence[Flags]) -> tuple[Json, list[Findin
     return curves | {"rewards": rows, "example": example if findings else None}, findings
 
 
-def of_truncation(pairs: Pairs) -> tuple[Json, list[Finding]]:
+def analyse_truncation(pairs: Pairs) -> tuple[Json, list[Finding]]:
     cut, (early, late) = pairs.samples.column("truncated"), pairs.samples.ends
     wins, share = pairs.wins(pairs.total, pairs.less(cut)), Share(cut[late].mean(), len(set(pairs.group[late])))
     text = (
@@ -45,17 +44,16 @@ def of_truncation(pairs: Pairs) -> tuple[Json, list[Finding]]:
     )
     finding = Finding("truncation", "Many completions are cut off, and lose for it", text, "length")
     is_found = share.exceeds(_CUT_OFF) and wins.exceeds(_FINISHED_WINS)
-    return {"early": cut[early].mean(), "late": share.mean, "wins": wins}, [finding] * is_found
+    return {"early": cut[early].mean(), "late": share.mean, "wins": wins}, [finding] if is_found else []
 
 
-def of_disagreement(pairs: Pairs) -> tuple[list[Json], list[Finding]]:
-    """A reward that is only watched counts too: it often shows what the others miss."""
+def analyse_disagreement(pairs: Pairs) -> tuple[list[Json], list[Finding]]:
+    """A reward with weight 0 counts too, since it often shows what the others miss."""
     rows, findings = list[Json](), []
     for (one, x), (other, y) in itertools.combinations((pairs.samples.rewards | pairs.paid).items(), 2):
         if (share := pairs.wins(-y, pairs.more(x))).size:
-            rows.append(
-                {"names": [one, other], "share": share, "example": pairs.example(pairs.more(x) & pairs.less(y))}
-            )
+            example = pairs.example(pairs.more(x) & pairs.less(y))
+            rows.append({"names": [one, other], "share": share, "example": example})
     if rows and (verdicts := pairs.samples.verdicts) and verdicts.answers:
         better = pairs.more(verdicts.solved)
         if (share := pairs.share(overruled := pairs.less(pairs.total), better)).exceeds(_OVERRULED):
@@ -70,11 +68,10 @@ def of_disagreement(pairs: Pairs) -> tuple[list[Json], list[Finding]]:
 
 def _by_length(pairs: Pairs, kind: Values) -> list[float | None]:
     """The reward above that of the others of its group and kind, from the shortest completions to the longest."""
-    among = (
-        pairs.same(kind) & ~pairs.same(pairs.tokens) & ~np.isnan(lead := pairs.total[pairs.a] - pairs.total[pairs.b])
-    )
+    lead = pairs.total[pairs.a] - pairs.total[pairs.b]
+    among = pairs.same(kind) & ~pairs.same(pairs.tokens) & ~np.isnan(lead)
     own = pairs.a[among]
     counts, shorter, leads = (np.bincount(own, x) for x in (None, pairs.more(pairs.tokens)[among], lead[among]))
     has = counts > 0
     bins = np.minimum(shorter[has] / counts[has] * _BINS, _BINS - 1).astype(int)
-    return [rounded((leads[has] / counts[has])[bins == n].mean()) if n in bins else None for n in range(_BINS)]
+    return [(leads[has] / counts[has])[bins == n].mean() if n in bins else None for n in range(_BINS)]

@@ -1,11 +1,10 @@
 """A bounded sample of a run's episodes, and which of them solved their prompt."""
 
-import contextlib
 import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxrl_llm.report.completions import BYTES_READ, episodes_in, step_files
+from jaxrl_llm.report.completions import BYTES_READ, episodes_in, read_start, step_files
 from jaxrl_llm.report.conversation import Json, as_text, clip, sampled, spread
 from jaxrl_llm.report.curves import rounded
 
@@ -24,7 +23,7 @@ _BYTES, _EPISODES, _FEWEST_STEPS, _MOST_STEPS = 256 << 20, 40_000, 6, 500
 _GOLD_COLUMNS = ("label", "target", "solution")  # for rows without an `answer`
 _ANSWER_CHARACTERS, _CALIBRATION_EPISODES, _CORRELATION = 200, 1000, 0.7
 _NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
-# Where a user's reward may look for the answer, from a completion and the gold one.
+# Ways in which a user's reward may find the answer in a completion. Each also gets the gold answer.
 _READERS: tuple[Callable[[str, str], str], ...] = (
     lambda text, gold: text[-_ANSWER_CHARACTERS:],
     lambda text, gold: "".join(_NUMBER.findall(text[-_ANSWER_CHARACTERS:])[-1:]),
@@ -63,7 +62,7 @@ class Verdicts(NamedTuple):
 
 @dataclasses.dataclass
 class Samples:
-    """In the order of steps, with each group's together."""
+    """The episodes are in the order of their steps, and those of a group are next to each other."""
 
     items: Sequence[Sample]
     pass_reward: float | None = None
@@ -89,7 +88,7 @@ class Samples:
 
     @cached_property
     def verdicts(self) -> Verdicts | None:
-        """From a grader that names the answer it found, or else from the reading that best explains a reward."""
+        """Which episodes are right, by a grader that names the answer it found, or else by `_best_reading`."""
         binary = {k: x for k, x in self.rewards.items() if np.isin(x[~np.isnan(x)], (-1, 0, 1)).all()}
         named = {name for x in self.items for name in x.extracted}
         if graders := [name for name in binary if name in named]:
@@ -112,13 +111,14 @@ class Samples:
         return {"step": first.step, "prompt": clip(first.prompt), "replies": replies}
 
     def _says_solved(self, values: Values) -> bool:
-        """A penalty doesn't: it never gives 1, or its 1 lowers the total. A lone reward that is always 0 does."""
+        """Whether a reward's 1 means solved. A penalty never gives 1, or its 1 lowers the total."""
         if not (values == 1).any():
-            return len(self.rewards) == 1 and not (values == -1).any()
+            return len(self.rewards) == 1 and not (values == -1).any()  # a lone reward that is always 0
         total = self.column("reward")
         return bool(np.nansum((values - np.nanmean(values)) * total) > 0 or np.nanmin(values) == 1)
 
     def _best_reading(self) -> tuple[str, list[str]]:
+        """The reward that one of `_READERS` explains best, and the answers that this reader finds."""
         some = spread([n for n, x in enumerate(self.items) if x.gold], _CALIBRATION_EPISODES)
         best: tuple[float, str, Any] = (_CORRELATION, "", None)
         for read in _READERS:
@@ -133,20 +133,17 @@ class Samples:
 
 
 def read_samples(folder: Path) -> tuple[list[Sample], int]:
-    """Whole steps, evenly spaced, or of large steps their first groups. Also how many steps there are."""
-
-    def read(step: int, path: Path, size: int) -> Iterator[tuple[Sample, int]]:
-        with contextlib.suppress(OSError), path.open("rb") as file:  # a resume may just have removed it
-            lines = file.read(min(size, BYTES_READ))
-            yield from ((_sample(step, episode), len(lines)) for episode in episodes_in(lines))
-
+    """Reads evenly spaced steps, or the first groups of large ones. Also returns how many steps there are."""
     if not (files := step_files(folder)):
         return [], 0
-    last = list(itertools.islice(read(*files[-1], BYTES_READ), _EPISODES))
-    fitting = min(_BYTES // last[0][1], _EPISODES // len(last)) if last else _MOST_STEPS
+    last = read_start(files[-1][1], BYTES_READ)  # its size shows how many steps fit the limits
+    episodes = sum(1 for _ in itertools.islice(episodes_in(last), _EPISODES))
+    fitting = min(_BYTES // len(last), _EPISODES // episodes) if episodes else _MOST_STEPS
     chosen = spread(files, min(max(fitting, _FEWEST_STEPS), _MOST_STEPS))
-    steps = (itertools.islice(read(*file, 2 * _BYTES // len(chosen)), 2 * _EPISODES // len(chosen)) for file in chosen)
-    return [sample for step in steps for sample, _ in step], len(files)
+    size, count, samples = min(2 * _BYTES // len(chosen), BYTES_READ), 2 * _EPISODES // len(chosen), []
+    for step, path in chosen:
+        samples += [_sample(step, lines) for lines in itertools.islice(episodes_in(read_start(path, size)), count)]
+    return samples, len(files)
 
 
 def _sample(step: int, lines: Sequence[Json]) -> Sample:
