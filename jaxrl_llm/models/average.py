@@ -26,7 +26,7 @@ _PIECE_SIZE = 2**22
 
 
 class Recipe(NamedTuple):
-    """The last three are for the methods that merge changes from a base."""
+    """How to merge. `density`, `scale` and `seed` are for the methods that merge changes from a base."""
 
     method: str
     shares: Sequence[float]
@@ -35,7 +35,7 @@ class Recipe(NamedTuple):
     seed: int
 
     def merge(self, name: str, tensors: Sequence[Tensor]) -> Iterator[Piece]:
-        """A base comes last."""
+        """For a method that needs a base model, its tensor comes last."""
         if self.method == "linear":
             return merges.linear(tensors, self.shares)
         if self.method == "slerp":
@@ -92,7 +92,7 @@ def write_merged(sources: Sequence[Pretrained], recipe: Recipe, folder: Path, dt
 
 
 def _tensor(source: Pretrained, read: Read, name: str, shape: tuple[int, ...], place: tuple[int, ...]) -> Tensor:
-    """The one at `place` in a stack."""
+    """The tensor at `place` in one of our stacked weights."""
     length, *others = shape[len(place) :]
     step = max(1, _PIECE_SIZE // math.prod(others))
 

@@ -74,7 +74,7 @@ def write_model(
     config = source.config if arch.scorer == source.stored.scorer else with_scorer(source.config, arch.scorer)
     resized = (arch.vocab_size, arch.tied_head) != (source.stored.vocab_size, source.stored.tied_head)  # by an adapter
     changes: dict[str, Any] = {"vocab_size": arch.vocab_size, "tie_word_embeddings": arch.tied_head} if resized else {}
-    changes |= dict.fromkeys({"dtype"} | {"torch_dtype"} & config.keys(), dtype.name)
+    changes |= dict.fromkeys(["dtype", "torch_dtype"] if "torch_dtype" in config else ["dtype"], dtype.name)
     config, shapes, beside = config | changes, hf_shapes(arch), []
     if not arch.scorer and (whole := source.whole_config):  # transformers has heads only for the language model
         config = whole | changes | {"text_config": _loadable(whole.get("text_config") or {}) | changes}
@@ -161,7 +161,7 @@ def _write_tensors(tensors: Tensors, pieces: Iterator[np.ndarray], output: Outpu
 
 
 def _split(tensors: Tensors, max_bytes: int) -> list[Tensors]:
-    """In their order, which is that of the pieces."""
+    """Splits the tensors into files without reordering them, since the pieces arrive in that order."""
     shards: list[Tensors] = []
     room = 0
     for name, tensor in tensors.items():

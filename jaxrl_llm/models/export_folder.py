@@ -38,7 +38,7 @@ class Output:
         return [name.replace(".", "-b.") for name in usual] if set(usual) & set(self.old_shards) else usual
 
     def write(self, writer: Callable[[Path], object]) -> None:
-        """On the leader, into a local folder."""
+        """The leader calls `writer` with the local staging folder."""
 
         def write() -> None:
             with writing(self.folder, safetensors.SafetensorError):
@@ -47,7 +47,7 @@ class Output:
         hosts.on_leader(write)
 
     def send_shard(self) -> None:
-        """To a URL as soon as it is whole, so that the local disk needs room for only one."""
+        """Uploads a shard as soon as it is whole, so that the local disk needs room for only one."""
         if storage.is_url(self.folder):
             self.write(lambda staging: storage.upload(staging, self.folder))
 

@@ -21,7 +21,7 @@ def linear(tensors: Sequence[Tensor], weights: Sequence[float]) -> Iterator[Piec
 
 
 def slerp(start: Tensor, end: Tensor, t: float) -> Iterator[Piece]:
-    """Along the arc between the two, or along the line if they are nearly parallel."""
+    """Interpolates along the arc between the two, or along the line if they are nearly parallel."""
     products = sum(np.inner(pair := np.array(pieces, float), pair) for pieces in _together([start, end]))
     norms = np.sqrt(np.diag(products))
     cosine = np.asarray(products)[0, 1] / np.prod(np.where(norms > _TINY, norms, 1))
@@ -41,7 +41,7 @@ def trimmed(change: Tensor, density: float) -> Iterator[Piece]:
         return np.abs(piece).view(np.uint32)
 
     def last_kept(halves: Iterable[np.ndarray], wanted: int = 0) -> tuple[int, int]:
-        """Its half, and how many are kept of those with the same."""
+        """Returns that half of the last kept value's bits, and how many values with the same half are kept."""
         counts = sum((np.bincount(half, minlength=2**16) for half in halves), np.zeros(2**16, int))
         wanted, at_least = wanted or max(int(density * counts.sum()), 1), np.cumsum(counts[::-1])[::-1]
         half = np.flatnonzero(at_least >= wanted)[-1]

@@ -42,7 +42,7 @@ def to_devices(tree: Any, layout: NamedSharding) -> Any:
 
 
 def to_host(tree: Any) -> Any:
-    """Whole, on every host."""
+    """Copies the arrays whole to every host."""
     return jax.device_get(jax.tree.map(readable, tree))
 
 
@@ -55,7 +55,7 @@ def readable(x: jax.Array) -> jax.Array:
 
 
 def in_memory(arrays: Mapping[str, Any], on_host: bool) -> dict[str, Any]:
-    """Arrays or their shapes, in the hosts' memory or the devices'. Those that move are copies."""
+    """Puts arrays, or their abstract shapes, in the hosts' memory or the devices'. An array that moves is copied."""
 
     def moved(x: Any) -> Any:
         if (x.sharding.memory_kind == "pinned_host") == on_host:

@@ -53,17 +53,17 @@ class HostChannel:
         return _unpack(content if kind == "value" else _broadcast(bytes(content), is_source=False))
 
     def post(self, value: Any) -> str:
-        """Returns the name for `collect`."""
+        """Leaves this host's value for the leader, and returns the folder of keys that `collect` takes."""
         self._set(f"posted/{self._messages}/{self.index}", _pack(value))
         return f"posted/{self._messages}"
 
-    def collect(self, mailbox: str) -> list[Any]:
-        values = [_unpack(self._wait_for(f"{mailbox}/{host}")) for host in range(self.count)]
-        self._client.key_value_delete(f"{self._name}/{mailbox}")
+    def collect(self, folder: str) -> list[Any]:
+        values = [_unpack(self._wait_for(f"{folder}/{host}")) for host in range(self.count)]
+        self._client.key_value_delete(f"{self._name}/{folder}")
         return values
 
     def mailbox(self) -> "Mailbox":
-        """Every host opens it at the same point, with a message between any two."""
+        """Every host opens it at the same point. Two mailboxes need a message between them, to differ in name."""
         return Mailbox(self, f"mail/{self._messages}")
 
     def announce_signal(self, number: int) -> None:

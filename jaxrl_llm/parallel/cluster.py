@@ -22,7 +22,7 @@ _calls, _for_good = itertools.count(), contextlib.ExitStack()
 
 @contextlib.contextmanager
 def joined(timeout_seconds: int) -> Iterator[HostChannel | None]:
-    """Within it, `hosts` speaks of all the processes. Only the leader logs warnings, which would else repeat."""
+    """Within it, `hosts` covers all the processes. Only the leader logs warnings, since they would repeat."""
     is_new = not jax.distributed.is_initialized() and _initialize(timeout_seconds)
     state = distributed.global_state
     if state.num_processes == 1:
@@ -47,7 +47,7 @@ def joined(timeout_seconds: int) -> Iterator[HostChannel | None]:
 
 
 def join(timeout_seconds: int = 60) -> None:
-    """For good, unless that is done already."""
+    """Joins the hosts for the rest of the process's life, unless they are joined already."""
     if not hosts.own_channel():
         _for_good.enter_context(joined(timeout_seconds))
 

@@ -10,14 +10,14 @@ from jaxrl_llm.errors import UserError
 
 
 def visible_gpus() -> list[str]:
-    """As entries of CUDA_VISIBLE_DEVICES."""
+    """Names them as CUDA_VISIBLE_DEVICES does."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [] if listed.startswith("-") else listed.replace(",", " ").split()
     return list(_uuids())
 
 
 def identities() -> list[str]:
-    """Of the visible GPUs. Numbers won't do: where Slurm confines each task to its own GPU, all of them are 0."""
+    """A unique name for each visible GPU. Where Slurm confines each task to its own GPU, every number is 0."""
     entries = visible_gpus()
     uuids = _uuids() if entries else {}
     return [uuids.get(entry, f"{entry} on {socket.gethostname()}") for entry in entries]

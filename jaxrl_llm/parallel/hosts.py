@@ -32,7 +32,7 @@ def own_channel() -> HostChannel | None:
 
 
 def announce_failure(error: BaseException) -> None:
-    """So that the other hosts stop waiting for this one."""
+    """Tells the other hosts of an error, so that they stop waiting for this one."""
     if own := _channel.get():
         own.announce_failure(error)
 
@@ -70,11 +70,11 @@ def on_leader(work: Callable[[], T]) -> T:
 
 
 def gather(value: T) -> list[T]:
-    """Each host's value, in their order."""
+    """Returns every host's value, in the order of the hosts."""
     if not (channel := _channel.get()):
         return [value]
-    mailbox = channel.post(value)
-    return on_leader(lambda: channel.collect(mailbox))
+    folder = channel.post(value)
+    return on_leader(lambda: channel.collect(folder))
 
 
 def agree(values: Mapping[str, Any]) -> None:
@@ -89,7 +89,7 @@ def agree(values: Mapping[str, Any]) -> None:
 
 
 def check_same(value: int, what: str) -> None:
-    """Cheaper than `agree`, since the leader doesn't wait."""
+    """Raises on a host whose value isn't the leader's. It is cheaper than `agree`, since the leader doesn't wait."""
     if on_leader(lambda: value) != value:
         raise HostError(
             f"This host has other {what} than host 0. Something depends on the host, such as its copy of a file."

@@ -95,7 +95,7 @@ def without_context(mesh: Mesh) -> Mesh:
 
 
 def platform() -> str:
-    """What is being traced for: the devices of `jax.set_mesh`, which need not be this host's."""
+    """The platform that code is being traced for. That of `jax.set_mesh` need not be this host's."""
     device = jax.sharding.get_abstract_mesh().abstract_device
     return device.platform if device else jax.default_backend()
 

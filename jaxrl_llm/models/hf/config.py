@@ -67,7 +67,7 @@ def read_architecture(config: HfConfig) -> ModelConfig:
 
 
 def text_config(config: HfConfig) -> dict[str, Any]:
-    """Of a multimodal model's language model, as if it had been saved alone. Any other is as it was."""
+    """The config of a multimodal model's language model, as if that had been saved alone. Any other is unchanged."""
     if not (text_type := MULTIMODAL.get(str(config.get("model_type")))):
         return dict(config)
     if not isinstance(config.get("text_config") or {}, dict):
@@ -124,10 +124,8 @@ def _classes(family: Family) -> dict[str, str]:
 
 
 def _layer_types(config: HfConfig, family: Family, layers: int) -> list[str]:
-    types, supported = (
-        config.get("layer_types"),
-        [FULL] + [SLIDING] * bool(family.slides) + [LINEAR] * bool(family.recurs),
-    )
+    types = config.get("layer_types")
+    supported = [FULL] + [SLIDING] * bool(family.slides) + [LINEAR] * bool(family.recurs)
     if config.get("use_sliding_window") and not family.slides:
         raise unsupported("use_sliding_window", True, [False])
     if types is None:
@@ -144,7 +142,7 @@ def _layer_types(config: HfConfig, family: Family, layers: int) -> list[str]:
 
 
 def _rope(config: HfConfig, family: Family, layer_type: str) -> Rope:
-    """From `rope_parameters`, which may be by layer type, or the older `rope_theta` and `rope_scaling`."""
+    """Reads `rope_parameters`, which may be by layer type, or the older `rope_theta` and `rope_scaling`."""
     theta, scaling, given = config.get("rope_theta"), config.get("rope_scaling"), config.get("rope_parameters") or {}
     try:
         if not family.sliding_theta:
@@ -169,11 +167,11 @@ def _rope(config: HfConfig, family: Family, layer_type: str) -> Rope:
         if found.factor <= 0 or found.theta <= 0:
             raise ValueError("its factor and its rope_theta should be above 0")
         return found
+    except UserError:
+        raise
     except KeyError as missing:
         raise UserError(f"config.json: rope_scaling lacks {missing}.") from None
     except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
-        if isinstance(error, UserError):
-            raise
         raise UserError(f"config.json: can't read its rope_parameters or rope_scaling: {error}.") from None
 
 
@@ -207,11 +205,10 @@ def _check_implemented(fields: HfConfig, family: Family) -> None:
 
 
 def _check_quantization(fields: Any) -> None:
-    """These two are read as bfloat16."""
+    """Only MXFP4 and FP8 checkpoints can be read, and both become bfloat16."""
     method, block = (fields.get(x) if isinstance(fields, dict) else None for x in ("quant_method", "weight_block_size"))
     if method not in ("mxfp4", "fp8"):
         raise unsupported("quantization_config's quant_method", method, ["mxfp4", "fp8"])
-    if block is not None and not (
-        isinstance(block, list) and [isinstance(x, int) and x > 0 for x in block] == [True] * 2
-    ):
+    is_pair = isinstance(block, list) and len(block) == 2 and all(isinstance(x, int) and x > 0 for x in block)
+    if block is not None and not is_pair:
         raise UserError(f"config.json: weight_block_size should be two positive integers, not {block!r}.")

@@ -19,7 +19,7 @@ _SAMPLE_TEXT = "It's 12,345.6 °C in McMurdo, isn't it?\n\n\tdef f(x):  return x
 
 
 def of_weights(source: Pretrained) -> str:
-    """Of every byte, an adapter's too. It begins with format 1's, which is of each tensor's first row."""
+    """Hashes every byte, an adapter's too. It begins with format 1's fingerprint, a hash of each tensor's first row."""
     first_rows = hashlib.sha256()
     with open_tensors(source) as tensors:
         for name, tensor in sorted(tensors.items()):

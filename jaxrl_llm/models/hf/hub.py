@@ -33,7 +33,7 @@ logging.getLogger("huggingface_hub.utils._http").addFilter(lambda x: "unauthenti
 
 
 def locate(name: str) -> Path:
-    """A folder that holds all but the weights."""
+    """Returns a local folder with all the model's files, except perhaps its weights."""
     if _is_remote(name):
         return _mirror(name, _KNOWN_FILES)
     if _is_folder(name):
@@ -65,14 +65,12 @@ def weight_files(name: str, folder: Path, files: list[str]) -> list[Path]:
 
 
 def commit(name: str, folder: Path) -> str | None:
-    """Of the folder that `locate` gave, if that is from the hub."""
-    return None if storage.is_url(name) or _is_folder(name) else folder.name
+    """The hub's commit that `locate` gave `folder` for, or None if the model isn't from the hub."""
+    return folder.name if _is_on_hub(name) else None
 
 
 def at_revision(name: str, revision: str | None) -> str:
-    """Only the hub has revisions."""
-    is_on_hub = not (storage.is_url(name) or _is_folder(name))
-    return f"{name.partition('@')[0]}@{revision}" if revision and is_on_hub else name
+    return f"{name.partition('@')[0]}@{revision}" if revision and _is_on_hub(name) else name
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -97,6 +95,10 @@ def blaming(prefix: str) -> Iterator[None]:
 def _is_folder(name: str) -> bool:
     is_a_path = name.startswith((".", "/", "~")) or name.partition("@")[0].count("/") > 1
     return is_a_path or Path(name).exists()
+
+
+def _is_on_hub(name: str) -> bool:
+    return not (storage.is_url(name) or _is_folder(name))
 
 
 def _is_remote(name: str) -> bool:
@@ -126,7 +128,7 @@ def _mirror(url: str, names: list[str], folder: Path | None = None) -> Path:
 
 
 def _download_all(repository: str, snapshot: Path, files: list[str]) -> None:
-    """Those that the repository has, at the commit that the snapshot is named after."""
+    """Downloads those that the repository has, at the commit that the snapshot is named after."""
     unknown = [x for x in files if not huggingface_hub.try_to_load_from_cache(repository, x, revision=snapshot.name)]
     threads = ThreadPoolExecutor(_DOWNLOADS)
     try:

@@ -12,7 +12,7 @@ _GROUPS = re.compile(r"\b(mixture|per_layer)\.")  # modules of ours, whose parts
 
 
 def stack_of(name: str) -> str:
-    """The one of `ModelConfig.stacks` that a weight is in, or nothing."""
+    """The key in `ModelConfig.stacks` of the stack that a weight is in, or an empty string."""
     found = re.match(r"layers(\.like_\d+)?", name)
     return found[0] if found else ""
 
@@ -59,7 +59,7 @@ def is_norm(name: str) -> bool:
 
 
 def is_buffer(name: str) -> bool:
-    """Whether it is one that no optimizer may change."""
+    """Whether the weight is a buffer, which no optimizer may change."""
     return name.endswith(("e_score_correction_bias", "layer_scalar"))
 
 
@@ -69,10 +69,10 @@ def is_float32(name: str) -> bool:
 
 
 def may_be_float32(name: str) -> bool:
-    """transformers also saves some routers so, though we compute with them in the usual type."""
+    """transformers also saves some routers in float32, though we compute with them in the usual type."""
     return is_float32(name) or name.endswith("mlp.gate.weight")
 
 
 def kept_dtype(name: str, dtype: np.dtype) -> np.dtype:
-    """Of a weight or tensor, where the others have `dtype`."""
+    """The type of a weight or tensor, in a model whose other weights have `dtype`."""
     return np.dtype(np.float32) if is_float32(name) else dtype

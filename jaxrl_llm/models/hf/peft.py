@@ -104,7 +104,7 @@ def read_adapter(name: str, folder: Path, arch: ModelConfig) -> Adapter:
 
 
 def _row_ids(name: str, indices: Any, table: str) -> np.ndarray:
-    """A tied head that the config doesn't name has the embedding's."""
+    """The tokens of a table's trained rows. A tied head that the config doesn't name has the embedding's."""
     if isinstance(indices, dict):
         named = (ids for own in (table, EMBEDDING) for module, ids in indices.items() if _is_of(own, module))
         indices = next(named, None)

@@ -17,7 +17,7 @@ Tensors = dict[str, np.ndarray]
 
 
 def to_peft(tensors: Mapping[str, np.ndarray], arch: ModelConfig) -> tuple[Tensors, list[str]]:
-    """With its `target_parameters`."""
+    """Returns the tensors in PEFT's layout, and the `target_parameters` for its config."""
     tensors, targets = dict(tensors), set()
     for module in _modules(tensors, arch):
         own = [x for x in _WEIGHTS if f"{module}.{x}.lora_A" in tensors]
@@ -38,9 +38,8 @@ def from_peft(tensors: Mapping[str, np.ndarray], targets: Sequence[str], arch: M
                 a, b = (tensors.pop(f"{wrapper}.lora_{x}") for x in "AB")
                 pair = a.reshape(count, -1, a.shape[1]), b.reshape(len(b), -1, count).transpose(2, 0, 1)
             except (LookupError, ValueError):
-                raise UserError(
-                    f"it lacks a lora_A and a lora_B for the {count} experts of {module}.{weight}."
-                ) from None
+                message = f"it lacks a lora_A and a lora_B for the {count} experts of {module}.{weight}."
+                raise UserError(message) from None
             tensors[f"{module}.{weight}.lora_A"], tensors[f"{module}.{weight}.lora_B"] = _as_out_by_in(arch, *pair)
     return tensors
 

@@ -42,7 +42,7 @@ class View:
 
 
 def dequantized(tensors: Tensors, quantization: Mapping[str, Any]) -> Tensors:
-    """To bfloat16, which holds MXFP4 exactly. A tensor with no scales is left as it is, to be refused for its type."""
+    """Reads them as bfloat16, which holds MXFP4 exactly. A tensor with no scales is later refused for its type."""
     tensors = {name: x for name, x in tensors.items() if not name.endswith(".activation_scale")}
     for name, codes in list(tensors.items()):
         if codes.get_dtype() == FP8 and f"{name}_scale_inv" in tensors:

@@ -57,7 +57,7 @@ def open_tensors(source: Pretrained, others: bool = False) -> Iterator[Tensors]:
 
 
 def _fp8_tensors(path: Path, tensors: Tensors) -> Tensors:
-    """The library can't give numpy these."""
+    """Maps the FP8 tensors from the file, since safetensors can't read that type into NumPy."""
     if not (shapes := {name: tuple(x.get_shape()) for name, x in tensors.items() if x.get_dtype() == FP8}):
         return {}
     whole, spans = np.memmap(path, jnp.float8_e4m3fn, "r"), locate_tensors(path)
@@ -74,7 +74,7 @@ def locate_tensors(path: Path) -> dict[str, range]:
 
 
 def header(tensors: Mapping[str, Stored]) -> tuple[bytes, dict[str, int]]:
-    """What a file of them begins with, and where each starts, so that they can be written one by one."""
+    """Returns a file's header and each tensor's offset, so that the tensors can be written one by one."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     codes, end = {name: code for code, name in ALL_DTYPES.items()}, 0
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):  # so that each is aligned

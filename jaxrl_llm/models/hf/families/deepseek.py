@@ -12,10 +12,8 @@ from jaxrl_llm.models.hf.families.family import Family, Features, HfConfig, bias
 def _mixture(config: HfConfig, dense: list[int]) -> Features:
     if len(dense) == config["num_hidden_layers"]:
         return {}
-    experts, wide = (
-        family.experts(config, "n_routed_experts", bool(config["norm_topk_prob"])),
-        size(config, "moe_intermediate_size"),
-    )
+    experts = family.experts(config, "n_routed_experts", bool(config["norm_topk_prob"]))
+    width = size(config, "moe_intermediate_size")
     router = SigmoidRouter(size(config, "n_group"), size(config, "topk_group"), number(config, "routed_scaling_factor"))
     each, rest = divmod(experts.count, router.groups)
     if rest or each < 2 or not experts.active <= each * router.kept_groups <= experts.count:
@@ -23,8 +21,8 @@ def _mixture(config: HfConfig, dense: list[int]) -> Features:
     return {
         "experts": experts,
         "sigmoid_router": router,
-        "intermediate_size": wide,
-        "shared_expert_size": wide * size(config, "n_shared_experts"),
+        "intermediate_size": width,
+        "shared_expert_size": width * size(config, "n_shared_experts"),
         "overrides": override(dense, experts=None, shared_expert_size=0, intermediate_size=config["intermediate_size"]),
     }
 
@@ -66,7 +64,7 @@ def _glm_lite(config: HfConfig) -> Features:
 
 
 def _is_prediction_head(config: HfConfig, arch: ModelConfig, name: str) -> bool:
-    """They are stored as more layers."""
+    """The heads for multi-token prediction are stored as extra layers."""
     layer, heads = re.match(r"model\.layers\.(\d+)\.", name), size(config, "num_nextn_predict_layers", 1, least=0)
     return bool(layer and 0 <= int(layer[1]) - arch.num_layers < heads)
 

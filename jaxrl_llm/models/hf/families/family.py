@@ -17,7 +17,7 @@ class Family:
     hf_name: str  # how its classes in transformers begin
     defaults: HfConfig  # what transformers assumes for fields that a config.json leaves out
     features: Callable[[HfConfig], Features]  # its config has those defaults, and `layer_types`
-    slides: Callable[[HfConfig, int], bool] | None = None  # whether a layer does, unless `layer_types` says
+    slides: Callable[[HfConfig, int], bool] | None = None  # whether a layer slides, unless `layer_types` says
     recurs: Callable[[HfConfig, int], bool] | None = None  # whether a layer is a delta net, unless `layer_types` says
     sliding_theta: Callable[[HfConfig], float] | None = None  # if sliding layers have a RoPE of their own
     hf_scorer_name: str = ""  # where its reward models' classes begin otherwise
@@ -54,7 +54,7 @@ def layers_of(config: HfConfig, kind: str) -> list[int]:
 
 
 def rope_fields(config: HfConfig) -> HfConfig:
-    """Of a family that has one RoPE. Those that are given twice have the value that transformers takes."""
+    """The RoPE's fields, for a family with one RoPE. A field given twice has the value that transformers takes."""
     outer = {name: config[name] for name in ("rope_theta", "partial_rotary_factor") if name in config}
     return outer | (config.get("rope_scaling") or config.get("rope_parameters") or {})
 

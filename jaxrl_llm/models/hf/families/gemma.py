@@ -24,14 +24,13 @@ def _gemma4(config: HfConfig) -> Features:
         raise UserError(f"config.json: layer_types should end with {FULL}.")
     if per_layer_size := size(config, "hidden_size_per_layer_input", 0, least=0):
         family.require(config, "vocab_size_per_layer_input", config["vocab_size"])
+    is_capped = config["final_logit_softcapping"] is not None
     own = _gemma(config) | {
         "query_scale": config["head_dim"] ** 0.5,  # so its scores aren't scaled
         "value_norm": True,
         "per_layer_size": per_layer_size,
         "layer_scalar": True,
-        "logit_cap": 0.0
-        if config["final_logit_softcapping"] is None
-        else family.number(config, "final_logit_softcapping"),
+        "logit_cap": family.number(config, "final_logit_softcapping") if is_capped else 0.0,
         "overrides": _global_heads(config) + _shared_kv(config),
     }
     if config.get("enable_moe_block"):
