@@ -46,6 +46,12 @@ def _reply(number: int) -> list[dict[str, Any]]:
     return [_message("assistant", f"The largest is {number}.")]
 
 
+def _comparison(numbers: list[int], answer: int, smaller: int) -> Split:
+    """Half of the wrong answers are too large, or a reward model would learn to pay for any large number."""
+    larger = answer + 1 + min(numbers) % max(99 - answer, 1)
+    return [{"chosen": _reply(answer), "rejected": _reply(larger if sum(numbers) % 2 else smaller)}]
+
+
 def _steps(numbers: list[int], answer: int) -> dict[str, Any]:
     """The first two numbers are compared, and then the winner with the third. A wrong answer errs in either step."""
     a, b, c = numbers
@@ -144,6 +150,7 @@ TASKS: dict[str, Task] = {
     "largest": largest,
     "largest_demonstrations": _recast(lambda _, right, wrong: [{"completion": _reply(right)}]),
     "largest_pairs": _recast(lambda _, right, wrong: [{"chosen": _reply(right), "rejected": _reply(wrong)}]),
+    "largest_comparisons": _recast(_comparison),
     "largest_labels": _recast(
         lambda _, right, wrong: [{"completion": _reply(x), "label": x == right} for x in (right, wrong)]
     ),

@@ -119,8 +119,16 @@ def test_sft_then_a_reward_model_then_rloo(tmp_path):
     """Four steps of SFT teach the answer's form, the only one that the reward model knows. The grader only watches."""
     sft, judge = tmp_path / "sft" / "export", tmp_path / "judge" / "export"
     curve("sft", sft.parent, "steps=4", "eval.max_rows=16", metric="eval/loss")
-    common = f"model.name={sft}", "steps=20", "eval.every=0", "eval.max_rows=100", "checkpoint.every=0"
-    assert curve("reward_model", judge.parent, *common, metric="eval/accuracy")[-1] >= 0.9
-    rewards = f"reward.functions={judge},last_number", "reward.weights=1,0"
+    common = f"model.name={sft}", "eval.every=0", "eval.max_rows=100", "checkpoint.every=0", "batch.micro_tokens=1024"
+    assert (
+        curve("reward_model", judge.parent, *common, "data.train=largest_comparisons", metric="eval/accuracy")[-1]
+        >= 0.9
+    )
+    rewards = (
+        f"reward.functions={judge},last_number",
+        "reward.weights=1,0",
+        "loss.beta=0.05",
+        "rollout.max_new_tokens=12",
+    )
     first, last = curve("rloo", tmp_path / "rloo", *common, *rewards, metric="eval/reward/last_number")
     assert last >= 0.9 and last > first + 0.1
