@@ -49,6 +49,17 @@ def test_every_workload_beside_its_peers(table, model_folder, tmp_path):
     assert table.printed in after and after.count("\n") == before.count("\n")
 
 
+def test_curves(table, model_folder, tmp_path):
+    rows = table("curves.py", f"--model={model_folder}", "--steps=2", "--seeds", 0)
+    assert [name for name, _ in rows] == ["jaxrl_llm", "TRL"] and counts(rows) == [7, 7]
+    train, held_out = (
+        {x["question"] for x in tiny.read_lines(tmp_path / f"results/curves/{name}.jsonl")}
+        for name in ("train", "eval")
+    )
+    assert len(held_out) == 200 and len(train) > 500 and not train & held_out
+    assert (tmp_path / "results/curves/curves.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_start(table, model_folder):
     small = manual.SMALL | {"model.name": model_folder, "steps": 10_000}
     assert counts(table("start.py", *(f"--config.{key}={value}" for key, value in small.items()))) == [1, 1, 2, 2, 2]
