@@ -47,7 +47,7 @@ def serve(flags: Sequence[str]) -> NoReturn:
             "Only to talk to a model, add --backend jax."
         )
     os.environ.update(vllm_environment())  # before the hub's client is imported
-    arguments += as_trained(arguments[1])
+    arguments += as_trained(flags[0])
     os.execv(sys.executable, [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments])
 
 
@@ -58,7 +58,7 @@ def vllm_arguments(flags: Sequence[str]) -> list[str]:
         epilog="With --backend jax, the JAX sampler serves the model to OpenAI clients. That has a --help of its own.",
         allow_abbrev=False,
     )
-    parser.add_argument("model", help="a Hugging Face hub id or folder; it comes first")
+    parser.add_argument("model", help="a folder, or a Hugging Face hub id with an optional @REVISION; it comes first")
     parser.add_argument("--host", default="127.0.0.1", help="any but a loopback address needs VLLM_API_KEY")
     parser.add_argument("--api-key", "--api_key", nargs="+", help="as VLLM_API_KEY, but visible to other users")
     parser.add_argument("--skip-load", action="store_true", help="read no weights; the trainer sends its own anyway")
@@ -68,8 +68,10 @@ def vllm_arguments(flags: Sequence[str]) -> list[str]:
     if "--grpc" in others:
         parser.error("--grpc would serve without the plugin, and without asking for the key")
     check_exposure(ours.host, ours.api_key)
+    name, revision = _with_revision(ours.model)
     return [
-        *("serve", ours.model),
+        *("serve", name),
+        *(["--revision", revision] if revision else []),
         *(word for pair in _FLAGS.items() for word in pair),
         "--disable-uvicorn-access-log",  # a line for each request is gigabytes in a long run
         *(["--load-format", "dummy"] if ours.skip_load else []),
@@ -84,10 +86,9 @@ def as_trained(model: str) -> list[str]:
     import huggingface_hub
 
     try:
-        file = Path(model, "config.json")
-        stored = json.loads(
-            (file if file.exists() else Path(huggingface_hub.hf_hub_download(model, file.name))).read_bytes()
-        )
+        file, (name, revision) = Path(model, "config.json"), _with_revision(model)
+        file = file if file.exists() else Path(huggingface_hub.hf_hub_download(name, file.name, revision=revision))
+        stored = json.loads(file.read_bytes())
         config, kind = dict(stored), stored["model_type"]
         if kind in _TEXT_MODELS:
             shared = ("dtype", "torch_dtype", "tie_word_embeddings")
@@ -110,6 +111,12 @@ def as_trained(model: str) -> list[str]:
     (own := folder / f"config.{uuid.uuid4().hex}").write_text(content)
     own.replace(folder / "config.json")  # whole, since other servers may be reading it
     return ["--hf-config-path", str(folder), *flags]
+
+
+def _with_revision(model: str) -> tuple[str, str | None]:
+    """A trainer's ID@REVISION, which vLLM would take for a repository's name."""
+    name, _, revision = model.partition("@")
+    return (model, None) if Path(model).exists() else (name, revision or None)
 
 
 def vllm_environment(environment: Mapping[str, str] = os.environ) -> dict[str, str]:

@@ -20,6 +20,12 @@ def test_other_flags_pass_through_and_the_host_is_loopback():
     assert arguments.endswith("--load-format dummy --port 9 -tp 2 --hos=0.0.0.0 --host 127.0.0.1")
 
 
+def test_a_pinned_model_is_served_at_its_revision(tmp_path):
+    assert vllm_arguments(["a/b@v2"])[:4] == ["serve", "a/b", "--revision", "v2"]
+    (folder := tmp_path / "b@v2").mkdir()
+    assert (arguments := vllm_arguments([str(folder)]))[1] == str(folder) and "--revision" not in arguments
+
+
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "gpu-1", "127.0.0.1.example.com"])
 def test_an_address_that_others_can_reach_needs_a_key(host, monkeypatch):
     for flags in ([], ["--api-key", ""]):
