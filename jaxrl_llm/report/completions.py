@@ -15,6 +15,7 @@ from jaxrl_llm.report.conversation import (
     clip,
     conversation,
     sampled,
+    sampled_tokens,
     shared_length,
     spread,
 )
@@ -73,7 +74,7 @@ def _group(episodes: Sequence[Sequence[Json]], cut_short: bool) -> Json:
 
 
 def _reply(lines: Sequence[Json], start: int) -> Json:
-    main, ids = lines[-1], [line.get("completion_ids") for line in lines]
+    main = lines[-1]
     own = as_messages(main.get("prompt"))[start:] + sampled(main) + as_messages(main.get("unseen"))
     is_plain = len(lines) == 1 and [(x.get("role"), x.get("tool_calls") or None) for x in own] == [("assistant", None)]
     body = {"text": clip(as_text(own[0].get("content")))} if is_plain else {"conversation": conversation(lines, start)}
@@ -84,6 +85,6 @@ def _reply(lines: Sequence[Json], start: int) -> Json:
         "reward": rounded(main.get("reward")),
         "rewards": {name: rounded(score) for name, score in rewards.items()} if isinstance(rewards, dict) else {},
         "advantage": rounded(main.get("advantage")),
-        "tokens": sum(len(x) for x in ids if isinstance(x, list)) if isinstance(ids[-1], list) else None,
+        "tokens": sampled_tokens(lines) if isinstance(main.get("completion_ids"), list) else None,
         "truncated": main.get("finish_reason") == "length",
     }

@@ -47,6 +47,12 @@ def sampled(line: Json) -> list[Json]:
     return as_messages(line.get("messages", {"role": "assistant", "content": line.get("completion")}))
 
 
+def sampled_tokens(lines: Sequence[Json]) -> int:
+    """Of an episode, without its observations."""
+    masks = (line.get("loss_mask", line.get("completion_ids")) for line in lines)
+    return sum(len(mask) - mask.count(0) for mask in masks if isinstance(mask, list))
+
+
 def shared_length(*sequences: Sequence[Json]) -> int:
     keys = ([(message.get("role"), message.get("content")) for message in messages] for messages in sequences)
     return len(list(itertools.takewhile(lambda same: same.count(same[0]) == len(same), zip(*keys, strict=False))))

@@ -26,6 +26,11 @@ def sequence(prompt, messages, **changes):
     return episode(**{"episode": 0} | changes, prompt=prompt, messages=messages)
 
 
+def test_observations_are_not_counted_as_tokens(group):
+    [reply] = group([episode(completion_ids=[5, 6, 7, 8], loss_mask=[1, 0, 0, 1])])["replies"]
+    assert reply["tokens"] == 2
+
+
 def test_size_ranking_and_counts_go_by_episode(group):
     shown = group(agent_lines())
     assert (shown["size"], shown["prompt"]) == (3, "system: Use the tools.\nuser: What is 17 * 23 + 2 ** 10?")

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxrl_llm.report.completions import BYTES_READ, episodes_in, read_start, step_files
-from jaxrl_llm.report.conversation import Json, as_text, clip, sampled, spread
+from jaxrl_llm.report.conversation import Json, as_text, clip, sampled, sampled_tokens, spread
 from jaxrl_llm.report.curves import rounded
 
 Values = Float[np.ndarray, " episodes"]  # NaN where there is none
@@ -151,7 +151,6 @@ def _sample(step: int, lines: Sequence[Json]) -> Sample:
     columns, rewards, extracted = (_mapping(main.get(name)) for name in ("columns", "rewards", "extracted"))
     golds = (main.get("answer"), *map(columns.get, _GOLD_COLUMNS))
     written = (x.get("content") for line in lines for x in sampled(line) if x.get("role") == "assistant")
-    masks = (line.get("loss_mask", line.get("completion_ids")) for line in lines)
     return Sample(
         step=step,
         group=group if isinstance(group := main.get("group"), int) else 0,
@@ -164,7 +163,7 @@ def _sample(step: int, lines: Sequence[Json]) -> Sample:
         reward=_number(main.get("reward")),
         rewards={name: _number(x) for name, x in (rewards or {"reward": main.get("reward")}).items()},
         advantage=_number(main.get("advantage")),
-        tokens=sum(len(mask) - mask.count(0) for mask in masks if isinstance(mask, list)),
+        tokens=sampled_tokens(lines),
         truncated=main.get("finish_reason") == "length",
     )
 
