@@ -15,9 +15,10 @@ RUNNERS = {
     r"^python examples/.* --urls": "vllm",
     r"^python examples/": "examples",
     r"^(python -m jaxrl_llm\.train|jaxrl-llm (?!serve))": "runs",
+    r"^(python \w+\.py|jaxrl-llm serve .*--backend jax)": "runs",
     r"^(\w+=\w+ |python )?launch/": "clusters",
     r"^(python )?benchmarks/": "benchmarks",
-    r"^(pip install|pytest) ": ".ci/run",
+    r"^(pip install|pytest|mkdocs) ": ".ci/run",
 }
 SMALL = {key: value for key, value in tiny.SETTINGS.items() if key.startswith(("batch", "rollout", "data.max"))}
 SMALL |= {"eval.max_rows": 4}

@@ -1,11 +1,9 @@
 """report.html in the Chromium on PATH."""
 
 import math
-import os
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from jaxrl_llm import cli
 from tests.report.runs import agent_lines, calling, episode, said, simulated, write_run
@@ -15,15 +13,6 @@ STEPS = [{"step": 0, "eval/reward": 0.125, "time/eval": 2}] + [
     {"step": n, "grad_norm": n * n, "reward/mean": n / 4, "loss": 1 / n, "time/step": 2, "time/train": 1.5}
     for n in range(1, 5)
 ]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("chromium is not on PATH")
-    flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=flags)
 
 
 @pytest.fixture

@@ -1,7 +1,11 @@
 """Runs what the README and docs/ show, on a tiny model."""
 
+import contextlib
 import re
+import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,6 +20,7 @@ from tests import manual, tiny
 from tests.examples import scripts
 
 TAKE_KEYS = ("train", "check", "eval", "generate")
+DEFAULT_URL = r"http://127\.0\.0\.1:8000/v1"
 PLANNED = {"--config.model.name": tiny.ROOT / "tests" / "sizing" / "models" / "8b", "--compile-seconds": 0}
 
 
@@ -25,9 +30,26 @@ def workdirs():
     return set()
 
 
+@pytest.fixture
+def serve():
+    """Starts a `jaxrl-llm serve` command on a free port, until the test ends, and returns its URL."""
+
+    def serve(command):
+        words = [sys.executable, "-m", "jaxrl_llm.cli", *shlex.split(command)[1:], "--port=0", "--max-new-tokens=8"]
+        server = stack.enter_context(subprocess.Popen(words, stderr=subprocess.PIPE, text=True, env=tiny.environment()))
+        stack.callback(server.kill)
+        return next(line for line in server.stderr if line.startswith("Serving at")).split()[2].rstrip(".")
+
+    with contextlib.ExitStack() as stack:
+        yield serve
+
+
 @pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
-def test_a_pages_commands_and_code(page, workdirs, model_folder, tmp_path, monkeypatch):
+def test_a_pages_commands_and_code(page, workdirs, serve, model_folder, tmp_path, monkeypatch):
     small, get_config = manual.SMALL | {"model.name": str(model_folder), "steps": 3}, jaxrl_llm.get_config
+    if page.name == "tutorial.md":  # its prompts are long for a tokenizer of characters
+        small |= {"data.max_prompt_tokens": 256, "batch.micro_tokens": 512}
+    url = None
     monkeypatch.chdir(tmp_path)
     for folder in ("configs", "examples"):
         Path(folder).symlink_to(tiny.ROOT / folder)
@@ -43,13 +65,18 @@ def test_a_pages_commands_and_code(page, workdirs, model_folder, tmp_path, monke
         elif block.language == "python":
             with monkeypatch.context() as patch:
                 patch.setattr(jaxrl_llm, "get_config", lambda *name: tiny.change(get_config(*name), **small))
-                exec(block.code, {})
+                exec(re.sub(DEFAULT_URL, str(url), block.code), {})
         elif block.language == "json":
             Path("rows.jsonl").write_text(block.code)
             assert len(load_dataset("rows.jsonl", "data.train").rows) == f"\n{block.code}".count("\n{")
         for command in block.commands:
             if manual.runner(command) == "runs" and not block.needs_hardware:
-                run_small(command.replace("python -m jaxrl_llm.train", "jaxrl-llm train"), small)
+                if command.startswith("jaxrl-llm serve"):
+                    url = serve(command)
+                elif script := re.fullmatch(r"python (\w+\.py)", command):
+                    runpy.run_path(script[1], run_name="__main__")
+                else:
+                    run_small(command.replace("python -m jaxrl_llm.train", "jaxrl-llm train"), small)
             elif manual.runner(command) == "examples":
                 _, script = shlex.split(command, comments=True)
                 name = Path(script).stem
