@@ -68,12 +68,12 @@ PRESETS = types.MappingProxyType(
     }
 )
 
-# Of the losses on pairs.
+# The kinds of loss on preference pairs.
 WITH_REFERENCE = ("sigmoid", "robust", "ipo", "hinge", "bco_pair", "apo_zero", "apo_down", "sigmoid_norm")
 WITHOUT_REFERENCE = ("simpo", "orpo", "cpo")
 SMOOTHED = ("sigmoid", "robust", "sigmoid_norm", "simpo", "cpo")
 
-# That LoRA can adapt.
+# The projections that LoRA can adapt.
 PROJECTIONS = (
     *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
     *("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj", "a_proj", "b_proj", "g_proj"),  # of delta nets

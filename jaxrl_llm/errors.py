@@ -13,7 +13,7 @@ from pathlib import Path
 
 from jaxrl_llm.safe_text import for_terminal, guard_log
 
-# By name, since each HTTP client has its own: Python's, aiohttp's, httpx's and botocore's.
+# Exceptions, by name, since each HTTP client has its own: Python's, aiohttp's, httpx's and botocore's.
 _BROKEN_CONNECTIONS = {
     *("ConnectionError", "TimeoutError", "IncompleteRead", "SSLEOFError"),
     *("ClientConnectionError", "ClientPayloadError"),
@@ -76,7 +76,8 @@ def exit_status(command: Callable[[Sequence[str]], None], flags: Sequence[str]) 
 def is_outage(error: BaseException | None, *, of_completion: bool = False) -> bool:
     """Whether a server or the network failed, rather than the request. Libraries wrap the error that tells.
 
-    `of_completion` is for a reward, environment or tool that was given one. It may say so by a plain ConnectionError.
+    Set `of_completion` if the error came from a reward, environment or tool that was handling a model's completion.
+    Such code may report an outage by raising a plain ConnectionError.
     """
     is_broken, seen = False, []
     while error is not None and error not in seen:
@@ -128,7 +129,7 @@ def writing(path: Path, reported_as: type[Exception] = OSError) -> Iterator[None
 
 @contextlib.contextmanager
 def needs_extra(extra: str, what: str) -> Iterator[None]:
-    """Around an import."""
+    """Turns a failed import into a message that says which extra to install."""
     try:
         yield
     except ImportError as error:
@@ -136,5 +137,5 @@ def needs_extra(extra: str, what: str) -> Iterator[None]:
 
 
 def brief(error: BaseException) -> str:
-    """Without the pages of detail that tensorstore appends in brackets."""
+    """The error's message, without the pages of detail that tensorstore appends in brackets."""
     return str(error).partition(" [source locations")[0].partition(" [tensorstore_spec")[0].strip(" .\n") or repr(error)

@@ -24,7 +24,7 @@ def check_format(record: Mapping[str, Any], path: Path) -> None:
 
 
 def finite_or_null(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replaces NaN and infinity with None, since JSON has neither."""
     if isinstance(value, Mapping):
         return {key: finite_or_null(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -30,7 +30,7 @@ _SECRETS = [
         rf"('{_SECRET_NAME}': ')(?:[^'\\]|\\.)+",  # as Python prints a dict
     )
 ]
-# What a model reads has to stay as it was written, since exports and resumes go by the record.
+# Text that a model reads is never masked, since exports and resumes read it back from the record.
 _PROSE = {"data.system_prompt", "data.template", "data.chat_template", "data.chat_template_kwargs"}
 _PROSE |= {"judge.criteria", "teacher.hint"}
 # Control characters but tabs and line feeds, those that reorder a line, and those that can't be encoded.
@@ -66,7 +66,7 @@ def redact_message(text: str) -> str:
 
 
 def holds_secret(name: str, value: str) -> bool:
-    """Going by its name or by its form."""
+    """Whether the name or the form of the value suggests a secret."""
     is_named = re.fullmatch(_SECRET_NAME, re.sub(r"\W", "_", name), re.IGNORECASE)
     return bool(is_named or re.match(r"(Bearer|Basic) \S{12,}$", value) or redact_message(value) != value)
 

@@ -76,7 +76,7 @@ def children(folder: Path) -> list[Path]:
 
 
 def append(path: Path, text: str) -> None:
-    """To a local file."""
+    """Appends to a local file."""
     with storing(path):
         _write(path, [text.encode()], "ab")
 
@@ -127,7 +127,7 @@ def unsigned_query(url: str) -> list[str]:
 
 
 def retried(request: Callable[[], T]) -> T:
-    """Outlasts an outage of half a minute."""
+    """Repeats the request through an outage of up to half a minute."""
     for seconds in _RETRY_SECONDS:
         try:
             return request()
@@ -139,7 +139,7 @@ def retried(request: Callable[[], T]) -> T:
 
 
 def files_under(folder: Path) -> dict[str, Path]:
-    """By their paths within it."""
+    """Every file below `folder`, by its relative path."""
     if not is_url(folder):
         return {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
     root = _remote(folder).path.rstrip("/")
@@ -197,4 +197,5 @@ def _options(scheme: str) -> dict[str, Any]:
 
 
 def _remote(path: Path) -> Any:
+    """For the type checker: a URL's path also has fsspec's `fs` and `path`."""
     return path

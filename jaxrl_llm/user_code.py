@@ -94,7 +94,7 @@ def is_library(module: str) -> bool:
 
 
 def source_hash(entry: Any) -> str | None:
-    """Of a function's or class's own source, or the whole file of `file.py:function` or `module:function`.
+    """Hashes a function's or class's own source, or the whole file of `file.py:function` or `module:function`.
 
     The numbers and strings that a partial binds count too. None where there is no source to read.
     """

@@ -15,8 +15,8 @@ from jaxrl_llm.safe_text import for_terminal
 
 def main(flags: Sequence[str]) -> None:
     parser = make_parser("check", __doc__)
-    parser.add_argument("--rows", type=int, default=2000, help="to tokenise, spread over each dataset; 0 is all")
-    parser.add_argument("--gold-rows", type=int, default=50, help="of those, to give to each reward")
+    parser.add_argument("--rows", type=int, default=2000, help="how many rows of each set to tokenise; 0 is all")
+    parser.add_argument("--gold-rows", type=int, default=50, help="how many gold answers each reward scores")
     parser.add_argument("--row", type=int, metavar="N", help="show only the training row with this row_id, from 0")
     parser.add_argument(
         "--completion",

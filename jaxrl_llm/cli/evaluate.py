@@ -8,7 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxrl_llm.cli.flags import make_parser, read_flags, sampling_config
+from jaxrl_llm.cli.flags import SAMPLING_FLAGS, make_parser, read_flags, sampling_config
 from jaxrl_llm.config.defaults import is_set
 from jaxrl_llm.config.loading import flatten, get_config, override
 from jaxrl_llm.config.validation import check_values, resolve
@@ -23,7 +23,7 @@ _ASK_FOR_SAMPLING = {
 
 
 def main(flags: Sequence[str]) -> None:
-    parser = make_parser("eval", __doc__, samples=True)
+    parser = make_parser("eval", __doc__, SAMPLING_FLAGS)
     parser.add_argument("--pass-reward", metavar="VALUE", help="the least reward that passes (eval.pass_reward)")
     args = read_flags(parser, flags)
     args.values |= {"eval.pass_reward": args.pass_reward} if args.pass_reward else {}
@@ -39,7 +39,7 @@ def main(flags: Sequence[str]) -> None:
 
 
 def _by_loss(args: argparse.Namespace, config: ConfigDict) -> dict[str, Any] | None:
-    """None if a flag asks for sampling, or the method is online. Without a --config it is that of the model's run."""
+    """None if a flag asks for sampling, or the method is online. Without --config, the method is the run's."""
     from jaxrl_llm.run.inference import held_out_loss
     from jaxrl_llm.run.parts.methods import make_method
     from jaxrl_llm.run.recorded import find_run, loss_keys, still_expected
@@ -57,17 +57,17 @@ def _by_loss(args: argparse.Namespace, config: ConfigDict) -> dict[str, Any] | N
 def _by_rewards(args: argparse.Namespace) -> dict[str, Any]:
     from jaxrl_llm.parallel import hosts
     from jaxrl_llm.rollouts.watch import no_reward
-    from jaxrl_llm.run.inference import evaluator_of, sample_groups
-    from jaxrl_llm.run.parts.build import Parts
+    from jaxrl_llm.run.inference import SamplingParts
 
     config = sampling_config(args)
-    evaluator = evaluator_of(parts := Parts(config, use="sample", model=config.model.name))
+    parts = SamplingParts(config)
+    evaluator = parts.held_out
     if not parts.rewards:
         raise UserError(
             "jaxrl-llm eval needs --reward: a built-in such as gsm8k, file.py:function or a reward model. "
             "For an offline method's loss, give its --config."
         )
-    episodes = [episode for group in sample_groups(parts) for episode in group]
+    episodes = [episode for group in parts.groups() for episode in group]
     results = {name.removeprefix("eval/"): value for name, value in evaluator.summary(episodes).items()}
     if "reward" not in results:
         raise no_reward(episodes)

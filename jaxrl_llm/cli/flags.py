@@ -5,48 +5,47 @@ from collections.abc import Collection, Sequence
 
 from ml_collections import FrozenConfigDict
 
-from jaxrl_llm.config.flags import parse_flags, split_flags
+from jaxrl_llm.config.flags import split_flags
 from jaxrl_llm.config.loading import bundled_configs, get_config, override
 from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.errors import UserError
 
-# Those of `generate` and `eval`. Each is short for a config key.
-_SHORT = {
-    "--data": ("data.eval", "as data.train: files, a hub id or a built-in task"),
-    "--reward": ("reward.functions", "comma-separated, as in training"),
+# The flags of the commands that sample. Each is short for a config key.
+SAMPLING_FLAGS = {
+    "--data": ("data.eval", "the prompts: files, a hub id or a built-in task"),
+    "--reward": ("reward.functions", "comma-separated rewards, as in training"),
     "--agent": ("agent.function", "your own agent, as file.py:function"),
-    "--samples": ("eval.samples", "replies for each prompt"),
-    "--temperature": ("eval.temperature", "by default 1, but greedy for a single sample of each row"),
-    "--top-k": ("rollout.top_k", "0 is off"),
-    "--top-p": ("rollout.top_p", "1 is off"),
-    "--min-p": ("rollout.min_p", "0 is off"),
-    "--stop": ("rollout.stop", "a string that ends a reply, or a JSON list of them"),
-    "--max-new-tokens": ("eval.max_new_tokens", "the longest reply"),
+    "--samples": ("eval.samples", "the number of completions for each prompt"),
+    "--temperature": ("eval.temperature", "by default greedy for one sample, and 1 for more"),
+    "--top-k": ("rollout.top_k", "sample only from the k likeliest tokens; 0 is off"),
+    "--top-p": ("rollout.top_p", "sample only from the likeliest tokens with this total probability; 1 is off"),
+    "--min-p": ("rollout.min_p", "leave out tokens below this share of the top probability; 0 is off"),
+    "--stop": ("rollout.stop", "a string that ends a completion, or a JSON list of them"),
+    "--max-new-tokens": ("eval.max_new_tokens", "the most tokens in a completion"),
     "--max-prompt-tokens": ("data.max_prompt_tokens", "longer prompts are dropped and counted"),
-    "--max-rows": ("eval.max_rows", "use only the first rows"),
+    "--max-rows": ("eval.max_rows", "use only this many rows"),
     "--seed": ("seed", "seeds every sampled token"),
     "--urls": ("rollout.urls", "vLLM servers, which are sent the model's weights"),
 }
 
 
-def make_parser(
-    command: str, description: str | None, samples: bool = False, only: Collection[str] = _SHORT
-) -> argparse.ArgumentParser:
+def make_parser(command: str, description: str | None, sampling: Collection[str] = ()) -> argparse.ArgumentParser:
+    """A command that samples names the `SAMPLING_FLAGS` that it takes, and gets a `model` argument too."""
     more = "--config=NAME_OR_FILE and --config.KEY=VALUE work as in training."
     parser = argparse.ArgumentParser(f"jaxrl-llm {command}", description=description, epilog=more, allow_abbrev=False)
-    if samples:
+    if sampling:
         parser.add_argument("model", nargs="?", default="", help="a hub id, a folder, a PEFT adapter or RUN/STEP")
-        for flag, (key, text) in ((flag, _SHORT[flag]) for flag in only):
+        for flag in sampling:
+            key, text = SAMPLING_FLAGS[flag]
             parser.add_argument(flag, dest=key, metavar="VALUE", help=f"{text} ({key})")
     return parser
 
 
 def read_flags(parser: argparse.ArgumentParser, flags: Sequence[str]) -> argparse.Namespace:
-    """With the config's name as `config`, and the keys that any flag sets as `values`."""
-    long, short = split_flags(flags)
-    args = parser.parse_args(short)
-    args.config, args.values = parse_flags(long)
-    args.values |= {key: value for key, _ in _SHORT.values() if (value := vars(args).get(key)) is not None}
+    """Adds `config`, which is the config's name, and `values`, which are the keys that any flag sets."""
+    name, values, others = split_flags(flags)
+    args = parser.parse_args(others, argparse.Namespace(config=name, values=values))
+    args.values |= {key: value for key, _ in SAMPLING_FLAGS.values() if (value := vars(args).get(key)) is not None}
     return args
 
 

@@ -14,7 +14,7 @@ from jaxrl_llm.parallel import hosts
 
 
 class JsonLines:
-    """A file that gets its name once it is whole, or without a name standard output. Only the leader writes.
+    """A file that gets its name once it is complete, or standard output if `name` is empty. Only the leader writes.
 
     After an error the lines so far are in NAME.partial. With `may_replace` they are cheap to make again, and removed.
     """

@@ -18,14 +18,14 @@ def main(flags: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("jaxrl-llm merge", description=__doc__, allow_abbrev=False)
     parser.add_argument("models", nargs="+", help="models or adapters, by folder or hub id")
     parser.add_argument("--output", required=True, help="a new folder; it gets the first model's config and tokenizer")
-    parser.add_argument("--weights", default="", help="comma-separated, divided by their sum; equal by default")
+    parser.add_argument("--weights", default="", help="one for each model, with commas; equal by default")
     parser.add_argument("--method", choices=_METHODS, default="linear", help="by default linear, the weighted average")
     parser.add_argument(
-        "--base", default="", help="the base of any adapters; for TIES and DARE, that of all the models"
+        "--base", default="", help="the adapters' base model; for TIES and DARE, the model that all were tuned from"
     )
     parser.add_argument("--density", type=float, help="the share of each model's changes that TIES and DARE keep (0.5)")
     parser.add_argument("--scale", type=float, help="multiplies the change that TIES or DARE adds to the base (1)")
-    parser.add_argument("--seed", type=int, help="of DARE's choice (0)")
+    parser.add_argument("--seed", type=int, help="seeds DARE's random choice (0)")
     parser.add_argument("--dtype", choices=("auto", "float32", "bfloat16"), default="auto", help="auto is float32")
     args = parser.parse_args(flags)
     output, shares, options = new_path(args.output), _shares(args.weights, len(args.models)), _options(args)

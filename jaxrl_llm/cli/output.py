@@ -8,7 +8,7 @@ from jaxrl_llm.errors import UserError
 
 
 def new_path(name: str, is_folder: bool = True, may_replace: Callable[[Path], bool] | None = None) -> Path:
-    """Nothing else is ever overwritten, under the names that an unfinished output has either."""
+    """Refuses a path that exists, or whose temporary names do. An empty folder or a file it `may_replace` is free."""
     path = storage.absolute(storage.locate_output(name))
     is_empty = is_folder and path.is_dir() and not any(path.iterdir())
     is_free = is_empty or (may_replace and path.is_file() and may_replace(path))

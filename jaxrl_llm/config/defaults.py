@@ -1,4 +1,7 @@
-"""Defaults that follow other keys, until their own key is set."""
+"""Defaults that depend on other keys, until their own key is set.
+
+Such a default is an ml-collections `FieldReference` with lazy operations, which assigning to the key discards.
+"""
 
 import copy
 import functools
@@ -33,9 +36,9 @@ def set_default(config: ConfigDict, name: str, value: Any) -> None:
 
 
 def set_task_limits(config: ConfigDict, limits: Mapping[str, Any]) -> None:
-    """Gives keys defaults that hold only while the data, rewards and environment are those that `config` now has.
+    """Gives keys defaults that suit a built-in task, and that lapse if the data, rewards or environment are changed.
 
-    Only those of `eval` also depend on `data.eval`.
+    The defaults of `eval` keys also lapse if `data.eval` is changed.
     """
     task = tuple(config[name] for name in _TASK)
     sources = [section.get_ref(field) for section, field in (_place(config, x) for x in _TASK)]
@@ -45,9 +48,9 @@ def set_task_limits(config: ConfigDict, limits: Mapping[str, Any]) -> None:
 
 
 def without_task_limits(config: ConfigDict, key: str = "data.train") -> ConfigDict:
-    """A copy for a task that is given beside the config, as to `fit`, so that no key tells of it.
+    """Returns a copy in which those defaults have lapsed, for data or rewards that are passed to `fit` as arguments.
 
-    With `key="data.eval"`, only its evaluation set is.
+    With `key="data.eval"`, only the evaluation data was passed.
     """
     other, field = copy.deepcopy(config), key.removeprefix("data.")
     other.data[field] = "given"

@@ -13,15 +13,25 @@ USAGE = "usage: jaxrl-llm train --config=NAME_OR_FILE [--config.KEY=VALUE ...]"
 
 
 def parse_flags(flags: Sequence[str]) -> tuple[str, dict[str, str]]:
-    """The config's name and its overrides. As in absl, `--flag value`, `--flag` and `--noflag` work too."""
-    values, remaining = {}, list(flags)
+    """The config's name and its overrides. Any other flag is refused."""
+    name, values, others = split_flags(flags)
+    if others:
+        flag = others[0].partition("=")[0]
+        key = flag.removeprefix("--no").removeprefix("--")
+        hint = f" Did you mean --config.{key}?" if key in SCHEMA else ""
+        raise UserError(f"Unknown argument {flag!r}.{hint}\n{USAGE}")
+    return name, values
+
+
+def split_flags(flags: Sequence[str]) -> tuple[str, dict[str, str], list[str]]:
+    """The config's name, its overrides and all other flags. As in absl, `--key value`, `--key` and `--nokey` work."""
+    values, others, remaining = {}, [], list(flags)
     while remaining:
-        flag, equals, value = remaining.pop(0).partition("=")
-        name = flag.removeprefix("--no").removeprefix("--")
-        if not flag.startswith("--") or name.partition(".")[0] != "config":
-            hint = f" Did you mean --config.{name}?" if name in SCHEMA else ""
-            raise UserError(f"Unknown argument {flag!r}.{hint}\n{USAGE}")
-        key = name.partition(".")[2]
+        flag, equals, value = (argument := remaining.pop(0)).partition("=")
+        prefix, _, key = flag.partition(".")
+        if prefix not in ("--config", "--noconfig"):
+            others.append(argument)
+            continue
         is_switch = key not in SCHEMA or isinstance(SCHEMA[key].default, bool) or key == "reward.after_think"
         if flag.startswith("--no"):
             if equals or not key or not is_switch:
@@ -34,19 +44,7 @@ def parse_flags(flags: Sequence[str]) -> tuple[str, dict[str, str]]:
                 raise UserError(f"{flag} needs a value: {flag}=VALUE.")
             value = "true"
         values[key] = value
-    return values.pop("", ""), values
-
-
-def split_flags(flags: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The config's flags, each with any value that follows it, and the rest."""
-    long: list[str] = []
-    short: list[str] = []
-    wants_value = False
-    for flag in flags:
-        is_long = flag.startswith(("--config", "--noconfig"))
-        (long if is_long or (wants_value and not flag.startswith("--")) else short).append(flag)
-        wants_value = flag.startswith("--config") and "=" not in flag
-    return long, short
+    return values.pop("", ""), values, others
 
 
 def help_text(config: ConfigDict) -> str:

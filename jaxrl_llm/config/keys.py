@@ -1,22 +1,17 @@
-"""What a key of the schema is, and the rules that its value may be held to."""
+"""A key of the schema, and how lists and mappings are written as a key's text."""
 
-import codecs
-import datetime
 import json
-import math
 import os
 import re
 import shlex
-import string
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict, FieldReference
 
-from jaxrl_llm.choices import PROJECTIONS
 from jaxrl_llm.errors import UserError
 
-# The keys whose text stands for a structure, which a file or a program may give as one.
+# These keys hold text, but a config file or a program may give them a list or a mapping.
 JSON_KEYS = ("data.chat_template_kwargs", "env.arguments")
 _NAMED_LISTS = ("data.train", "data.eval", "data.columns", "env.name", "reward.functions")
 _LISTS = (*_NAMED_LISTS, "data.amounts", "env.tools", "log.loggers", "log.profile", "lora.targets", "memory.offload")
@@ -30,13 +25,17 @@ class Rule(NamedTuple):
 
 class Key(NamedTuple):
     default: bool | int | float | str
-    help: str
     rule: Rule | None = None
-    may_change: bool = False  # between one start of a run and the next
+    may_change: bool = False  # when a run resumes
+    help: str = ""
+
+    def describe(self, text: str) -> "Key":
+        """Adds the text for `--help` and docs/config.md. Its first sentence should make sense alone."""
+        return self._replace(help=text)
 
 
 class Text(FieldReference):
-    """The value of a key of text, which `as_text` writes whenever it is set."""
+    """The value of a text key. Whatever is assigned to it goes through `as_text`."""
 
     _key: str
 
@@ -51,7 +50,7 @@ class Text(FieldReference):
 
 
 def as_text(name: str, value: Any) -> Any:
-    """A list or a mapping as the key's text would have it. Any other value is left for its type to be checked."""
+    """Writes a list or a mapping as the key's text. Any other value is returned, for its type to be checked."""
     value = value.to_dict() if isinstance(value, ConfigDict) else value
     if name in JSON_KEYS and isinstance(value, Mapping):
         try:
@@ -80,85 +79,15 @@ def _entries(name: str, value: Any, label: str = "") -> list[str]:
     return [f"{label}{value}"]
 
 
-def one_of(*choices: Any, or_function: bool = False) -> Rule:
-    text = ", ".join(map(str, choices)) + (", or file.py:function" if or_function else "")
-    return Rule(f"one of {text}" if len(choices) > 1 else text, lambda x: x in choices or (or_function and ":" in x))
-
-
-def at_least(low: float) -> Rule:
-    return Rule(f"at least {low}", lambda x: x >= low)
-
-
-def some_of(*choices: str) -> Rule:
-    return Rule(f"some of {', '.join(choices)}", lambda text: set(split_list(text)) <= set(choices))
-
-
 def split_list(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
 def split_stops(text: str) -> list[str]:
-    """A JSON list of strings, or else one string as it is. An entry that is faulty comes back empty."""
+    """Reads a JSON list of strings, or else one plain string. An invalid entry is returned as an empty string."""
     if not re.match(r'\[\s*(["\']|null|\]$)', text):
         return [text] if text else []
     try:
         return [x if isinstance(x, str) else "" for x in json.loads(text)]
     except (ValueError, RecursionError):
         return [""]
-
-
-def is_number(text: str) -> bool:
-    try:
-        return not text or math.isfinite(float(text))
-    except ValueError:
-        return False
-
-
-def is_encoding(name: str) -> bool:
-    try:
-        return not name or isinstance(codecs.decode(b"", name), str)
-    except (LookupError, ValueError, TypeError):
-        return False
-
-
-def is_date(text: str) -> bool:
-    try:
-        return not text or bool(datetime.date.fromisoformat(text))
-    except ValueError:
-        return False
-
-
-def _is_object(text: str) -> bool:
-    try:
-        return not text or isinstance(json.loads(text), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def _splits(text: str) -> bool:
-    try:
-        shlex.split(text)
-    except ValueError:
-        return False
-    return True
-
-
-def is_template(text: str) -> bool:
-    try:
-        fields = [part[1:] for part in string.Formatter().parse(text) if part[1] is not None]
-    except ValueError:
-        return False
-    return not text or (bool(fields) and not any(any(rest) for _, *rest in fields))
-
-
-def are_projections(text: str) -> bool:
-    return text == "all" or {name.strip() for name in text.split(",")} <= set(PROJECTIONS)
-
-
-WORDS = Rule("words, quoted as in a shell", _splits)
-POSITIVE = Rule("above 0", lambda x: x > 0)
-FRACTION = Rule("from 0 to 1", lambda x: 0 <= x <= 1)
-DECAY = Rule("at least 0 and below 1", lambda x: 0 <= x < 1)
-GIVEN = Rule("not empty", lambda x: bool(x.strip()))
-AXIS = Rule("at least 1, or -1", lambda x: x >= 1 or x == -1)
-JSON_OBJECT = Rule("a JSON object", _is_object)

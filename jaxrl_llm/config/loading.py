@@ -70,7 +70,7 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
 
 
 def complete(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
-    """`config` if it can be changed and has exactly the schema's keys, else the defaults overridden by it."""
+    """Returns `config` itself if it is mutable and has every key, and otherwise the defaults overridden by it."""
     values = flatten(config)
     if isinstance(config, ConfigDict) and not isinstance(config, FrozenConfigDict) and values.keys() == SCHEMA.keys():
         return config.lock()

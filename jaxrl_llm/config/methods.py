@@ -14,7 +14,7 @@ LOSS_TYPES = {
     "reward_model": ("bradley_terry", "classifier", "process"),
 }
 
-# Of `loss` keys, by method and then by loss type. They are TRL's, but that simpo has no SFT term, as in its paper.
+# The defaults of `loss` keys, by method or loss type. They are TRL's, except that simpo has no SFT term, as published.
 OFFLINE_DEFAULTS: dict[str, dict[str, Any]] = {
     "dpo": {"beta": 0.1, "reduction": "sequence"},
     "kto": {"beta": 0.1, "reduction": "sequence"},
@@ -23,7 +23,7 @@ OFFLINE_DEFAULTS: dict[str, dict[str, Any]] = {
     "orpo": {"sft_weight": 1.0, "sft_on_prompt": True},
 }
 
-# The `loss` keys that each loss type reads, but for the policy gradients.
+# The `loss` keys that each loss type reads. The policy gradients are not listed.
 _REDUCED, _PAIRED = ("reduction", "constant_length"), ("beta", "sft_weight", "sft_on_prompt")
 OFFLINE_KEYS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("sft", "classifier", "process"), _REDUCED),

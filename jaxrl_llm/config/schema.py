@@ -3,610 +3,591 @@
 import dataclasses
 import functools
 import itertools
-import re
 from collections.abc import Callable
 from typing import Any
 
 from ml_collections import ConfigDict, FieldReference
 
-from jaxrl_llm.choices import ADVANTAGES, CHOICES, PRESETS, PROJECTIONS, SMOOTHED
+from jaxrl_llm.choices import ADVANTAGES, CHOICES, PRESETS, SMOOTHED
+from jaxrl_llm.config import rules
 from jaxrl_llm.config.defaults import derived, until_set
-from jaxrl_llm.config.keys import (
-    AXIS,
-    DECAY,
-    FRACTION,
-    GIVEN,
-    JSON_OBJECT,
-    POSITIVE,
-    WORDS,
-    Key,
-    Rule,
-    Text,
-    are_projections,
-    at_least,
-    is_date,
-    is_encoding,
-    is_number,
-    is_template,
-    one_of,
-    some_of,
-    split_list,
-    split_stops,
-)
+from jaxrl_llm.config.keys import Key, Rule, Text
 from jaxrl_llm.config.methods import LOSS_TYPES, OFFLINE_DEFAULTS, ONLINE_PAIRS
+from jaxrl_llm.config.rules import at_least, one_of, some_of
 from jaxrl_llm.envs.interface import AGENT_TURNS, ENV_TURNS, EnvConfig
 from jaxrl_llm.sandbox.settings import BACKENDS, Settings
 
 _GRPO, _ENV, _SANDBOX = PRESETS["grpo"], EnvConfig(), Settings()
 
-USUAL_MICRO_TOKENS = 4096  # wherever none is set or chosen
-AGENT_LIMITS = [
-    f"env.{x}" for x in ("max_turns", "turn_tokens", "episode_seconds", "concurrency", "max_failures", "parser")
-]
+USUAL_MICRO_TOKENS = 4096  # when batch.micro_tokens is neither set nor chosen for a device
 _PROGRAMS_AT_ONCE = 16
+_PARSERS = ("hermes", "llama3", "qwen3_xml", "glm45", "deepseek_v3", "deepseek_v31", "olmo3", "gemma4", "harmony")
 
 SCHEMA = {
-    "workdir": Key(
-        "runs/default",
-        "The run's folder or URL. The same command again resumes from its newest checkpoint.",
-        GIVEN,
-        may_change=True,
+    "workdir": Key("runs/default", rules.NOT_EMPTY, may_change=True).describe(
+        "The run's folder or URL. Running the same command again resumes from its newest checkpoint."
     ),
-    "method": Key(
-        "online",
-        "online learns from its own completions and their rewards, and the others from the rows. Or your own Method.",
-        one_of(*LOSS_TYPES, or_function=True),
+    "method": Key("online", one_of(*LOSS_TYPES, or_function=True)).describe(
+        "The training method. `online` samples completions and learns from their rewards, as GRPO and PPO do. The "
+        "others learn from the rows of the data. You can also name a `Method` of your own."
     ),
-    "method_options": Key("", "For the function that makes your own method: its arguments.", JSON_OBJECT),
-    "seed": Key(
-        0,
-        "Seeds the order of the data, every sampled token, and a new adapter or head.",
-        Rule("from 0 to 2^31 - 1", lambda x: 0 <= x < 2**31),
+    "method_options": Key("", rules.JSON_OBJECT).describe(
+        "The keyword arguments of the function that makes your own method."
     ),
-    "steps": Key(100, "Batches to train on. A larger value extends a finished run.", at_least(0), may_change=True),
-    "model.name": Key(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "A Hugging Face hub id (ID or ID@REVISION), folder or URL: a model, or a PEFT adapter that names one.",
-        GIVEN,
+    "seed": Key(0, Rule("from 0 to 2^31 - 1", lambda x: 0 <= x < 2**31)).describe(
+        "Seeds the order of the data, every sampled token, and a new adapter or head."
     ),
-    "model.adapter": Key("", "A PEFT adapter on model.name. It is trained on if lora.rank is set, and else merged in."),
-    "model.dtype": Key(
-        "auto",
-        "The compute type; auto is bfloat16 where the device has it. Weights stay float32.",
-        one_of("auto", "float32", "bfloat16"),
+    "steps": Key(100, at_least(0), may_change=True).describe(
+        "The number of batches to train on. A larger value extends a finished run."
     ),
-    "model.remat": Key(
-        "auto",
-        "What the backward pass recomputes: nothing, all but the matmuls' results, all but attention's output, "
-        "or whole layers. auto chooses for the device and the model; on a CPU matmuls, or with LoRA attention.",
-        one_of("none", "matmuls", "attention", "full", "auto"),
-        may_change=True,
+    "model.name": Key("HuggingFaceTB/SmolLM2-135M-Instruct", rules.NOT_EMPTY).describe(
+        "The model to train: a Hugging Face hub id (`ID` or `ID@REVISION`), a folder or a URL. It may be a PEFT "
+        "adapter that names its base model."
     ),
-    "model.attention": Key(
-        "auto",
-        "The attention kernel; auto is splash on a TPU, mosaic on Hopper, triton on other GPUs from Ampere on, or xla.",
-        one_of("auto", "xla", "splash", "triton", "mosaic"),
-        may_change=True,
+    "model.adapter": Key("").describe(
+        "A PEFT adapter for model.name. If lora.rank is set, training continues this adapter. Otherwise the adapter "
+        "is merged into the weights first."
     ),
-    "model.experts": Key(
-        "auto",
-        "The experts' kernel; auto is ragged_dot on a TPU, triton on a GPU from Ampere on, and xla elsewhere.",
-        one_of("auto", "xla"),
-        may_change=True,
+    "model.dtype": Key("auto", one_of("auto", "float32", "bfloat16")).describe(
+        "The type that the model computes in. `auto` is bfloat16 if the device supports it. The trained weights are "
+        "always float32."
     ),
-    "model.router_replay": Key(False, "Train each token through the experts that the sampler chose for it."),
-    "memory.budget_gb": Key(
-        0.0,
-        "GiB of each device that model.remat=auto and batch.micro_tokens=0 may plan for; 0 is all of it.",
-        at_least(0),
-        may_change=True,
+    "model.remat": Key("auto", one_of("none", "matmuls", "attention", "full", "auto"), may_change=True).describe(
+        "Gradient checkpointing: which activations are kept for the backward pass, which recomputes the rest. `none` "
+        "keeps all of them, `matmuls` the matmuls' results, `attention` each layer's input and attention output, and "
+        "`full` only each layer's input. `auto` chooses the fastest that fits the device. On a CPU it is `matmuls`, "
+        "or `attention` with LoRA."
+    ),
+    "model.attention": Key("auto", one_of("auto", "xla", "splash", "triton", "mosaic"), may_change=True).describe(
+        "The attention kernel. `auto` is `splash` on a TPU, `mosaic` on a Hopper GPU, `triton` on other GPUs from "
+        "Ampere on, and `xla` elsewhere."
+    ),
+    "model.experts": Key("auto", one_of("auto", "xla"), may_change=True).describe(
+        "The kernel for a mixture of experts. `auto` uses ragged_dot on a TPU, Triton on a GPU from Ampere on, and "
+        "`xla` elsewhere."
+    ),
+    "model.router_replay": Key(False).describe(
+        "For a mixture of experts: in training, send each token to the experts that the sampler chose for it."
+    ),
+    "memory.budget_gb": Key(0.0, at_least(0), may_change=True).describe(
+        "The GiB of each device that the run may use when it chooses model.remat and batch.micro_tokens. 0 allows all "
+        "of it."
     ),
     "memory.offload": Key(
-        "",
-        "Comma-separated: what is kept in the hosts' memory, and copied to the devices as it is used.",
-        some_of("optimizer", "reference", "teacher", "reward", "critic"),
-        may_change=True,
-    ),
-    "memory.accumulate_dtype": Key(
-        "float32",
-        "The type that gradients are summed in over micro-batches. bfloat16 halves their memory, and rounds.",
-        one_of("float32", "bfloat16"),
-        may_change=True,
-    ),
-    "lora.rank": Key(0, "The rank of the adapter that is trained; 0 trains every weight.", at_least(0)),
-    "lora.alpha": Key(0.0, "The adapter is scaled by alpha / rank; 0 is the rank.", at_least(0)),
-    "lora.targets": Key(
-        "all",
-        "The projections that get an adapter, of those that the model has.",
-        Rule(f"all, or some of {', '.join(PROJECTIONS)}", are_projections),
-    ),
-    "lora.base_bits": Key(0, "QLoRA: hold the frozen projections in int8 or NF4; 0 is off.", one_of(0, 4, 8)),
-    "reference.name": Key("", "The reference: a hub id, a folder or RUN/STEP. Empty is the start model."),
-    "reference.cache": Key(
-        "",
-        "Offline: a folder for the reference's logprobs. They are computed first, and the reference is not kept.",
-        may_change=True,
-    ),
-    "teacher.name": Key(
-        "",
-        "A hub id, a folder or RUN/STEP, with the policy's tokenizer. Online also a vLLM server's URL, or policy for "
-        "the policy itself; more, as SOURCE=ENTRY, each teach that data_source.",
-    ),
-    "teacher.hint": Key(
-        "",
-        "Online: added to the prompt that the teacher reads, such as `The answer is {answer}.`",
-        Rule("text with any {column} fields, and other braces doubled", lambda x: is_template(x + "{}")),
-    ),
-    "teacher.loss": Key(
-        "sampled",
-        "Online: KL(policy, teacher) from the sampled token, or either KL over the whole vocabulary.",
-        one_of("sampled", *LOSS_TYPES["distill"]),
-    ),
-    "teacher.weight": Key(1.0, "Online: the weight of that loss, beside the one from the rewards.", POSITIVE),
-    "critic.name": Key(
-        "", "What the critic starts from: a language model, a reward model or RUN/STEP. Empty is the start model."
-    ),
-    "critic.devices": Key(
-        0,
-        "Devices that only the critic has, where it trains while the policy does; 0 shares the policy's, in turn.",
-        at_least(0),
-        may_change=True,
-    ),
-    "critic.learning_rate": Key(1e-5, "Its peak. The other optimizer keys apply to both networks.", at_least(0)),
-    "critic.warmup_steps": Key(0, "The first steps, which train only the critic.", at_least(0)),
-    "critic.gamma": Key(1.0, "The discount for each sampled token.", FRACTION),
-    "critic.gae_lambda": Key(0.95, "From trusting the critic, at 0, to only the rewards, at 1.", FRACTION),
-    "critic.whiten": Key(True, "Standardise the advantages over the step's tokens."),
-    "critic.value_clip": Key(0.2, "How far from a step's first values the loss pulls; 0 is off.", at_least(0)),
-    "data.train": Key(
-        "largest", "Comma-separated files, globs, folders, URLs, hub ids (ID:SUBSET:SPLIT) or built-in tasks.", GIVEN
-    ),
-    "data.amounts": Key(
-        "",
-        "How much of each source: 0.5 or 2.0 times its rows, or 500 of them. Empty is all of each.",
-        Rule(
-            "comma-separated numbers", lambda x: all(re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", n) for n in split_list(x))
-        ),
-    ),
-    "data.eval": Key(
-        "auto",
-        "As data.train; NAME=SOURCE names a set. Empty is none; auto is a built-in task's own, or else none.",
-    ),
-    "data.held_out": Key(0.0, "Evaluate on this share of data.train, or from 1 this many rows; 0 is off.", at_least(0)),
-    "data.columns": Key(
-        "",
-        "Which of the rows' fields stand for ours, such as `question=input,answer=extra_info.gold`. `system=` is none.",
-        Rule("comma-separated OURS=THEIRS", lambda x: all(re.fullmatch(r"\w+\s*=.*", item) for item in split_list(x))),
-    ),
-    "data.encoding": Key(
-        "",
-        "Of text files. Such as utf-16 or cp1252; empty is UTF-8.",
-        Rule("a codec's name", is_encoding),
-        may_change=True,
-    ),
-    "data.as_chat": Key(False, "Make a prompt that is a string a user's message."),
-    "data.system_prompt": Key("", "Begins every chat, in place of a row's own. A string prompt becomes a chat."),
-    "data.chat_template": Key("", "Jinja text, or a file of it, in place of the model's. The export gets it too."),
-    "data.chat_template_kwargs": Key(
-        "",
-        'For the template, such as `{"enable_thinking": false}`. A row\'s own come first.',
-        JSON_OBJECT,
-    ),
-    "data.date": Key(
-        "",
-        "Today, for a chat template that writes the date. Empty is the day that the run began.",
-        Rule("a date such as 2026-01-31", is_date),
-        may_change=True,
-    ),
-    "data.shuffle": Key(True, "Shuffle the training rows, anew for each epoch."),
-    "data.max_prompt_tokens": Key(
-        -1,
-        "Rows with a longer prompt are dropped and counted. -1 is the context less the completion; 0 is no limit.",
-        at_least(-1),
-    ),
-    "data.max_tokens": Key(
-        -1,
-        "Offline: rows with a longer prompt and completion are dropped and counted. -1 is the context; 0 is no limit.",
-        at_least(-1),
-    ),
-    "data.max_dropped": Key(
-        0.05,
-        "A run doesn't start if it would drop more than this share of its rows, besides those over a limit you set.",
-        FRACTION,
-        may_change=True,
-    ),
-    "data.template": Key(
-        "",
-        "A row's prompt, such as `Q: {question} A:`. For sft and distill its text, whose last field is the completion.",
-        Rule("text with {column} fields or {}, and other braces doubled", is_template),
-    ),
-    "data.step_separator": Key("\n", "Ends each step for a process reward model.", Rule("not empty", bool)),
-    "batch.size": Key(4, "Prompts, pairs or rows in a step.", at_least(1)),
-    "batch.micro_tokens": Key(
-        0,
-        "Tokens in a micro-batch, for each data shard. Changes memory and speed, not the update. "
-        f"0 chooses for the device and the model, and is {USUAL_MICRO_TOKENS} on a CPU.",
-        at_least(0),
-        may_change=True,
-    ),
-    "batch.grow": Key(
-        True,
-        "A sequence over batch.micro_tokens gets a larger micro-batch, and no error. False by default if you set that.",
-        may_change=True,
-    ),
-    "batch.minibatches": Key(1, "Updates in one pass over a step's groups.", at_least(1)),
-    "batch.epochs": Key(1, "Passes over a step's groups.", at_least(1)),
-    "rollout.backend": Key("jax", "The built-in sampler, or vLLM servers.", one_of("jax", "vllm")),
-    "rollout.max_lag": Key(0, "How many steps sampling runs ahead of training; 0 is on-policy.", at_least(0)),
-    "rollout.in_flight": Key(
-        False, "With vLLM and lag: running completions go on with new weights as soon as they exist."
-    ),
-    "rollout.max_refills": Key(
-        0, "Dynamic sampling: how many times a step replaces groups whose rewards are all equal.", at_least(0)
-    ),
-    "rollout.curriculum": Key(
-        0,
-        "A row whose groups keep being tied is drawn as seldom as in one epoch of this many, such as 16; 0 is off.",
-        Rule("0, or at least 2", lambda x: x == 0 or x > 1),
-    ),
-    "rollout.group_size": Key(8, "Replies sampled for each prompt.", at_least(1)),
-    "rollout.max_new_tokens": Key(
-        256, "The longest completion, or all of an episode's completions and observations.", at_least(1)
-    ),
-    "rollout.temperature": Key(1.0, "Used for sampling and for the trainer's logprobs alike.", POSITIVE),
-    "rollout.top_k": Key(0, "Sample from only the k likeliest tokens; 0 is off.", at_least(0)),
-    "rollout.top_p": Key(
-        1.0,
-        "Sample from only the likeliest tokens that hold this much probability; 1 is off.",
-        Rule("above 0 and at most 1", lambda x: 0 < x <= 1),
-    ),
-    "rollout.min_p": Key(
-        0.0,
-        "Sample from only the tokens that are at least this share as likely as the likeliest; 0 is off.",
-        DECAY,
-    ),
-    "rollout.logits_processor": Key(
-        "",
-        "A pure JAX function of (logits, previous_token, position), which sampling and training both apply.",
-        Rule("file.py:function", lambda x: not x or ":" in x),
-    ),
-    "rollout.stop": Key(
-        "",
-        "A completion, or a turn, ends with the token that completes this string. Several are a JSON list.",
-        Rule("a string, or a list of strings that aren't empty", lambda x: all(split_stops(x))),
-    ),
-    "rollout.ignore_eos": Key(False, "The model's stop tokens don't end a training completion."),
-    "rollout.cache_tokens": Key(
-        65536,
-        "The most tokens in the JAX sampler's KV cache, for each data shard. It holds at least one whole sequence.",
-        at_least(1),
-        may_change=True,
-    ),
-    "rollout.gather_weights": Key(
-        True,
-        "Gather FSDP shards once for decoding. False gathers them for each token, in less memory.",
-        may_change=True,
-    ),
-    "rollout.urls": Key(
-        "", "Comma-separated vLLM servers. With none here and no file, the run starts its own.", may_change=True
-    ),
-    "rollout.urls_file": Key(
-        "", "A file of more servers, one on a line. It is re-read as the run goes.", may_change=True
-    ),
-    "rollout.stall_seconds": Key(
-        120.0, "A server that makes no progress for this long is left out until it works.", POSITIVE, may_change=True
-    ),
-    "rollout.wait_seconds": Key(
-        300.0, "How long to wait while no server works, at the start or later.", POSITIVE, may_change=True
-    ),
-    "rollout.logprob_tolerance": Key(
-        0.1,
-        "The largest mean difference between a server's logprobs and the trainer's that the start accepts.",
-        POSITIVE,
-        may_change=True,
-    ),
-    "rollout.server_gpus": Key(
-        1, "GPUs for the run's own server: the last visible ones, tensor parallel.", at_least(1), may_change=True
-    ),
-    "rollout.server_memory": Key(
-        0.0,
-        "The run's own server shares its GPUs with the trainer, and gets this much of their memory; 0 is off.",
-        Rule("from 0 to 0.8", lambda x: 0 <= x <= 0.8),
-        may_change=True,
-    ),
-    "rollout.snapshot_gb": Key(
-        0.0,
-        "GiB of host memory for the weights kept for vLLM; the rest goes to a file in TMPDIR. 0 is a third of it.",
-        at_least(0),
-        may_change=True,
-    ),
-    "rollout.server_python": Key(
-        "", "The Python that runs the run's own server; empty is the trainer's.", may_change=True
-    ),
-    "rollout.server_flags": Key("", "More vLLM flags for the run's own server.", WORDS, may_change=True),
-    "env.name": Key(
-        "",
-        "The environment: a built-in, file.py:Class or an OpenEnv URL. More, as NAME=ENTRY, are for rows to choose.",
-    ),
-    "env.tools": Key("", "Comma-separated tools for every episode: built-in names, file.py:function or file.py:Class."),
-    "env.arguments": Key("", "For the environments' constructors and resets. A row's own come first.", JSON_OBJECT),
-    "env.parser": Key(
-        "auto",
-        "Finds the tool calls in a completion; auto goes by the chat template.",
-        one_of(
-            *("auto", "hermes", "llama3", "qwen3_xml", "glm45", "deepseek_v3", "deepseek_v31"),
-            *("olmo3", "gemma4", "harmony"),
-            or_function=True,
-        ),
-    ),
-    "env.combine": Key(
-        "sum", "Which turns' rewards are added to those of reward.functions: all, or the last.", one_of("sum", "last")
-    ),
-    "env.error_reward": Key(_ENV.error_reward, "The reward of a call that is malformed, fails or hits a limit."),
-    "env.max_turns": Key(ENV_TURNS, f"The most completions in an episode; {AGENT_TURNS} with an agent.", at_least(1)),
-    "env.turn_tokens": Key(
-        _ENV.turn_tokens, "The longest completion of an episode; 0 is all that is left.", at_least(0)
-    ),
-    "env.observation_tokens": Key(_ENV.observation_tokens, "A longer observation loses its middle.", at_least(1)),
-    "env.timeout_seconds": Key(_ENV.timeout_seconds, "The deadline of one reset or step.", POSITIVE, may_change=True),
-    "env.episode_seconds": Key(
-        _ENV.episode_seconds,
-        "An episode ends once its environments or its agent have taken this long.",
-        POSITIVE,
-        may_change=True,
-    ),
-    "env.concurrency": Key(
-        _ENV.concurrency,
-        f"A batch's episodes in play at once; {_PROGRAMS_AT_ONCE} with agent.command.",
-        at_least(1),
-        may_change=True,
-    ),
-    "env.reuse": Key(_ENV.reuse, "Reset instances for later episodes, and close them at the end.", may_change=True),
-    "env.max_failures": Key(
-        _ENV.max_failures,
-        "The run stops when an environment or agent raises or is late in more than this share of a batch's episodes.",
-        FRACTION,
-        may_change=True,
-    ),
-    "agent.function": Key("", "Your own agent, as file.py:function. It gets each row, and a client for the policy."),
-    "agent.command": Key("", "Or a program. It gets the row on its input, and OPENAI_BASE_URL and OPENAI_API_KEY."),
-    "agent.host": Key("127.0.0.1", "The address that the agents' endpoint listens on.", GIVEN, may_change=True),
-    "agent.port": Key(0, "Its port; 0 is any that is free.", at_least(0), may_change=True),
-    "sandbox.backend": Key(
-        _SANDBOX.backend,
-        "What confines a model's code; auto is the first that is installed.",
-        one_of("auto", *BACKENDS),
-        may_change=True,
-    ),
-    "sandbox.image": Key(_SANDBOX.image, "For podman and docker. It needs python3 and bash.", GIVEN, may_change=True),
-    "sandbox.seconds": Key(_SANDBOX.seconds, "The time limit of one command.", POSITIVE, may_change=True),
-    "sandbox.memory_mb": Key(_SANDBOX.memory_mb, "The memory limit of a sandbox.", at_least(1), may_change=True),
-    "sandbox.processes": Key(_SANDBOX.processes, "The most processes and threads.", at_least(1), may_change=True),
-    "sandbox.disk_mb": Key(_SANDBOX.disk_mb, "The size of each writable folder.", at_least(1), may_change=True),
-    "sandbox.output_bytes": Key(_SANDBOX.output_bytes, "The most that one command may print.", at_least(1)),
-    "reward.functions": Key(
-        "last_number",
-        "Comma-separated: built-in names, file.py:function, module:function, servers' URLs, or reward models. "
-        "SOURCE=ENTRY scores only that data_source.",
-    ),
-    "reward.weights": Key("", "Comma-separated, one for each function. Empty weighs each by 1."),
-    "reward.after_think": Key(
-        "auto",
-        "Built-in graders read only what follows </think>: auto if a thought was opened, True always, False never.",
-        one_of("auto", True, False),
-    ),
-    "reward.overlong_tokens": Key(
-        0, "The reward overlong falls over this many tokens before the cap; 0 is a quarter of it.", at_least(0)
-    ),
-    "reward.timeout_seconds": Key(
-        180.0, "The deadline of one call of a reward; shorter after late calls.", POSITIVE, may_change=True
-    ),
-    "reward.max_failures": Key(
-        0.5,
-        "The run stops when a reward fails or is late for more than this share of a batch.",
-        FRACTION,
-        may_change=True,
-    ),
-    "reward.isolation": Key(
-        "auto",
-        "Whether your functions run in worker processes; auto sends those named by a file or a library.",
-        one_of("auto", "process", "none"),
-        may_change=True,
-    ),
-    "reward.workers": Key(
-        0, "The most processes for each reward; 0 is the cores, from 2 to 16.", at_least(0), may_change=True
-    ),
-    "reward.concurrency": Key(
-        64, "Calls at once of a server, a judge or an async function.", at_least(1), may_change=True
-    ),
-    "judge.url": Key(
-        "", "An OpenAI-compatible endpoint, or several joined by a bar. Its key is JUDGE_API_KEY.", may_change=True
-    ),
-    "judge.model": Key("", "The model to ask for."),
-    "judge.criteria": Key(
-        "", "Completes `Score from 0 to 10`. Empty asks whether the completion is correct and complete."
-    ),
-    "judge.max_tokens": Key(1024, "The longest verdict.", at_least(16), may_change=True),
-    "judge.new_rubrics": Key(0, "Rubrics that the judge writes from each training group's completions.", at_least(0)),
-    "loss.type": Key(
-        "grpo",
-        "One of the method's losses; it gives the keys below their defaults. A function is your own loss.",
-        one_of(*itertools.chain(*LOSS_TYPES.values()), or_function=True),
-    ),
-    "loss.advantage": Key(
-        _GRPO.advantage,
-        "How rewards become advantages. gae trains a critic. With none a teacher is all that is learnt from.",
-        one_of(*ADVANTAGES, or_function=True),
-    ),
-    "loss.surrogate": Key(
-        _GRPO.surrogate, "PPO's clipped objective, or CISPO's clipped weight.", one_of(*CHOICES["surrogate"])
-    ),
-    "loss.ratio": Key(
-        _GRPO.ratio, "Each token's own log-ratio, or its sequence's mean or sum.", one_of(*CHOICES["ratio"])
-    ),
-    "loss.clip_low": Key(_GRPO.clip_low, "The ratio is clipped below at 1 - clip_low.", FRACTION),
-    "loss.clip_high": Key(_GRPO.clip_high, "The ratio is clipped above at 1 + clip_high.", at_least(0)),
-    "loss.dual_clip": Key(
-        _GRPO.dual_clip,
-        "Caps the ratio where the advantage is negative; 0 is off.",
-        Rule("0, or above 1", lambda x: x == 0 or x > 1),
-    ),
-    "loss.beta": Key(
-        _GRPO.beta,
-        "Online: the weight of the KL; at 0 no reference is loaded. For dpo and kto: their beta, 0.1 by default.",
-        at_least(0),
-    ),
-    "loss.kl_estimator": Key(
-        _GRPO.kl_estimator,
-        "The per-token estimate of the KL. With kl_in=reward the default is k1.",
-        one_of(*CHOICES["kl_estimator"]),
-    ),
-    "loss.kl_in": Key(
-        _GRPO.kl_in, "Whether the KL is added to the loss or taken from the reward.", one_of(*CHOICES["kl_in"])
-    ),
-    "loss.kl_times_ratio": Key(
-        _GRPO.kl_times_ratio,
-        "Weigh the KL in the loss by the token's ratio, for the gradient of KL(policy, reference).",
-    ),
-    "loss.entropy_bonus": Key(_GRPO.entropy_bonus, "The weight of the entropy, subtracted from the loss.", at_least(0)),
-    "loss.reduction": Key(
-        _GRPO.reduction,
-        "Divide by the scored tokens; or by the number of completions, and by each one's length or a constant.",
-        one_of(*CHOICES["reduction"]),
-    ),
-    "loss.correction": Key(
-        _GRPO.correction,
-        "Importance weights from the sampler's logprobs. With vLLM or lag the default is token_truncate.",
-        one_of(*CHOICES["correction"]),
-    ),
-    "loss.correction_floor": Key(_GRPO.correction_floor, "Smaller weights are raised to it, or masked.", FRACTION),
-    "loss.correction_cap": Key(_GRPO.correction_cap, "Larger weights are lowered to it, or masked.", at_least(1)),
-    "loss.dppo_mask": Key(
-        _GRPO.dppo_mask,
-        "Leave out a token that has moved too far from the sampler's probability, by this divergence.",
-        one_of(*CHOICES["dppo_mask"]),
-    ),
-    "loss.dppo_delta": Key(_GRPO.dppo_delta, "How far that is. With kl the default is 0.05.", POSITIVE),
-    "loss.score_centering": Key(
-        _GRPO.score_centering,
-        "Cancels the pull towards the sampler, from this many of its likeliest tokens, such as 8; 0 is off.",
-        at_least(0),
-    ),
-    "loss.constant_length": Key(0, "The constant of that reduction; 0 is rollout.max_new_tokens.", at_least(0)),
-    "loss.kl_target": Key(
-        0.0, "With kl_in=reward, beta adapts to keep an episode's summed KL near this; 0 is off.", at_least(0)
-    ),
-    "loss.kl_horizon": Key(10_000, "The episodes over which beta may then change by a fifth.", at_least(1)),
-    "loss.balance_weight": Key(0.0, "Of a mixture of experts' balance loss, in any method.", at_least(0)),
-    "loss.mask_truncated": Key(False, "Leave completions that reach the cap without a stop token out of the loss."),
-    "loss.keep_reference": Key(False, "Compute reference logprobs even at beta 0, for the kl metric or your own loss."),
-    "loss.label_smoothing": Key(
-        0.0,
-        f"The share of pairs taken to be labelled wrongly, for {', '.join(SMOOTHED)}.",
-        Rule("at least 0 and below 0.5", lambda x: 0 <= x < 0.5),
-    ),
-    "loss.simpo_gamma": Key(0.5, "The margin that simpo aims for.", at_least(0)),
-    "loss.sft_weight": Key(
-        0.0,
-        "For dpo and distill: the weight of an SFT term on the chosen completion. 1 by default for orpo and cpo.",
-        at_least(0),
-    ),
-    "loss.sft_on_prompt": Key(False, "For dpo: that term covers the prompt too. True by default for orpo, as in TRL."),
-    "loss.desirable_weight": Key(1.0, "For kto: the weight of a good completion's loss.", at_least(0)),
-    "loss.undesirable_weight": Key(1.0, "For kto: the weight of a bad completion's loss.", at_least(0)),
-    "loss.temperature": Key(1.0, "For distill: divides both models' logits.", POSITIVE),
-    "loss.center_weight": Key(0.0, "For bradley_terry: the weight of the squared sum of a pair's scores.", at_least(0)),
-    "optimizer.name": Key(
-        "adamw",
-        "sgd has no momentum. Your own is an optax transformation, or a function of learning_rate that returns one.",
-        one_of("adamw", "sgd", "muon", or_function=True),
-    ),
-    "optimizer.learning_rate": Key(1e-6, "The peak learning rate.", at_least(0)),
-    "optimizer.schedule": Key(
-        "constant",
-        "All but constant begin with the warm-up. cosine and linear reach 0 after the last step.",
-        one_of("constant", "warmup_constant", "cosine", "linear"),
-    ),
-    "optimizer.warmup_steps": Key(0, "Steps of linear warm-up.", at_least(0)),
-    "optimizer.weight_decay": Key(0.0, "Decoupled decay, of everything but norms and biases.", at_least(0)),
-    "optimizer.clip_norm": Key(1.0, "The largest global gradient norm; 0 is off.", at_least(0)),
-    "optimizer.b1": Key(0.9, "Adam's decay of the mean.", DECAY),
-    "optimizer.b2": Key(0.999, "Adam's decay of the variance.", DECAY),
-    "optimizer.eps": Key(1e-8, "Adam's epsilon.", POSITIVE),
-    "mesh.data": Key(
-        1,
-        "Devices that split the batch and each hold the weights. One axis may be -1: the remaining devices.",
-        AXIS,
-        may_change=True,
-    ),
-    "mesh.fsdp": Key(
-        -1,
-        "Devices that split the batch, the weights and the optimizer's state. 1 by default if another axis is -1.",
-        AXIS,
-        may_change=True,
-    ),
-    "mesh.tensor": Key(1, "Devices that split heads, MLPs and the vocabulary.", AXIS, may_change=True),
-    "mesh.context": Key(1, "Devices that split a row's tokens, and in attention its heads.", AXIS, may_change=True),
-    "mesh.expert": Key(
-        1, "Devices that each hold some of a mixture's experts, and are otherwise fsdp's.", AXIS, may_change=True
-    ),
-    "hosts.timeout_seconds": Key(
-        60,
-        "A host that is silent for this long counts as dead: the others exit, and its lock on the run expires.",
-        at_least(10),
-        may_change=True,
-    ),
-    "checkpoint.every": Key(50, "Steps between checkpoints; 0 is only at the end.", at_least(0), may_change=True),
-    "checkpoint.minutes": Key(
-        0.0, "Also save when this long has passed since the last one; 0 is off.", at_least(0), may_change=True
-    ),
-    "checkpoint.keep": Key(2, "How many of the newest checkpoints to keep.", at_least(1), may_change=True),
-    "checkpoint.keep_every": Key(
-        0, "Also save and keep every step that is a multiple of this; 0 is off.", at_least(0), may_change=True
-    ),
-    "checkpoint.keep_best": Key(
-        False, "Also save and keep the step with the highest eval/reward, or the lowest eval/loss.", may_change=True
-    ),
-    "checkpoint.fork": Key(
-        "",
-        "RUN/STEP, RUN/best, or RUN for its newest: start from its weights, optimizer, data position and reference.",
-        may_change=True,
-    ),
-    "eval.every": Key(
-        50, "Steps between evaluations; 0 is only at the start and the end.", at_least(0), may_change=True
-    ),
-    "eval.temperature": Key(
-        0.0, "0 is greedy. Evaluation uses no top-k, top-p or min-p.", at_least(0), may_change=True
-    ),
-    "eval.max_new_tokens": Key(0, "The longest completion; 0 is rollout.max_new_tokens.", at_least(0), may_change=True),
-    "eval.samples": Key(1, "Replies for each prompt.", at_least(1), may_change=True),
-    "eval.pass_reward": Key(
-        "",
-        "The least reward that passes, for eval/pass@k. Without it, that is given only for verdicts of right or wrong.",
-        Rule("a number", is_number),
-        may_change=True,
-    ),
-    "eval.max_rows": Key(0, "Use only the first rows of each evaluation set; 0 is all.", at_least(0), may_change=True),
-    "export.dtype": Key(
-        "auto",
-        "The exported weights' type; auto is bfloat16 if the model is stored and computed in that, else float32.",
-        one_of("auto", "float32", "bfloat16"),
-        may_change=True,
-    ),
-    "log.loggers": Key(
-        "", "Comma-separated, beside metrics.jsonl: tensorboard, wandb, or file.py:function.", may_change=True
-    ),
-    "log.wandb_project": Key("jaxrl_llm", "The Weights & Biases project.", GIVEN, may_change=True),
-    "log.rollout_groups": Key(
-        -1, "Groups of each step to write to rollouts/; -1 is all.", at_least(-1), may_change=True
-    ),
-    "log.profile": Key(
-        "",
-        "Steps to capture a jax.profiler trace of, into profile/.",
-        Rule("comma-separated step numbers", lambda x: all(map(str.isdecimal, split_list(x)))),
-        may_change=True,
-    ),
-    "log.samples": Key(2, "Completions to show in the progress display.", at_least(0), may_change=True),
+        "", some_of("optimizer", "reference", "teacher", "reward", "critic"), may_change=True
+    ).describe(
+        "What to keep in host memory, and copy to the devices only while it is used. Separate several with commas."
+    ),
+    "memory.accumulate_dtype": Key("float32", one_of("float32", "bfloat16"), may_change=True).describe(
+        "The type in which the micro-batches' gradients are summed. bfloat16 halves their memory, but rounds the sum."
+    ),
+    "lora.rank": Key(0, at_least(0)).describe("The rank of the LoRA adapter to train. 0 trains every weight."),
+    "lora.alpha": Key(0.0, at_least(0)).describe(
+        "The adapter is scaled by alpha / rank. 0 means that alpha is the rank."
+    ),
+    "lora.targets": Key("all", rules.TARGETS).describe("The projections that get an adapter, separated by commas."),
+    "lora.base_bits": Key(0, one_of(0, 4, 8)).describe(
+        "QLoRA: quantise the frozen projections to int8 (8) or NF4 (4). 0 is off."
+    ),
+    "reference.name": Key("").describe(
+        "The reference model, for the KL penalty and for losses such as DPO: a hub id, a folder or a checkpoint "
+        "(`RUN/STEP`). By default it is the model that training starts from."
+    ),
+    "reference.cache": Key("", may_change=True).describe(
+        "For offline methods: a folder for the reference model's logprobs. They are computed before training, so the "
+        "reference takes no memory during it."
+    ),
+    "teacher.name": Key("").describe(
+        "The model to distil from, which needs the policy's tokenizer: a hub id, a folder or `RUN/STEP`. With "
+        "method=online it may also be a vLLM server's URL, or `policy` for the policy itself with a hint. There, a "
+        "comma-separated list of `SOURCE=TEACHER` gives the rows of each data_source their own teacher."
+    ),
+    "teacher.hint": Key("", rules.HINT).describe(
+        "For on-policy distillation: text that is added to the teacher's prompt only, such as `The answer is {answer}.`"
+    ),
+    "teacher.loss": Key("sampled", one_of("sampled", *LOSS_TYPES["distill"])).describe(
+        "The loss of on-policy distillation. `sampled` estimates the reverse KL from the sampled token alone. The "
+        "other two compute a KL over the whole vocabulary."
+    ),
+    "teacher.weight": Key(1.0, rules.POSITIVE).describe(
+        "The weight of teacher.loss, which is added to the loss from the rewards."
+    ),
+    "critic.name": Key("").describe(
+        "The model that PPO's critic starts from: a language model, a reward model or `RUN/STEP`. By default it is "
+        "the model that the policy starts from."
+    ),
+    "critic.devices": Key(0, at_least(0), may_change=True).describe(
+        "How many devices to reserve for the critic, so that it trains at the same time as the policy. With 0 the two "
+        "take turns on the same devices."
+    ),
+    "critic.learning_rate": Key(1e-5, at_least(0)).describe(
+        "The critic's peak learning rate. The other optimizer keys apply to both models."
+    ),
+    "critic.warmup_steps": Key(0, at_least(0)).describe("How many steps at the start train only the critic."),
+    "critic.gamma": Key(1.0, rules.FRACTION).describe("The discount factor for each sampled token."),
+    "critic.gae_lambda": Key(0.95, rules.FRACTION).describe(
+        "GAE's lambda. At 0 advantages rely on the critic's next value, and at 1 on the actual rewards."
+    ),
+    "critic.whiten": Key(True).describe("Standardise the advantages over the step's tokens."),
+    "critic.value_clip": Key(0.2, at_least(0)).describe(
+        "The clip range of the value loss, around the values from before the step. 0 is off."
+    ),
+    "data.train": Key("largest", rules.NOT_EMPTY).describe(
+        "The training data: comma-separated files, globs, folders, URLs, hub ids (`ID:SUBSET:SPLIT`) or built-in tasks."
+    ),
+    "data.amounts": Key("", rules.AMOUNTS).describe(
+        "How much of each source in data.train to use. A decimal such as 0.5 or 2.0 multiplies its rows, and a whole "
+        "number such as 500 counts them. By default all of each is used."
+    ),
+    "data.eval": Key("auto").describe(
+        "The evaluation data, in the same form as data.train. `NAME=SOURCE` gives a set a name. Empty turns "
+        "evaluation off. `auto` is the held-out rows of a built-in task, and nothing for other data."
+    ),
+    "data.held_out": Key(0.0, at_least(0)).describe(
+        "Split an evaluation set off data.train. A value below 1 is a share of the rows, and any other is a number of "
+        "rows. 0 is off."
+    ),
+    "data.columns": Key("", rules.COLUMNS).describe(
+        "Maps the expected column names to your rows' fields, such as `question=input,answer=extra_info.gold`. With "
+        "nothing after the sign, as in `system=`, that column is not used."
+    ),
+    "data.encoding": Key("", rules.ENCODING, may_change=True).describe(
+        "The encoding of text files, such as utf-16 or cp1252. The default is UTF-8."
+    ),
+    "data.as_chat": Key(False).describe(
+        "Turn a prompt that is a plain string into a user message, so that the chat template applies."
+    ),
+    "data.system_prompt": Key("").describe(
+        "A system prompt for every chat, which replaces a row's own. It turns a prompt that is a plain string into a "
+        "chat."
+    ),
+    "data.chat_template": Key("").describe(
+        "A Jinja chat template, or a file that holds one, to use in place of the model's. The export gets it too."
+    ),
+    "data.chat_template_kwargs": Key("", rules.JSON_OBJECT).describe(
+        'Arguments for the chat template, such as `{"enable_thinking": false}`. A row\'s own arguments take priority.'
+    ),
+    "data.date": Key("", rules.DATE, may_change=True).describe(
+        "The date, for a chat template that writes today's. By default it is the day on which the run began."
+    ),
+    "data.shuffle": Key(True).describe("Shuffle the training rows, in a new order for each epoch."),
+    "data.max_prompt_tokens": Key(-1, at_least(-1)).describe(
+        "Rows with a longer prompt are dropped and counted. -1 is the model's context length, minus the room for a "
+        "sampled completion. 0 is no limit."
+    ),
+    "data.max_tokens": Key(-1, at_least(-1)).describe(
+        "For offline methods: rows whose prompt and completion are longer together are dropped and counted. -1 is the "
+        "model's context length, and 0 is no limit."
+    ),
+    "data.max_dropped": Key(0.05, rules.FRACTION, may_change=True).describe(
+        "The run refuses to start if it would drop more than this share of its rows. Rows that are over a limit that "
+        "you set don't count."
+    ),
+    "data.template": Key("", rules.TEMPLATE).describe(
+        "Builds each prompt from the row's columns, such as `Q: {question} A:`. For sft and distill it builds the "
+        "whole text, and the completion begins at its last field."
+    ),
+    "data.step_separator": Key("\n", Rule("not empty", bool)).describe(
+        "The text that ends each step of a solution, for a process reward model."
+    ),
+    "batch.size": Key(4, at_least(1)).describe("The number of prompts, pairs or rows in a step, over all devices."),
+    "batch.micro_tokens": Key(0, at_least(0), may_change=True).describe(
+        "The number of tokens in a micro-batch, for each data shard. It changes memory and speed, but not the update. "
+        f"0 chooses a size that fits the device, and is {USUAL_MICRO_TOKENS} on a CPU."
+    ),
+    "batch.grow": Key(True, may_change=True).describe(
+        "Give a sequence that is longer than batch.micro_tokens a larger micro-batch, in place of an error. If you "
+        "set batch.micro_tokens, the default is False."
+    ),
+    "batch.minibatches": Key(1, at_least(1)).describe("Split each step's groups into this many optimizer updates."),
+    "batch.epochs": Key(1, at_least(1)).describe("How many times each step passes over its groups."),
+    "rollout.backend": Key("jax", one_of("jax", "vllm")).describe(
+        "What samples the completions: the built-in JAX sampler, or vLLM servers."
+    ),
+    "rollout.max_lag": Key(0, at_least(0)).describe("How many steps sampling runs ahead of training. 0 is on-policy."),
+    "rollout.in_flight": Key(False).describe(
+        "With vLLM and rollout.max_lag: servers load new weights at once, and unfinished completions continue with "
+        "them."
+    ),
+    "rollout.max_refills": Key(0, at_least(0)).describe(
+        "Dynamic sampling: how many times a step may replace the groups whose rewards are all equal."
+    ),
+    "rollout.curriculum": Key(0, Rule("0, or at least 2", lambda x: x == 0 or x > 1)).describe(
+        "Sample a row less often while its groups' rewards keep being all equal, down to one epoch in this many, such "
+        "as 16. 0 is off."
+    ),
+    "rollout.group_size": Key(8, at_least(1)).describe("The number of completions that are sampled for each prompt."),
+    "rollout.max_new_tokens": Key(256, at_least(1)).describe(
+        "The most tokens in a completion. In an episode of several turns, it limits all the completions and "
+        "observations together."
+    ),
+    "rollout.temperature": Key(1.0, rules.POSITIVE).describe(
+        "The sampling temperature. The trainer computes logprobs at the same temperature."
+    ),
+    "rollout.top_k": Key(0, at_least(0)).describe("Sample only from the k likeliest tokens. 0 is off."),
+    "rollout.top_p": Key(1.0, Rule("above 0 and at most 1", lambda x: 0 < x <= 1)).describe(
+        "Sample only from the likeliest tokens that together have this much probability. 1 is off."
+    ),
+    "rollout.min_p": Key(0.0, rules.DECAY).describe(
+        "Sample only from tokens whose probability is at least this share of the likeliest token's. 0 is off."
+    ),
+    "rollout.logits_processor": Key("", Rule("file.py:function", lambda x: not x or ":" in x)).describe(
+        "A pure JAX function of `(logits, previous_token, position)` that returns new logits. Both sampling and "
+        "training apply it."
+    ),
+    "rollout.stop": Key("", rules.STOPS).describe(
+        "A stop string, or a JSON list of them. A completion or a turn ends with the token that completes one."
+    ),
+    "rollout.ignore_eos": Key(False).describe("Keep sampling a training completion past the model's stop tokens."),
+    "rollout.cache_tokens": Key(65536, at_least(1), may_change=True).describe(
+        "The most tokens in the JAX sampler's KV cache, for each data shard. It always has room for one whole sequence."
+    ),
+    "rollout.gather_weights": Key(True, may_change=True).describe(
+        "The JAX sampler gathers FSDP's shards of the weights once, before it decodes. False gathers them for each "
+        "token, which is slower but takes less memory."
+    ),
+    "rollout.urls": Key("", may_change=True).describe(
+        "Comma-separated addresses of vLLM servers. Without these or rollout.urls_file, the run starts a local server."
+    ),
+    "rollout.urls_file": Key("", may_change=True).describe(
+        "A file that lists more servers, one on each line. The run keeps reading it, so servers can come and go."
+    ),
+    "rollout.stall_seconds": Key(120.0, rules.POSITIVE, may_change=True).describe(
+        "A server that makes no progress for this long is left out until it works again."
+    ),
+    "rollout.wait_seconds": Key(300.0, rules.POSITIVE, may_change=True).describe(
+        "How long the run waits while no server works, at its start or later."
+    ),
+    "rollout.logprob_tolerance": Key(0.1, rules.POSITIVE, may_change=True).describe(
+        "The run refuses to start if a server's logprobs differ from the trainer's by more than this on average."
+    ),
+    "rollout.server_gpus": Key(1, at_least(1), may_change=True).describe(
+        "The number of GPUs for the local vLLM server, which takes the last visible ones and is tensor parallel."
+    ),
+    "rollout.server_memory": Key(0.0, Rule("from 0 to 0.8", lambda x: 0 <= x <= 0.8), may_change=True).describe(
+        "The share of the trainer's GPUs' memory that the local vLLM server takes, or 0 to give it GPUs of its own."
+    ),
+    "rollout.snapshot_gb": Key(0.0, at_least(0), may_change=True).describe(
+        "The GiB of host memory for the copies of the weights that are sent to vLLM. Any more goes to a file in "
+        "TMPDIR. 0 allows a third of the host's memory."
+    ),
+    "rollout.server_python": Key("", may_change=True).describe(
+        "The Python interpreter that runs the local vLLM server, which by default is the trainer's."
+    ),
+    "rollout.server_flags": Key("", rules.WORDS, may_change=True).describe(
+        "More command-line flags for the local vLLM server."
+    ),
+    "env.name": Key("").describe(
+        "The environment: a built-in name, `file.py:Class` or an OpenEnv URL. List more as `NAME=ENVIRONMENT`, with "
+        "commas, and each row can choose one by name."
+    ),
+    "env.tools": Key("").describe(
+        "The tools of every episode: comma-separated built-in names, `file.py:function` or `file.py:Class`."
+    ),
+    "env.arguments": Key("", rules.JSON_OBJECT).describe(
+        "Keyword arguments for each environment's constructor and `reset`. A row's own arguments take priority."
+    ),
+    "env.parser": Key("auto", one_of("auto", *_PARSERS, or_function=True)).describe(
+        "The format of the model's tool calls. `auto` finds it from the chat template."
+    ),
+    "env.combine": Key("sum", one_of("sum", "last")).describe(
+        "How the turns' rewards make the environment's reward: their sum, or only the last. It is added to those of "
+        "reward.functions."
+    ),
+    "env.error_reward": Key(_ENV.error_reward).describe(
+        "The reward for a tool call or step that is malformed, fails or hits a limit."
+    ),
+    "env.max_turns": Key(ENV_TURNS, at_least(1)).describe(
+        f"The most completions in an episode. With an agent the default is {AGENT_TURNS}."
+    ),
+    "env.turn_tokens": Key(_ENV.turn_tokens, at_least(0)).describe(
+        "The most tokens in one turn's completion. 0 allows all that is left of rollout.max_new_tokens."
+    ),
+    "env.observation_tokens": Key(_ENV.observation_tokens, at_least(1)).describe(
+        "The most tokens in an observation. A longer one has its middle cut out."
+    ),
+    "env.timeout_seconds": Key(_ENV.timeout_seconds, rules.POSITIVE, may_change=True).describe(
+        "The time limit of one call of `reset` or `step`."
+    ),
+    "env.episode_seconds": Key(_ENV.episode_seconds, rules.POSITIVE, may_change=True).describe(
+        "An episode ends once its environments or its agent have taken this long."
+    ),
+    "env.concurrency": Key(_ENV.concurrency, at_least(1), may_change=True).describe(
+        f"How many of a batch's episodes run at once. With agent.command the default is {_PROGRAMS_AT_ONCE}."
+    ),
+    "env.reuse": Key(_ENV.reuse, may_change=True).describe(
+        "Keep each environment instance and `reset` it for later episodes. Instances are closed when the run ends."
+    ),
+    "env.max_failures": Key(_ENV.max_failures, rules.FRACTION, may_change=True).describe(
+        "The run stops if an environment or agent raises or times out in more than this share of a batch's episodes."
+    ),
+    "agent.function": Key("").describe(
+        "Your own agent, as `file.py:function`. It is called with each row and a client for the policy."
+    ),
+    "agent.command": Key("").describe(
+        "A program to run as the agent, once for each episode. It gets the row on standard input, and the policy's "
+        "endpoint in OPENAI_BASE_URL and OPENAI_API_KEY."
+    ),
+    "agent.host": Key("127.0.0.1", rules.NOT_EMPTY, may_change=True).describe(
+        "The address on which the policy's endpoint listens for agents."
+    ),
+    "agent.port": Key(0, at_least(0), may_change=True).describe("The port of that endpoint. 0 picks a free one."),
+    "sandbox.backend": Key(_SANDBOX.backend, one_of("auto", *BACKENDS), may_change=True).describe(
+        "The sandbox that runs code which the model wrote. `auto` is the first of the others that is installed."
+    ),
+    "sandbox.image": Key(_SANDBOX.image, rules.NOT_EMPTY, may_change=True).describe(
+        "The container image for podman and docker. It needs python3 and bash."
+    ),
+    "sandbox.seconds": Key(_SANDBOX.seconds, rules.POSITIVE, may_change=True).describe(
+        "The time limit of one command in a sandbox."
+    ),
+    "sandbox.memory_mb": Key(_SANDBOX.memory_mb, at_least(1), may_change=True).describe(
+        "The memory limit of a sandbox."
+    ),
+    "sandbox.processes": Key(_SANDBOX.processes, at_least(1), may_change=True).describe(
+        "The most processes and threads in a sandbox."
+    ),
+    "sandbox.disk_mb": Key(_SANDBOX.disk_mb, at_least(1), may_change=True).describe(
+        "The size of each folder that a sandbox can write to."
+    ),
+    "sandbox.output_bytes": Key(_SANDBOX.output_bytes, at_least(1)).describe("The most that one command may print."),
+    "reward.functions": Key("last_number").describe(
+        "The rewards, separated by commas: built-in names, `file.py:function`, `module:function`, servers' URLs or "
+        "reward models. `SOURCE=REWARD` scores only the rows with that data_source."
+    ),
+    "reward.weights": Key("").describe(
+        "Comma-separated weights, one for each of reward.functions. By default each is 1."
+    ),
+    "reward.after_think": Key("auto", one_of("auto", True, False)).describe(
+        "Whether built-in graders read only the text after `</think>`. `auto` does so if a `<think>` block was "
+        "opened. True always does, so a completion without one is wrong. False reads the whole completion."
+    ),
+    "reward.overlong_tokens": Key(0, at_least(0)).describe(
+        "The built-in reward `overlong` falls from 0 to -1 over this many tokens before rollout.max_new_tokens. 0 is "
+        "a quarter of that limit."
+    ),
+    "reward.timeout_seconds": Key(180.0, rules.POSITIVE, may_change=True).describe(
+        "The time limit of one call of a reward. After calls have timed out, the rest of the batch gets less time."
+    ),
+    "reward.max_failures": Key(0.5, rules.FRACTION, may_change=True).describe(
+        "The run stops if a reward fails or times out for more than this share of a batch."
+    ),
+    "reward.isolation": Key("auto", one_of("auto", "process", "none"), may_change=True).describe(
+        "Whether your reward functions run in worker processes. With `auto`, those that are named by a file or an "
+        "installed module do."
+    ),
+    "reward.workers": Key(0, at_least(0), may_change=True).describe(
+        "The most worker processes for each reward. 0 is one for each core, but at least 2 and at most 16."
+    ),
+    "reward.concurrency": Key(64, at_least(1), may_change=True).describe(
+        "The most calls at once to a reward server, a judge or an async function."
+    ),
+    "judge.url": Key("", may_change=True).describe(
+        "The OpenAI-compatible endpoint of the model that the rewards `judge` and `rubrics` ask. Separate several "
+        "with vertical bars. Put its key in JUDGE_API_KEY."
+    ),
+    "judge.model": Key("").describe("The name of the judge's model at that endpoint."),
+    "judge.criteria": Key("").describe(
+        "What the judge scores, in words that continue `Score from 0 to 10`. By default it is whether the completion "
+        "is correct and complete."
+    ),
+    "judge.max_tokens": Key(1024, at_least(16), may_change=True).describe("The most tokens in the judge's reply."),
+    "judge.new_rubrics": Key(0, at_least(0)).describe(
+        "How many more rubrics the judge writes for each training group, to tell its completions apart."
+    ),
+    "loss.type": Key("grpo", one_of(*itertools.chain(*LOSS_TYPES.values()), or_function=True)).describe(
+        "The variant of the method's loss. It sets the defaults of the other loss keys. You can also name a loss "
+        "function of your own."
+    ),
+    "loss.advantage": Key(_GRPO.advantage, one_of(*ADVANTAGES, or_function=True)).describe(
+        "How rewards become advantages. `gae` trains a critic. `none` ignores the rewards, for a run that learns only "
+        "from a teacher."
+    ),
+    "loss.surrogate": Key(_GRPO.surrogate, one_of(*CHOICES["surrogate"])).describe(
+        "The policy gradient's objective: PPO's clipped ratio, or CISPO's clipped importance weight."
+    ),
+    "loss.ratio": Key(_GRPO.ratio, one_of(*CHOICES["ratio"])).describe(
+        "Whether the importance ratio is each token's own, or comes from the mean or the sum of its sequence's "
+        "log-ratios."
+    ),
+    "loss.clip_low": Key(_GRPO.clip_low, rules.FRACTION).describe("The ratio is clipped below at 1 - clip_low."),
+    "loss.clip_high": Key(_GRPO.clip_high, at_least(0)).describe("The ratio is clipped above at 1 + clip_high."),
+    "loss.dual_clip": Key(_GRPO.dual_clip, Rule("0, or above 1", lambda x: x == 0 or x > 1)).describe(
+        "The largest ratio that counts where the advantage is negative, or 0 for no limit."
+    ),
+    "loss.beta": Key(_GRPO.beta, at_least(0)).describe(
+        "The weight of the KL penalty, which at 0 needs no reference model. For dpo and kto it is their beta, and the "
+        "default is 0.1."
+    ),
+    "loss.kl_estimator": Key(_GRPO.kl_estimator, one_of(*CHOICES["kl_estimator"])).describe(
+        "How the KL is estimated at each token. With loss.kl_in=reward the default is `k1`."
+    ),
+    "loss.kl_in": Key(_GRPO.kl_in, one_of(*CHOICES["kl_in"])).describe(
+        "Whether the KL penalty is added to the loss or subtracted from the reward."
+    ),
+    "loss.kl_times_ratio": Key(_GRPO.kl_times_ratio).describe(
+        "Multiply the KL in the loss by the token's ratio, which gives the gradient of KL(policy, reference)."
+    ),
+    "loss.entropy_bonus": Key(_GRPO.entropy_bonus, at_least(0)).describe(
+        "The weight of the entropy, which is subtracted from the loss."
+    ),
+    "loss.reduction": Key(_GRPO.reduction, one_of(*CHOICES["reduction"])).describe(
+        "How the tokens' losses become one number: `token` is their mean, `sequence` is the mean of each completion's "
+        "mean, and `constant` is their sum divided by the number of completions and by a constant length."
+    ),
+    "loss.correction": Key(_GRPO.correction, one_of(*CHOICES["correction"])).describe(
+        "Importance weights that correct for the difference between the sampler and the trainer. With vLLM or "
+        "rollout.max_lag the default is `token_truncate`."
+    ),
+    "loss.correction_floor": Key(_GRPO.correction_floor, rules.FRACTION).describe(
+        "A correction weight below this is raised to it, or masked."
+    ),
+    "loss.correction_cap": Key(_GRPO.correction_cap, at_least(1)).describe(
+        "A correction weight above this is lowered to it, or masked."
+    ),
+    "loss.dppo_mask": Key(_GRPO.dppo_mask, one_of(*CHOICES["dppo_mask"])).describe(
+        "DPPO: mask tokens whose probability has moved too far from the sampler's, as measured by this divergence."
+    ),
+    "loss.dppo_delta": Key(_GRPO.dppo_delta, rules.POSITIVE).describe(
+        "The divergence above which DPPO masks a token. With loss.dppo_mask=kl the default is 0.05."
+    ),
+    "loss.score_centering": Key(_GRPO.score_centering, at_least(0)).describe(
+        "How many of the sampler's likeliest tokens score centering uses, such as 8, or 0 for off. Score centering "
+        "cancels the drift that a difference between the sampler and the trainer causes."
+    ),
+    "loss.constant_length": Key(0, at_least(0)).describe(
+        "The length that loss.reduction=constant divides by. 0 is rollout.max_new_tokens."
+    ),
+    "loss.kl_target": Key(0.0, at_least(0)).describe(
+        "With loss.kl_in=reward: adapt loss.beta to keep each episode's summed KL near this value. 0 is off."
+    ),
+    "loss.kl_horizon": Key(10_000, at_least(1)).describe(
+        "How slowly loss.kl_target adapts loss.beta: by about a fifth at most over this many episodes."
+    ),
+    "loss.balance_weight": Key(0.0, at_least(0)).describe(
+        "The weight of the load-balancing loss of a mixture of experts, in any method."
+    ),
+    "loss.mask_truncated": Key(False).describe(
+        "Leave completions that reach rollout.max_new_tokens without stopping out of the loss."
+    ),
+    "loss.keep_reference": Key(False).describe(
+        "Compute the reference's logprobs even when loss.beta is 0, for the `kl` metric or your own loss."
+    ),
+    "loss.label_smoothing": Key(0.0, Rule("at least 0 and below 0.5", lambda x: 0 <= x < 0.5)).describe(
+        f"The share of pairs that are assumed to be labelled wrongly, for {', '.join(SMOOTHED)}."
+    ),
+    "loss.simpo_gamma": Key(0.5, at_least(0)).describe(
+        "For simpo: the target margin between the chosen and the rejected completion."
+    ),
+    "loss.sft_weight": Key(0.0, at_least(0)).describe(
+        "For dpo and distill: the weight of an added SFT loss on the chosen completion. For orpo and cpo the default "
+        "is 1."
+    ),
+    "loss.sft_on_prompt": Key(False).describe(
+        "For dpo: the added SFT loss covers the prompt too. For orpo the default is True, as in TRL."
+    ),
+    "loss.desirable_weight": Key(1.0, at_least(0)).describe("For kto: the weight of a desirable completion's loss."),
+    "loss.undesirable_weight": Key(1.0, at_least(0)).describe(
+        "For kto: the weight of an undesirable completion's loss."
+    ),
+    "loss.temperature": Key(1.0, rules.POSITIVE).describe(
+        "For distill: the temperature that divides both models' logits."
+    ),
+    "loss.center_weight": Key(0.0, at_least(0)).describe(
+        "For bradley_terry: the weight of a penalty that keeps scores near 0, the squared sum of a pair's scores."
+    ),
+    "optimizer.name": Key("adamw", one_of("adamw", "sgd", "muon", or_function=True)).describe(
+        "The optimizer. `sgd` has no momentum. You can also name an optax transformation, or a function of "
+        "`learning_rate` that returns one."
+    ),
+    "optimizer.learning_rate": Key(1e-6, at_least(0)).describe("The peak learning rate."),
+    "optimizer.schedule": Key("constant", one_of("constant", "warmup_constant", "cosine", "linear")).describe(
+        "The learning rate's schedule. All but `constant` begin with the warm-up. `cosine` and `linear` then decay to "
+        "0 after the last step."
+    ),
+    "optimizer.warmup_steps": Key(0, at_least(0)).describe("The number of steps of linear warm-up."),
+    "optimizer.weight_decay": Key(0.0, at_least(0)).describe(
+        "Decoupled weight decay, which applies to everything but norms and biases."
+    ),
+    "optimizer.clip_norm": Key(1.0, at_least(0)).describe("Gradients are clipped to this global norm. 0 is off."),
+    "optimizer.b1": Key(0.9, rules.DECAY).describe("Adam's beta 1, the decay of the gradient's mean."),
+    "optimizer.b2": Key(0.999, rules.DECAY).describe("Adam's beta 2, the decay of the squared gradient's mean."),
+    "optimizer.eps": Key(1e-8, rules.POSITIVE).describe("Adam's epsilon."),
+    "mesh.data": Key(1, rules.AXIS, may_change=True).describe(
+        "Data parallelism: how many ways the batch is split, each with its own copy of the weights. One mesh axis may "
+        "be -1, which gives it the remaining devices."
+    ),
+    "mesh.fsdp": Key(-1, rules.AXIS, may_change=True).describe(
+        "FSDP: how many ways the batch, the weights and the optimizer's state are all split. If another axis is -1, "
+        "the default is 1."
+    ),
+    "mesh.tensor": Key(1, rules.AXIS, may_change=True).describe(
+        "Tensor parallelism: how many ways attention heads, MLPs and the vocabulary are split."
+    ),
+    "mesh.context": Key(1, rules.AXIS, may_change=True).describe(
+        "Context parallelism: how many ways a micro-batch's tokens are split. Inside attention these devices split "
+        "the heads."
+    ),
+    "mesh.expert": Key(1, rules.AXIS, may_change=True).describe(
+        "Expert parallelism: how many ways a mixture's experts are split. For everything else this axis acts as "
+        "mesh.fsdp."
+    ),
+    "hosts.timeout_seconds": Key(60, at_least(10), may_change=True).describe(
+        "A host that is silent for this long counts as dead. The other hosts exit, and its lock on the run's folder "
+        "expires."
+    ),
+    "checkpoint.every": Key(50, at_least(0), may_change=True).describe(
+        "The number of steps between checkpoints. 0 saves only at the end."
+    ),
+    "checkpoint.minutes": Key(0.0, at_least(0), may_change=True).describe(
+        "Also save once this many minutes have passed since the last checkpoint. 0 is off."
+    ),
+    "checkpoint.keep": Key(2, at_least(1), may_change=True).describe("How many of the newest checkpoints to keep."),
+    "checkpoint.keep_every": Key(0, at_least(0), may_change=True).describe(
+        "Also save every step that is a multiple of this, and never delete it. 0 is off."
+    ),
+    "checkpoint.keep_best": Key(False, may_change=True).describe(
+        "Also save and keep the step with the highest eval/reward, or the lowest eval/loss."
+    ),
+    "checkpoint.fork": Key("", may_change=True).describe(
+        "Start a new run from another's checkpoint, with its weights, optimizer state, position in the data and "
+        "reference. Write `RUN/STEP`, `RUN/best`, or `RUN` for its newest step."
+    ),
+    "eval.every": Key(50, at_least(0), may_change=True).describe(
+        "The number of steps between evaluations. 0 evaluates only at the start and the end."
+    ),
+    "eval.temperature": Key(0.0, at_least(0), may_change=True).describe(
+        "The sampling temperature of evaluation, where 0 is greedy. Evaluation uses no top-k, top-p or min-p."
+    ),
+    "eval.max_new_tokens": Key(0, at_least(0), may_change=True).describe(
+        "The most tokens in an evaluation's completion. 0 is rollout.max_new_tokens."
+    ),
+    "eval.samples": Key(1, at_least(1), may_change=True).describe(
+        "The number of completions for each evaluation prompt."
+    ),
+    "eval.pass_reward": Key("", rules.NUMBER, may_change=True).describe(
+        "The lowest reward that counts as a pass in eval/pass@k. Without it, pass@k is reported only for rewards that "
+        "say right or wrong."
+    ),
+    "eval.max_rows": Key(0, at_least(0), may_change=True).describe(
+        "Use only this many rows from the start of each evaluation set. 0 uses all of them."
+    ),
+    "export.dtype": Key("auto", one_of("auto", "float32", "bfloat16"), may_change=True).describe(
+        "The type of the exported weights. `auto` is bfloat16 if the model is both stored and computed in bfloat16, "
+        "and otherwise float32."
+    ),
+    "log.loggers": Key("", may_change=True).describe(
+        "Where metrics go besides metrics.jsonl: a comma-separated list of `tensorboard`, `wandb` or "
+        "`file.py:function`."
+    ),
+    "log.wandb_project": Key("jaxrl_llm", rules.NOT_EMPTY, may_change=True).describe("The Weights & Biases project."),
+    "log.rollout_groups": Key(-1, at_least(-1), may_change=True).describe(
+        "How many of each step's groups are written to rollouts/. -1 writes all of them."
+    ),
+    "log.profile": Key("", rules.STEPS, may_change=True).describe(
+        "The steps of which a jax.profiler trace is written to profile/."
+    ),
+    "log.samples": Key(2, at_least(0), may_change=True).describe("How many completions the progress display shows."),
 }
 
 
@@ -646,7 +627,7 @@ def default_config() -> ConfigDict:
     values["reward.after_think"] = derived(FieldReference("auto", field_type=object))  # or a bool
 
     def derive(name: str, function: Callable[..., Any], *sources: str) -> None:
-        """Until the key is set itself, it is `function(its default, *sources)`, whenever those are set."""
+        """Until the key is set, it reads as `function(its default, *the current values of sources)`."""
         values[name] = derived(SCHEMA[name].default, function, *(values[key] for key in sources))
 
     derive("loss.type", _first_loss_type, "method")

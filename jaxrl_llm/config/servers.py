@@ -27,7 +27,7 @@ def shares_gpus(config: ConfigDict) -> bool:
 
 
 def resolve_split(config: ConfigDict, gpus: Mapping[str, int], asked: Split) -> Split:
-    """What was asked for, or else the config's own. `gpus` counts each node's, by its name."""
+    """Checks the split that was `asked` for, or else the config's default. `gpus` counts the GPUs of each node."""
     if not needs_servers(config) or shares_gpus(config):
         if any(asked):
             raise UserError(

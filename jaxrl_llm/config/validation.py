@@ -1,14 +1,13 @@
 """Checks a config, and freezes it for a run."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict, FrozenConfigDict
 
 from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.config.loading import flatten, override
-from jaxrl_llm.config.loss_warnings import loss_warnings
 from jaxrl_llm.config.methods import LOSS_TYPES, ONLINE_PAIRS
 from jaxrl_llm.config.schema import SCHEMA, USUAL_MICRO_TOKENS, default_config
 from jaxrl_llm.errors import UserError, did_you_mean
@@ -18,7 +17,7 @@ from jaxrl_llm.sampling.vllm.command import check_vllm_processor, check_vllm_tem
 def resolve(
     config: ConfigDict | Mapping[str, Any], custom_advantage: bool = False, training: bool = True
 ) -> FrozenConfigDict:
-    """A checked copy that can't change. Needs no model, data or device."""
+    """Returns a checked, frozen copy. It needs no model, data or device."""
     config = override(default_config(), flatten(config))
     check_values(flatten(config))
     _check_together(config)
@@ -37,17 +36,13 @@ def check_values(values: Mapping[str, Any]) -> None:
 
 
 def check_users_method(config: ConfigDict, is_online: bool, has_teacher: bool) -> None:
-    """What `resolve` can't, since only the method itself tells what it needs."""
+    """The checks that `resolve` has to skip for a user's method, since they depend on the loaded `Method`."""
     if has_teacher != bool(config.teacher.name):
         raise UserError("A method that needs a teacher, and teacher.name, go together. Set both, or neither.")
     if is_online:
         _check_sampling(config)
     else:
         _check_offline(config)
-
-
-def profiled_steps(config: ConfigDict) -> list[int]:
-    return [int(step) for step in split_list(config.log.profile)]
 
 
 def reward_weights(config: ConfigDict) -> list[float]:
@@ -60,34 +55,6 @@ def reward_weights(config: ConfigDict) -> list[float]:
     raise UserError(f"reward.weights should be comma-separated numbers, not {config.reward.weights!r}.")
 
 
-def warnings(config: ConfigDict) -> Iterator[str]:
-    """What is allowed, but is seldom what was meant."""
-    rollout = config.rollout
-    if config.optimizer.warmup_steps and config.optimizer.schedule == "constant":
-        yield "optimizer.schedule=constant ignores optimizer.warmup_steps. warmup_constant uses it."
-    sources = ("method", "loss.type", "rollout.backend", "rollout.max_lag")
-    defaults = flatten(override(default_config(), {name: flatten(config)[name] for name in sources}))
-    changed = [name for name, value in flatten(config).items() if value != defaults[name]]
-    if not config.lora.rank and any(name.startswith("lora.") for name in changed):
-        yield "lora.rank=0 trains every weight, and ignores the other lora keys."
-    if ":" not in config.method and not has_critic(config) and any(name.startswith("critic.") for name in changed):
-        yield "Only loss.type=ppo, or loss.advantage=gae, has a critic, so the critic keys are ignored."
-    unread = [name for name in changed if name.startswith("teacher.") and name != "teacher.name"]
-    if unread and not (config.method == "online" and config.teacher.name):
-        yield f"Only method=online with a teacher.name reads {', '.join(unread)}."
-    if has_critic(config) and config.critic.warmup_steps >= config.steps:
-        yield "critic.warmup_steps covers the whole run, so a new critic leaves the policy untrained."
-    yield from loss_warnings(config, changed) if ":" not in config.method else ()
-    if config.method != "online" and ":" not in config.method:
-        return
-    if config.sandbox.backend == "bubblewrap" and "sandbox.image" in changed:
-        yield "sandbox.backend=bubblewrap runs the system's programs, and ignores sandbox.image."
-    if config.sandbox.seconds >= config.env.timeout_seconds and "sandbox.seconds" in changed:
-        yield "sandbox.seconds is not below env.timeout_seconds, so a model's endless loop would count as a failure."
-    if rollout.backend == "jax" and (rollout.urls or rollout.urls_file):
-        yield "rollout.backend=jax ignores the servers that are listed. Set rollout.backend=vllm to use them."
-
-
 def has_agent(config: ConfigDict) -> bool:
     return bool(config.agent.function or config.agent.command)
 
@@ -97,7 +64,7 @@ def has_critic(config: ConfigDict) -> bool:
 
 
 def sampled_unit(config: ConfigDict, prompt_tokens: int) -> int:
-    """The most tokens that have to share a row with such a prompt, online."""
+    """The most tokens that must fit in one micro-batch: a prompt and its completion, or a pair of completions."""
     return prompt_tokens + config.rollout.max_new_tokens * (1 + (config.loss.type in ONLINE_PAIRS))
 
 
@@ -125,22 +92,22 @@ def _check_together(config: ConfigDict) -> None:
         )
     if config.rollout.backend == "vllm":
         check_vllm_processor(config.rollout.logits_processor)
+        check_vllm_temperature("eval.temperature", config.eval.temperature)
     if list(mesh.values()).count(-1) > 1:
         raise UserError("Only one of mesh.data, mesh.fsdp, mesh.tensor, mesh.context and mesh.expert may be -1.")
 
 
 def _check_offline(config: ConfigDict) -> None:
     batch, loss, method = config.batch, config.loss, config.method
-    if config.rollout.backend != "jax" or config.rollout.max_lag:
-        raise UserError(f"method={method} samples nothing, so rollout.backend and rollout.max_lag don't apply.")
-    if config.rollout.logits_processor:
-        raise UserError(f"method={method} samples nothing, so a logits processor doesn't apply.")
-    if config.rollout.curriculum:
-        raise UserError(f"method={method} samples nothing, so rollout.curriculum doesn't apply.")
-    if config.env.name or config.env.tools:
-        raise UserError(f"method={method} samples nothing, so env.name and env.tools don't apply.")
-    if has_agent(config):
-        raise UserError(f"method={method} samples nothing, so an agent doesn't apply.")
+    for what, is_given in {
+        "rollout.backend and rollout.max_lag don't": config.rollout.backend != "jax" or config.rollout.max_lag,
+        "a logits processor doesn't": config.rollout.logits_processor,
+        "rollout.curriculum doesn't": config.rollout.curriculum,
+        "env.name and env.tools don't": config.env.name or config.env.tools,
+        "an agent doesn't": has_agent(config),
+    }.items():
+        if is_given:
+            raise UserError(f"method={method} samples nothing, so {what} apply.")
     if batch.minibatches * batch.epochs > 1:
         raise UserError(
             f"batch.minibatches and batch.epochs reuse sampled completions, and method={method} has none. "
@@ -174,9 +141,7 @@ def _check_online(config: ConfigDict, custom_advantage: bool) -> None:
             "loss.score_centering needs a policy gradient with loss.ratio=token, and no sequence's correction."
         )
     if has_pairs and config.teacher.name:
-        raise UserError(
-            f"A teacher goes with a policy gradient, and loss.type={loss.type} is none. Unset teacher.name."
-        )
+        raise UserError(f"A teacher needs a policy gradient, which loss.type={loss.type} is not. Unset teacher.name.")
     if loss.advantage == "none" and not (config.teacher.name or custom_advantage or has_pairs or ":" in loss.type):
         raise UserError("loss.advantage=none ignores the rewards, so the run needs a teacher. Set teacher.name.")
     if loss.advantage in ("none", "gdpo", "maxrl") and loss.beta and loss.kl_in == "reward" and not custom_advantage:
@@ -204,10 +169,9 @@ def _check_sampling(config: ConfigDict) -> None:
         raise UserError("rollout.top_k=1 makes every completion of a group the same. Use 0, or at least 2.")
     if rollout.backend == "vllm":
         check_vllm_temperature("rollout.temperature", rollout.temperature)
-        check_vllm_temperature("eval.temperature", config.eval.temperature)
     if rollout.in_flight and not (rollout.backend == "vllm" and rollout.max_lag):
         raise UserError("rollout.in_flight needs rollout.backend=vllm and rollout.max_lag of at least 1.")
     if rollout.curriculum and rollout.group_size < 2:
-        raise UserError("rollout.curriculum goes by whether a group's rewards differ. Raise rollout.group_size.")
+        raise UserError("rollout.curriculum compares the rewards within a group. Raise rollout.group_size.")
     if rollout.max_refills and rollout.group_size < 2:
         raise UserError("With rollout.group_size=1 every group is tied, so rollout.max_refills would replace them all.")

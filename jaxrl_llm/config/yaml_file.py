@@ -46,7 +46,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """Without the keys that begin with x-, which are places for anchors."""
+    """Leaves out top-level keys that begin with x-, which exist to hold YAML anchors."""
     try:
         loader = _Loader(path.read_text(encoding="utf-8-sig"))
         loader.name = path.name

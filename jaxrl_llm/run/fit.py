@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from jaxrl_llm.config.defaults import without_task_limits
 from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.config.loading import complete, flatten, override
-from jaxrl_llm.config.validation import profiled_steps, resolve
+from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.export import export
 from jaxrl_llm.parallel import hosts
@@ -42,7 +42,7 @@ class Result:
     Attributes:
         workdir: The run's folder.
         export: The final model, as a Hugging Face folder.
-        steps_trained: By this call, which after a resume is fewer than `steps`.
+        steps_trained: The steps that this call trained. After a resume that is fewer than `steps`.
         metrics: The lines of `metrics.jsonl`.
     """
 
@@ -70,23 +70,23 @@ def fit(
 ) -> Result:
     """Trains to `config.steps`, resuming from the newest checkpoint in `config.workdir` if there is one.
 
-    Each keyword stands in for a config key. SIGTERM and Ctrl-C save the run, and then raise `SystemExit` and
-    `KeyboardInterrupt`. On several hosts, each calls it alike.
+    Each keyword replaces a config key. SIGTERM and Ctrl-C save the run, and then raise `SystemExit` and
+    `KeyboardInterrupt`. On several hosts, every host makes the same call.
 
     Args:
         config: From `get_config`.
         rewards: For `reward.functions`: a function or a name, a list of them, or a dict by data source.
         train_data: For `data.train`: a list of dicts, a `datasets.Dataset`, a pandas frame, or a dict of named ones.
-        eval_data: For `data.eval`, likewise.
+        eval_data: For `data.eval`, in the same forms as `train_data`.
         loss: For `loss.type`: a pure function of `losses.LossInputs`.
         advantage: For `loss.advantage`: a function of the rewards, `[groups, group_size]`. It also gets whichever of
             `scores`, `rows` and `groups` it names.
         method: For `method`: a `Method`, or a function of `method_options` that returns one.
         optimizer: For `optimizer.name`: any optax transformation, which is used as it is, with no clipping added. Or a
             function that returns one, which gets the config's schedule if it takes a `learning_rate`.
-        loggers: Used beside those of `log.loggers`, and closed at the end.
+        loggers: More loggers than those of `log.loggers`. They are closed at the end.
         env: For `env.name`: a class or a name, a list of them, or a dict by name.
-        tools: For `env.tools`, likewise.
+        tools: For `env.tools`: functions, classes or names, in the same forms as `env`.
         agent: For `agent.function`: a function of `(row, client)`, which may be `async`.
         logits_processor: For `rollout.logits_processor`: a pure JAX function of `(logits, previous_token, position)`.
 
@@ -100,7 +100,7 @@ def fit(
         raise UserError(f"fit takes a config, not {config!r}. Get one from jaxrl_llm.get_config.")
     has_own_task = any(part is not None for part in (rewards, train_data, env, tools, agent))
     config = complete(config)
-    if agent is not None:  # here, since other keys' defaults follow it
+    if agent is not None:  # before the config is flattened, since other keys' defaults depend on it
         config = override(copy.deepcopy(config), {"agent.function": "fit:argument", "agent.command": ""})
     values = _values(config, "data.train" if has_own_task else "" if eval_data is None else "data.eval")
     functions = {"method": method, "optimizer.name": optimizer, "rollout.logits_processor": logits_processor}
@@ -123,6 +123,7 @@ def fit(
 
 
 def _values(config: ConfigDict, replaced: str) -> dict[str, Any]:
+    """The config by dotted keys. `replaced` is the data key, if any, whose built-in task the caller has replaced."""
     values, kept = flatten(without_task_limits(config, replaced) if replaced else config), defaults_to_keep(config)
     if older := [f"{name}={value}" for name, value in kept.items() if value != values[name]]:
         logging.getLogger(__name__).warning("This run keeps the defaults that it began with: %s.", ", ".join(older))
@@ -145,13 +146,13 @@ def _fit(parts: Parts, loggers: Sequence[Logger | str]) -> Result:
         loggers=loggers,
         samples=log.samples,
         rollout_groups=log.rollout_groups,
-        profile=profiled_steps(config),
+        profile=[int(step) for step in split_list(log.profile)],
         timeout_seconds=config.hosts.timeout_seconds,
         config=config.to_dict(),
         fingerprint=of_parts(parts),
     )
     with contextlib.ExitStack() as last, run, data if isinstance(data, Rollouts) else contextlib.nullcontext():
-        models, first = load_models(parts, run.start), run.start.progress.step
+        models, first = load_models(parts, run.start.progress, run.start.holds), run.start.progress.step
         last.callback(lambda: delete((models.states, models.frozen)))
         models.states = run.restore(models.states, data, counters)
         if isinstance(data, Rollouts):
@@ -189,7 +190,7 @@ def _banner(parts: Parts, run: Run) -> str:
 
 
 def _release_arrays(error: BaseException) -> None:
-    """A notebook keeps the last traceback, and its frames hold weights, gradients and caches. A user's are left."""
+    """A notebook keeps the last traceback, whose frames hold weights and caches. Clears all but the user's frames."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__", "").partition(".")[0] in ("jaxrl_llm", "jax"):
             with contextlib.suppress(RuntimeError):  # fit's own, which is still running

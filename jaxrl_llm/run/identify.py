@@ -1,4 +1,4 @@
-"""Takes a run's fingerprint."""
+"""Computes a run's fingerprint, from the parts that `fit` builds or from the states of a user's loop."""
 
 import os
 import re
@@ -63,7 +63,7 @@ def of_parts(parts: Parts) -> RunFingerprint:
 
 
 def of_states(states: Mapping[str, TrainState], data: Sequence[Any], policy: SavePolicy) -> RunFingerprint:
-    """For a user's loop. It has the keys that would load its model, so that the commands open its checkpoints too."""
+    """It records the config keys that would load the model, so that `export` and `eval` can open the checkpoints."""
     spec, source = states["policy"].model.spec, states["policy"].model.source
     if not source:
         raise UserError("A Run needs a model from load_model, which knows where it came from.")
@@ -110,7 +110,7 @@ def _numbered(name: str, entries: list[Any]) -> dict[str, Any]:
 
 
 def _kind(entry: Any) -> str:
-    """As much of an entry as a key would hold: a name, or a built-in's settings. A URL may hold a secret."""
+    """What a config key would say of the entry: its name, or a built-in's settings. A URL is left out as secret."""
     text = entry if isinstance(entry, str) else getattr(entry, "fingerprint", None)
     if not isinstance(text, str):
         return "a function"

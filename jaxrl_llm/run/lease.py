@@ -30,7 +30,7 @@ class Lease:
         self._thread = threading.Thread(target=self._beat, name="jaxrl_llm-lease", daemon=True)
 
     def acquire(self) -> str:
-        """Returns its id."""
+        """Returns the lease's id."""
         try:
             storage.make_folder(self._folder)
             if found := self._read():
@@ -61,6 +61,7 @@ class Lease:
                     self._file.unlink()
 
     def _outwait(self, found: dict[str, Any]) -> None:
+        """Returns once the holder is known to be dead, and raises if it renews its lease."""
         if found.get("pids") == self._own["pids"] and not _is_running(found["pid"]):
             return
         if found.get("pids") != self._own["pids"]:

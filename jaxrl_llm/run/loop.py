@@ -38,7 +38,7 @@ def train(parts: Parts, run: Run, models: Models, counters: "Counters") -> None:
         begin = functools.partial(evaluate, parts, models, step, held_out_reference)
         run.save(step, models.states, data, counters, evaluate=begin if is_due and parts.held_out else None)
 
-    save(run.start.progress.step, is_start=not run.start.resumed)  # a resume makes up an evaluation that was cut short
+    save(run.start.progress.step, is_start=not run.start.resumed)  # also repeats an evaluation that was interrupted
     for step in run.steps(config.steps):
         started, flops = time.perf_counter(), microbatches.flops
         batch = data.next(models.states["policy"].model, version=step - 1)
@@ -49,7 +49,7 @@ def train(parts: Parts, run: Run, models: Models, counters: "Counters") -> None:
         metrics |= batch.metrics
         run.log(step, metrics | seconds | _speed(parts, batch.tokens, microbatches.flops - flops, seconds))
         save(step)
-        del batch  # millions of objects, which whatever writes them can then free in the background
+        del batch  # so that its millions of objects are freed by the thread that writes them
         counters.check_finite(
             step, metrics, _MAX_NONFINITE_STEPS if step < config.steps else min(_MAX_NONFINITE_STEPS, step)
         )
@@ -59,7 +59,7 @@ def train(parts: Parts, run: Run, models: Models, counters: "Counters") -> None:
 def learn(
     parts: Parts, models: Models, counters: "Counters", batch: Any, step: int, wait: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
-    """All that a step does with its batch, which a replay does again. It calls `wait` before it overwrites weights."""
+    """Trains on one batch, for `train` and for a replay. It calls `wait` before it overwrites any weights."""
     context = Context(models.logprobs, dict(counters.carry))
     updates = _update(parts, models, parts.method.examples(batch, context), context, step, wait)
     metrics = {"loss": 0.0, "grad_norm": 0.0} | combine([x.prefixed for x in updates], "mean")
@@ -103,7 +103,7 @@ def _update(
 def _update_each(
     parts: Parts, models: Models, examples: Mapping[str, Sequence[Example]], wait: Callable[[], None]
 ) -> list[_Update]:
-    """One for each role, or none at all if it has no examples, or the loss or its gradient isn't finite."""
+    """Updates each role once. A role is skipped if it has no examples, or its loss or gradient isn't finite."""
 
     def gradient(role: str) -> tuple[Params, dict[str, float]]:
         model, others = models.states[role].model, models.teacher if role == "policy" else {}
@@ -122,7 +122,7 @@ def _update_each(
 
 
 def _minibatches(parts: Parts, examples: Sequence[Example], step: int) -> Iterator[list[Example]]:
-    """Whole groups, dealt anew for each epoch."""
+    """Minibatches hold whole groups, which are shuffled again for each epoch."""
     batch = parts.config.batch
     for epoch in range(batch.epochs):
         order = np.random.RandomState([parts.config.seed, step, epoch]).permutation(batch.size)
@@ -131,7 +131,7 @@ def _minibatches(parts: Parts, examples: Sequence[Example], step: int) -> Iterat
 
 
 def evaluate(parts: Parts, models: Models, step: int, reference: LogprobCache) -> Evaluation | dict[str, float]:
-    """Online by the rewards, and offline by the method's own loss, with the reference's logprobs computed once."""
+    """An online method is scored by the rewards, and an offline one by its loss. `reference` lasts between calls."""
     policy, start = models.model("policy"), time.perf_counter()
     if isinstance(held_out := parts.held_out, Evaluator):
         return held_out.start(policy, version=step)._replace(overlaps=parts.config.rollout.max_lag > 0)
@@ -197,7 +197,7 @@ def _speed(parts: Parts, tokens: int, flops: int, seconds: Mapping[str, float]) 
 
 
 def _check_learnt(parts: Parts, run: Run, models: Models, counters: Counters) -> None:
-    """Also of a finished run that is started again, which must not export what the first start refused to."""
+    """This also runs when a finished run is started again, which must not export what its first start refused to."""
     steps = parts.config.steps
     counters.check_finite(steps, run.start.progress.metrics, min(_MAX_NONFINITE_STEPS, steps))
     if steps >= _STEPS_TO_EXPECT_AN_UPDATE and not any(int(state.step) for state in models.states.values()):

@@ -58,25 +58,25 @@ def load_model(
     """Loads a model onto a mesh, each device reading only its own shards.
 
     Args:
-        name: A hub id (`ID` or `ID@REVISION`), a folder, a URL or a PEFT adapter. One that is only read may also be a
-            checkpoint, as `RUN/STEP`.
+        name: A hub id (`ID` or `ID@REVISION`), a folder, a URL or a PEFT adapter. With `trainable=False` it may also
+            be a checkpoint, as `RUN/STEP`.
         mesh: From `make_mesh`.
-        trainable: Its weights are then float32. False holds them in as little memory as changes no result.
-        dtype: That it computes in: `float32`, `bfloat16`, or `auto` for bfloat16 where the device has it.
-        lora_rank: Of an adapter, which is then all that is trained; 0 trains every weight.
-        lora_alpha: The adapter is scaled by `lora_alpha / lora_rank`; 0 is the rank.
+        trainable: A trainable model has float32 weights. Otherwise they get the smallest type that changes no result.
+        dtype: The type to compute in: `float32`, `bfloat16`, or `auto` for bfloat16 where the device has it.
+        lora_rank: The rank of a LoRA adapter, which is then all that is trained. 0 trains every weight.
+        lora_alpha: The adapter is scaled by `lora_alpha / lora_rank`. 0 means that alpha is the rank.
         lora_targets: `all`, or a list of projections such as `["q_proj", "v_proj"]`.
-        lora_base_bits: QLoRA: hold the frozen projections in 8 or 4 bits; 0 is off.
-        adapter: A PEFT adapter on `name`. It is trained on if `lora_rank` is set, and else merged in.
-        head: Give it a head with one value for each token, as a reward model or a critic has, if it has none.
-        remat: What the backward pass recomputes: `none`, all but the `matmuls`' results, all but `attention`'s output,
-            or `full` layers.
-        attention: The kernel: `auto`, `xla`, `splash`, `triton` or `mosaic`.
-        experts: Their kernel: `auto` or `xla`.
-        router_replay: Train each token through the experts that a sampler chose for it. It is for the policy alone.
-        offload: Keep a model that is only read in the hosts' memory, and fetch a layer at a time.
-        chat_template: Jinja text, or a file of it, in place of the model's.
-        seed: Of a new adapter or head.
+        lora_base_bits: QLoRA: quantise the frozen projections to 8 or 4 bits. 0 is off.
+        adapter: A PEFT adapter for `name`. If `lora_rank` is set, training continues it. Otherwise it is merged in.
+        head: Add a head that gives one value for each token, as a reward model or a critic has, unless there is one.
+        remat: Gradient checkpointing. `none` keeps every activation for the backward pass, `matmuls` the matmuls'
+            results, `attention` each layer's input and attention output, and `full` only each layer's input.
+        attention: The attention kernel: `auto`, `xla`, `splash`, `triton` or `mosaic`.
+        experts: The kernel for a mixture of experts: `auto` or `xla`.
+        router_replay: Send each token to the experts that the sampler chose for it. Set it only for the policy.
+        offload: With `trainable=False`: keep the weights in host memory, and fetch one layer at a time.
+        chat_template: A Jinja chat template, or a file that holds one, to use in place of the model's.
+        seed: Seeds a new adapter or head.
 
     Returns:
         The model, and its tokenizer from transformers.
@@ -105,6 +105,8 @@ def load_model(
 
 @dataclasses.dataclass(frozen=True)
 class ModelSource:
+    """A model whose weights have not been loaded yet."""
+
     source: Pretrained  # for a checkpoint, what its run began from
     spec: ModelSpec
     checkpoint: Checkpoint | None = None
@@ -115,9 +117,9 @@ class ModelSource:
         use: Literal["train", "read", "export"] = "read",
         stored: Callable[[Pretrained], jnp.dtype] = weights.lossless_dtype,
     ) -> Shapes:
-        """Of its weights once they are loaded. Those that are only read get the narrowest type that changes no result.
+        """The weights' shapes and types once loaded. Frozen ones get the narrowest type that changes no result.
 
-        `stored` gives the type of its files.
+        `stored` returns the type of the weights in a model's files.
         """
         source, spec = self.source, self.spec
         if use == "train" or spec.lora or (use == "export" and self.checkpoint):
@@ -151,12 +153,12 @@ class ModelSource:
         return Model(self.spec, self.read(self.shapes(use), seed), self.source)
 
     def placed(self, attention: str, experts: str, offloaded: bool = False, is_tried: bool = True) -> "ModelSource":
-        """With those kernels, once they have been tried on the devices."""
+        """Returns a copy that uses those kernels. With `is_tried` they are first tested on the devices."""
         spec = self.spec.replace(attention=attention, experts=experts, offloaded=offloaded)
         return dataclasses.replace(self, spec=checked(spec, attention) if is_tried else spec)
 
     def use_chat_template(self, given: str = "") -> None:
-        """The given one, or else the model's own, for which a checkpoint of format 1 has only a key."""
+        """Sets the `given` template, or else the model's own. A checkpoint of format 1 only names its template."""
         set_chat_template(given, self.source)
         if given or not self.checkpoint or (run := self.checkpoint.fingerprint).chat_template:
             return
@@ -173,26 +175,22 @@ class ModelSource:
         _check_writes_text(self.source, self.spec.arch)
 
     def fingerprint(self) -> str:
-        """Of its weights, and the same wherever the files are kept."""
+        """Identifies the weights, wherever their files are kept."""
         if not self.checkpoint:
             return fingerprint.of_weights(self.source)
         step, line = self.checkpoint.progress.step, self.checkpoint.progress.metrics
-        facts: tuple[Any, ...] = (
-            self.checkpoint.fingerprint.fingerprints,
-            step,
-            line.get("total_tokens", 0),
-            line.get("grad_norm"),
-        )
-        if self.role != "policy":  # whose gradient is 0 while a critic warms up
+        inputs = self.checkpoint.fingerprint.fingerprints
+        facts: tuple[Any, ...] = inputs, step, line.get("total_tokens", 0), line.get("grad_norm")
+        if self.role != "policy":  # the policy's gradient is 0 while a critic warms up
             facts += tuple(value for name, value in sorted(line.items()) if name.startswith(self.role))
         untimed = {name: x for name, x in line.items() if not name.startswith(("time/", "perf/", "sync/"))}
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:16] + fingerprint.of_data(untimed)
 
     def digest(self) -> str:
-        """Of everything that its outputs depend on. It reads every file."""
+        """A hash of everything that the model's outputs depend on. It reads every file."""
         source, spec = self.source, self.spec
         lora = spec.lora and (spec.lora.base_bits if not (self.checkpoint or source.adapter) else spec.lora)
-        # Without what is at its default, so that a new field leaves caches valid.
+        # Fields at their defaults are left out, so that adding a field leaves caches valid.
         arch = [
             (x.name, value) for x in dataclasses.fields(spec.arch) if (value := getattr(spec.arch, x.name)) != x.default
         ]
@@ -228,7 +226,7 @@ def from_checkpoint(checkpoint: Checkpoint, key: str, mesh: Mesh, dtype: jnp.dty
 
 
 def policy_spec(values: Mapping[str, Any], source: Pretrained, mesh: Mesh, dtype: jnp.dtype) -> ModelSpec:
-    """Of the model that a run with these keys trains."""
+    """Describes the model that a run with these keys trains."""
     arch, eos = source.arch, source.tokenizer.eos_token_id if values["loss.type"] == "classifier" else None
     if values["method"] != "reward_model":
         _check_writes_text(source, arch)
@@ -244,7 +242,7 @@ def policy_spec(values: Mapping[str, Any], source: Pretrained, mesh: Mesh, dtype
 
 
 def lora_of(values: Mapping[str, Any], source: Pretrained) -> Lora | None:
-    """With an imported adapter, training goes on with that one."""
+    """The adapter that the `lora` keys ask for. If the model came with an adapter, training continues that one."""
     rank, alpha, names, bits = (values[f"lora.{key}"] for key in ("rank", "alpha", "targets", "base_bits"))
     if not rank:
         return None
@@ -291,7 +289,7 @@ def template_fingerprint(source: Pretrained) -> str:
 
 
 def located(directory: str, name: str) -> str:
-    """`name`, as a run that was started in `directory` meant it."""
+    """Resolves a relative path as a run that was started in `directory` did. Any other name is returned as it is."""
     path = Path(directory, name)
     return str(path) if name and (os.path.exists(path) or names_a_checkpoint(str(path))) else name
 

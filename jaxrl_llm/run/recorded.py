@@ -27,7 +27,7 @@ Values = dict[str, Any]
 
 
 def find_run(model: str) -> RunFingerprint | None:
-    """Of RUN/STEP, RUN/export or RUN/export/adapter."""
+    """The fingerprint of the run that made `model`, if that is RUN/STEP, RUN/export or RUN/export/adapter."""
     if names_a_checkpoint(model):
         return find_checkpoint(model, "eval").fingerprint
     export = re.fullmatch(r"(.*)/export(/adapter)?/*", model if storage.is_url(model) else os.path.abspath(model))
@@ -37,7 +37,7 @@ def find_run(model: str) -> RunFingerprint | None:
 
 
 def loss_keys(run: RunFingerprint, model: str) -> dict[str, Any]:
-    """With paths that hold in any folder. A record may be a stranger's, so code that it names is never run."""
+    """The keys that reproduce the run's loss. A checkpoint may be untrusted, so code that it names is never run."""
     values = {key: run.config[key] for key in SCHEMA if key in _KEYS + MODEL_KEYS or key.startswith(_SECTIONS)}
     if f"{GIVEN}loss" in run.fingerprints or any(":" in values.get(key, "") for key in CODE_KEYS):
         raise UserError(f"{model} was trained with code of your own. Give its --config, or sample with --reward.")
@@ -46,7 +46,7 @@ def loss_keys(run: RunFingerprint, model: str) -> dict[str, Any]:
 
 
 def replayed_keys(run: RunFingerprint, given: Mapping[str, Any], runs_code: bool) -> tuple[Values, Values]:
-    """The run's keys, with what `given` says of where its parts are now; and all that changes in its loss."""
+    """Returns the run's keys with those `given` for both sides of a replay, and the changes to its loss."""
     if run.config["method"].startswith(GIVEN):
         raise UserError("This run was made by a loop of your own, and replay repeats only the steps of fit.")
     values = _located(run, {key: parse(key, run.config[key]) for key in SCHEMA})
@@ -81,7 +81,7 @@ def replayed_keys(run: RunFingerprint, given: Mapping[str, Any], runs_code: bool
 
 
 def _with_followers(values: Values, changes: Values) -> Values:
-    """A record has every key. Those that the run left at their defaults follow a change, as a preset's do."""
+    """Adds the keys that the run left at their defaults, and whose defaults follow `changes`, as a preset's do."""
     config = override(get_config(), {k: x for k, x in values.items() if k == "loss.type" or not k.startswith(_LOSS)})
     while was_set := next((key for key in values if key.startswith(_LOSS) and config[key] != values[key]), None):
         override(config, {was_set: values[was_set]})
@@ -97,7 +97,7 @@ def _located(run: RunFingerprint, values: Values) -> Values:
 
 
 def still_expected(run: RunFingerprint, overridden: Collection[str]) -> dict[str, str]:
-    """Its fingerprints, but for those of what these keys name anew."""
+    """The run's fingerprints, without those of the rows or models that the `overridden` keys replace."""
     rows = {EVAL_ROWS: run.fingerprints.get(EVAL_ROWS, "")}
     weights = {name: value for name, value in run.fingerprints.items() if name != EVAL_ROWS}
     has_new_rows, has_new_models = (any(x.startswith(keys) for x in overridden) for keys in ("data.", MODEL_KEYS))

@@ -5,7 +5,6 @@ import logging
 import math
 import sys
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,8 @@ import jax
 import numpy as np
 
 from jaxrl_llm import storage
-from jaxrl_llm.config.validation import resolve, warnings
+from jaxrl_llm.config.validation import resolve
+from jaxrl_llm.config.warnings import config_warnings
 from jaxrl_llm.data.offline import Batches, ExampleBatch
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.export import export
@@ -34,11 +34,12 @@ from jaxrl_llm.run.parts.models import Models, load_models
 from jaxrl_llm.run.start import Start, forked
 from jaxrl_llm.run_format import ROLLOUTS, finite_or_null, step_file
 
+_KEEP_ALL = "A replay needs them all, which a run keeps with log.rollout_groups=-1."
 Weights = dict[str, dict[str, list[np.ndarray]]]  # by role and name, this host's own shards of the trained ones
 
 
 class Replay:
-    """`values` are keys that were set anew. Those of the loss are the change, and any others hold for both sides."""
+    """`values` override the run's keys. If any are loss keys, the step is taken both without and with those."""
 
     def __init__(self, folder: Path, step: int, values: Mapping[str, Any], catch_up: int, runs_code: bool) -> None:
         self._folder, self._step = folder, step
@@ -56,10 +57,13 @@ class Replay:
         self._parts = Parts(resolve(own), dtype=self._run.dtype)
         self._changed = Parts(resolve(own | self._changes), dtype=self._run.dtype) if self._changes else None
         self._start = self._find_start(catch_up)
+        progress = self._start.progress
+        position = progress.states[0] if progress.states else {"cursor": 0, "dropped_rows": 0}
+        self._data_positions = {progress.step + 1: position}  # at which each step of an offline method begins
         self._check()
 
     def compare(self, output: Path | None = None) -> dict[str, Any]:
-        """`output` gets the policy as the last of the two sides left it."""
+        """Exports the policy after the step to `output`, with the changed loss if there is one."""
         models, counters, strayed = self._caught_up()
         before = _weights(models)
         metrics = self._learn(self._parts, models, counters, self._step)
@@ -80,9 +84,9 @@ class Replay:
         return dict(finite_or_null(found))
 
     def _caught_up(self) -> tuple[Models, Counters, int | None]:
-        """As they were before the step. Also the first step on the way whose metrics were not the logged ones."""
+        """The models and counters before the step, and the first earlier step whose metrics differed from the log."""
         start, counters, strayed = self._start, Counters(), None
-        models = load_models(self._parts, start)
+        models = load_models(self._parts, start.progress, start.holds)
         models.states = {role: start.restored(role, state) for role, state in models.states.items()}
         if start.progress.states:
             counters.set_state(start.progress.states[1])
@@ -96,7 +100,7 @@ class Replay:
     def _handed_over(self, old: Models, parts: Parts) -> Models:
         """Another loss may read other models, but goes on from the same weights and optimizer state."""
         old.frozen.clear()
-        models = load_models(parts, _Holding(self._run, Progress(), roles=tuple(old.states)))
+        models = load_models(parts, Progress(), lambda role: role in old.states)
         for role in models.states.keys() & old.states:
             new, state = models.states[role], old.states[role]
             if jax.tree.map(np.shape, new.model.trainable) != jax.tree.map(np.shape, state.model.trainable):
@@ -112,7 +116,7 @@ class Replay:
     def _rollouts(self, parts: Parts, step: int) -> RolloutBatch:
         config, path = parts.config, self._folder / ROLLOUTS / step_file(step)
         rows = parts.datasets.train.rows if _reads_rows(parts) else None
-        processor = episodes.drawing(config, None)["logits_processor"]
+        processor = episodes.logits_processor(config)
         try:
             lines = records(path.read_bytes())
             groups = saved_groups(lines, rows, temperature=config.rollout.temperature, logits_processor=processor)
@@ -123,27 +127,21 @@ class Replay:
         return RolloutBatch(groups, [], dict)
 
     def _examples(self, parts: Parts, step: int) -> ExampleBatch:
-        """An offline method's are read again, from the place in the data at which the step began."""
+        """An offline method's batch is read again, from the position in the data at which the step began."""
         data = parts.data
         assert isinstance(data, Batches)
-        data.set_state(self._places[step])
+        data.set_state(self._data_positions[step])
         batch = data.next()
-        self._places[step + 1] = data.get_state()
+        self._data_positions[step + 1] = data.get_state()
         return batch
-
-    @cached_property
-    def _places(self) -> dict[int, Mapping[str, Any]]:
-        progress = self._start.progress
-        return {progress.step + 1: progress.states[0] if progress.states else {"cursor": 0, "dropped_rows": 0}}
 
     def _against_checkpoint(self, models: Models) -> dict[str, Any]:
         checkpoint, is_same, largest = self._checkpoint(self._step), True, 0.0
         for role, state in models.states.items():
             for name, array in state.model.trainable.items():
                 wanted = {name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)}
-                for ours, saved in zip(
-                    *map(_shards, (array, checkpoint.restore_weights(role, wanted)[name])), strict=True
-                ):
+                stored = checkpoint.restore_weights(role, wanted)[name]
+                for ours, saved in zip(_shards(array), _shards(stored), strict=True):
                     is_same &= ours.tobytes() == saved.tobytes()
                     largest = max(largest, float(abs(ours - saved).max()))
         return {"is_same": all(hosts.gather(is_same)), "largest_difference": max(hosts.gather(largest))}
@@ -171,19 +169,18 @@ class Replay:
         return forked(parent, self._run)
 
     def _check(self) -> None:
-        """All that can be, before any weights are loaded."""
+        """Finds what mistakes it can before any weights are loaded."""
         parts, sides = self._parts, list(filter(None, (self._parts, self._changed)))
         for step in range(self._start.progress.step + 1, self._step + 1) if parts.is_online else ():
             if not (path := self._folder / ROLLOUTS / step_file(step)).exists():
                 raise UserError(f"The rollouts of step {step} were not kept: there is no {path}. {_KEEP_ALL}")
         if changed := self._changed:
-            for warning in sorted({*warnings(changed.config)} - {*warnings(parts.config)}):
+            for warning in sorted({*config_warnings(changed.config)} - {*config_warnings(parts.config)}):
                 logging.getLogger(__name__).warning(warning)
             if changed.config.teacher.name:
                 changed.teachers.check_hint(parts.datasets.train)
-        found = {START_WEIGHTS: fingerprint.of_weights(parts.source)} | parts.teachers.fingerprints(
-            parts.source.tokenizer
-        )
+        found = {START_WEIGHTS: fingerprint.of_weights(parts.source)}
+        found |= parts.teachers.fingerprints(parts.source.tokenizer)
         found |= {f"the weights of {role}.name": other.fingerprint() for role, other in parts.others.items()}
         if not parts.is_online or any(map(_reads_rows, sides)):
             found["the rows of data.train"] = parts.datasets.train.fingerprint
@@ -198,21 +195,8 @@ class Replay:
         return Checkpoint.open(storage.absolute(self._folder) / "checkpoints" / str(step))
 
 
-_KEEP_ALL = "A replay needs them all, which a run keeps with log.rollout_groups=-1."
-
-
-@dataclasses.dataclass(frozen=True)
-class _Holding(Start):
-    """For which `load_models` leaves some roles' states as shapes."""
-
-    roles: tuple[str, ...] = ()
-
-    def holds(self, role: str) -> bool:
-        return role in self.roles
-
-
 def _reads_rows(parts: Parts) -> bool:
-    """A teacher or a user's code may, and rollouts/ has only their small columns."""
+    """A teacher or a user's code may read any column of a row, and rollouts/ has only the small ones."""
     return bool(parts.config.teacher.name) or ":" in parts.config.method + parts.config.loss.advantage
 
 
@@ -225,7 +209,7 @@ def _weights(models: Models) -> Weights:
 
 
 def _updates(*weights: Mapping[str, list[np.ndarray]]) -> dict[str, float]:
-    """Compares the two changes from the first weights to the others."""
+    """Takes the weights before the step and after each of its two versions, and compares the two updates."""
     products = np.zeros((3, 3))
     for name in weights[0]:
         for before, one, other in zip(*(own[name] for own in weights), strict=True):

@@ -40,10 +40,10 @@ _log = logging.getLogger(__name__)
 
 
 class Resumable(Protocol):
-    """Such as `Rollouts`, what `load_examples` returns, or one of grain's iterators."""
+    """Has a position to save, as `Rollouts`, the result of `load_examples` and grain's iterators do."""
 
     def get_state(self) -> Mapping[str, Any]:
-        """As plain data, which JSON can hold."""
+        """Returns plain data, which JSON can hold."""
 
     def set_state(self, state: Any) -> None: ...
 
@@ -52,20 +52,21 @@ class Run:
     """Gives a loop a folder, with metrics, a report and checkpoints, from which it resumes.
 
     Use it in a `with` block, which locks the folder. SIGTERM, Ctrl-C or an error then save the last step that was given
-    to `save`. On several hosts, each makes the same calls, and the first writes.
+    to `save`. On several hosts, every host makes the same calls, and the first one writes.
 
     Args:
         workdir: A folder or a URL.
-        save_every: Steps between checkpoints; 0 is only at the end.
-        save_minutes: Also save when this long has passed since the last checkpoint; 0 is off.
+        save_every: The number of steps between checkpoints. 0 saves only at the end.
+        save_minutes: Also save once this many minutes have passed since the last checkpoint. 0 is off.
         keep: How many of the newest checkpoints to keep.
-        keep_every: Also save and keep every step that is a multiple of this; 0 is off.
+        keep_every: Also save every step that is a multiple of this, and never delete it. 0 is off.
         keep_best: Also save and keep the step with the highest `eval/reward`, or the lowest `eval/loss`.
-        fork: `RUN/STEP`, to start from another run's checkpoint. A state that it lacks starts afresh.
+        fork: `RUN/STEP`, to start from another run's checkpoint. A role that it lacks starts afresh.
         loggers: `tensorboard`, `wandb`, or objects with `log(step, metrics)` and `close()`.
-        samples: Completions to show in the progress display.
-        rollout_groups: Groups of each step to write to `rollouts/`; -1 is all. With 0, no evaluation's are written.
-        profile: Steps to capture a `jax.profiler` trace of.
+        samples: How many completions the progress display shows.
+        rollout_groups: How many of each step's groups to write to `rollouts/`. -1 writes all. 0 writes none, and
+            no evaluation's episodes either.
+        profile: The steps of which to write a `jax.profiler` trace.
         timeout_seconds: A host that is silent for this long counts as dead, and its lock on the folder expires.
         config: Any settings to record in `config.json`, for loggers and the report.
         fingerprint: What a resume has to match. By default that is the model, its adapter's shape, and the rows.
@@ -102,7 +103,7 @@ class Run:
         self._logger_factories, self._config = list(map(find_logger, loggers)), redact_config(dict(config or {}))
         self._samples, self._rollout_groups, self._profile = samples, rollout_groups, profile
         self._fingerprint, self._stack = fingerprint, contextlib.ExitStack()
-        self._states: dict[str, TrainState] = {}  # as of `_progress`. The next update takes their memory
+        self._states: dict[str, TrainState] = {}  # at `_progress.step`. The next update deletes their arrays
         self._data: Sequence[Resumable] = ()
         self._evaluation: Evaluation | None = None
         self._is_entered = self._has_begun = self._is_logged = self._may_save = False
@@ -135,16 +136,16 @@ class Run:
             self._signals.check()
 
     def restore(self, state: States, *data: Resumable) -> States:
-        """Goes on from the folder's newest checkpoint, if it has one. Call it once, before anything else.
+        """Resumes from the folder's newest checkpoint, if it has one. Call it once, before anything else.
 
         Args:
-            state: A `TrainState`, or a dict of them by role, such as `policy` and `critic`. A checkpoint's arrays take
-                its memory, and may have been saved on another mesh.
+            state: A `TrainState`, or a dict of them by role, such as `policy` and `critic`. A checkpoint's arrays
+                replace its own, and may have been saved on another mesh.
             *data: Whatever else has a position, such as `Rollouts`. Each is moved to where it was. One of your own
                 has `get_state()`, which returns a dict that JSON can hold, and `set_state(state)`.
 
         Returns:
-            The state to go on with.
+            The state to train from.
 
         Raises:
             UserError: If the folder holds another run, such as one of another model or other rows.
@@ -165,7 +166,7 @@ class Run:
         return dict(self._states) if isinstance(state, dict) else self._states["policy"]
 
     def steps(self, last: int) -> Iterator[int]:
-        """The steps that are left, counting from 1 up to and with `last`. The last one is always saved."""
+        """The steps that are left, counting from 1 up to and including `last`. The last one is always saved."""
         self.begin(last)
         self._close_unless_evaluating()
         for step in range(self._progress.step + 1, last + 1):
@@ -181,8 +182,8 @@ class Run:
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Adds `metrics`, which are numbers, to the line of `step` in `metrics.jsonl`.
 
-        `save` or the next step writes that line. A step from before the one that was resumed is passed over, so that
-        each is logged once.
+        `save` or the next step writes that line. Steps before the one that the run resumed from are ignored, so
+        each step is logged once.
         """
         if self._move_to(step := int(step)) and metrics:
             if self._is_logged:
@@ -197,10 +198,10 @@ class Run:
         *data: Resumable,
         evaluate: Callable[[], Mapping[str, float] | Evaluation] | None = None,
     ) -> None:
-        """Ends a step. Call it after each: it writes a checkpoint only if one is due, and else costs nothing.
+        """Ends a step. Call it after every step. It writes a checkpoint only if one is due.
 
         Args:
-            step: That has just been trained.
+            step: The step that has just been trained.
             state: As for `restore`.
             *data: As for `restore`. The latest batch of each `Rollouts` is written to `rollouts/` in the
                 background, so don't edit its episodes' lists in place afterwards.
@@ -230,11 +231,11 @@ class Run:
 
     def metrics(self) -> list[dict[str, Any]]:
         """The lines of `metrics.jsonl`, with those from before a resume."""
-        return self.folder.metrics()
+        return hosts.on_leader(self.folder.metrics)
 
     @property
     def best_step(self) -> int | None:
-        """That with the highest `eval/reward` so far, or the lowest `eval/loss`."""
+        """The step with the highest `eval/reward` so far, or the lowest `eval/loss`."""
         return self._progress.best_step
 
     def note(self, text: str) -> None:
@@ -254,7 +255,8 @@ class Run:
             # First, since it frees the space of any unfinished checkpoint.
             saver = Checkpointer(self.folder.checkpoints, self._policy, self.start.fingerprint)
             self._checkpointer = enter(contextlib.closing(saver))
-            run_id = self.folder.begin(self._config, first, self.start.resumed, is_redone=bool(self._line))
+            is_redone = bool(self._line)  # the checkpoint holds its step's line, which is written again
+            run_id = hosts.on_leader(lambda: self.folder.begin(self._config, first, self.start.resumed, is_redone))
             info = RunInfo(self.path, run_id, first, self._config)
             if hosts.is_leader():
                 self._loggers = [enter(contextlib.closing(make(info))) for make in self._logger_factories]
@@ -272,8 +274,8 @@ class Run:
     def close_step(self) -> None:
         """Waits for the step's evaluation, logs it and saves it if that is due.
 
-        With lag an evaluation overlaps the next step, but has to end before that step's update. The weights that it is
-        about are then never gone, whenever the run is stopped, and no newer ones can be mixed into it.
+        With lag an evaluation overlaps the next step, but has to end before that step's update. So the evaluated
+        weights can still be saved whenever the run is stopped, and no newer weights are mixed into the evaluation.
         """
         step, line, is_first = self._step, self._line, self._step == self.start.progress.step
         if evaluation := self._evaluation:
@@ -301,7 +303,7 @@ class Run:
             self._write_checkpoint(wait=True)
 
     def rescue(self, error: BaseException) -> None:
-        """Saves the last whole step, if that still can be. Leaving the `with` block calls it."""
+        """Saves the last complete step, if that is still possible. Leaving the `with` block calls it."""
         if self._has_begun and not isinstance(error, StorageError):
             self._has_begun = False
             self._save_now()
@@ -309,6 +311,7 @@ class Run:
                 self.folder.append_metrics(self._line)
 
     def _move_to(self, step: int) -> bool:
+        """Closes the current step if `step` is later. Returns False if it is earlier."""
         self.begin()
         if step > self._step:
             self.close_step()
@@ -344,7 +347,7 @@ class Run:
         self._report.write()
 
     def _write_checkpoint(self, wait: bool) -> int:
-        """Returns how many groups it left out. Their weights will be gone, so only waiting for them keeps it exact."""
+        """Returns how many unfinished groups it left out. A resume is exact only if it could `wait` for them all."""
         positions, left_out = [], 0
         for position in self._progress.states:
             if callable(pending := position.get("pending")):
@@ -357,6 +360,7 @@ class Run:
 
     @property
     def _is_whole(self) -> bool:
+        """False from an update, which donates the old state's arrays, until `save` is given the new state."""
         return not any(array.is_deleted() for array in jax.tree.leaves(self._states))
 
     def _check(self) -> None:
@@ -392,7 +396,7 @@ def _rarer_collections() -> Iterator[None]:
 
 
 def _drained(episodes: list[Episode]) -> Iterator[Episode]:
-    """Lets go of each in turn. Freeing them all at once would hold the GIL for long."""
+    """Releases each episode in turn. Freeing them all at once would hold the GIL for long."""
     episodes.reverse()
     while episodes:
         yield episodes.pop()
@@ -406,7 +410,7 @@ def _number(name: str, value: Any) -> float | None:
 
 
 def _position(item: Resumable) -> dict[str, Any]:
-    """A copy, as a resume will get it. What can't be saved then shows at once, and not at the first checkpoint."""
+    """The item's state after a trip through JSON, so that one which can't be saved fails before any training."""
     position = item.get_state()
     try:
         later = {"pending": position["pending"]} if callable(position.get("pending")) else {}

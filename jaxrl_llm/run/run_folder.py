@@ -14,28 +14,26 @@ from typing import Any
 import orjson
 
 from jaxrl_llm import storage
-from jaxrl_llm.errors import StorageError, UserError, brief, writing
+from jaxrl_llm.errors import StorageError, UserError, brief
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.run.checkpoints.migration import kept_defaults
 from jaxrl_llm.run.checkpoints.names import read_metrics, saved_steps
 from jaxrl_llm.run.lease import Lease
 from jaxrl_llm.run_format import EVAL_ROLLOUTS, FORMAT_VERSION, ROLLOUTS, check_format, finite_or_null, step_file
 
-_UPLOAD_SECONDS, _UPLOAD_SHARE = 10, 0.01  # the least time between two, and the most of a run's time in them
+_UPLOAD_SECONDS, _UPLOAD_SHARE = 10, 0.01  # the least time between uploads, and their largest share of a run's time
 _WRITE_SECONDS = 3600  # that the loop waits for a step's rollouts
 _BY_TOKEN = ("prompt_ids", "completion_ids", "loss_mask", "sampler_logprobs")
 _PACKAGES = ("jaxrl-llm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "transformers", "numpy")
 
 
 class RunFolder:
-    """Every host calls the same methods, and the leader writes."""
+    """Every host calls each method, unless it says otherwise. Only the leader writes."""
 
     def __init__(self, workdir: str, lease_seconds: float = 60) -> None:
         self.path = storage.locate_output(workdir)
         self.checkpoints, self.export, self.critic = (self.path / name for name in ("checkpoints", "export", "critic"))
-        self._config, self._metrics, self._report = (
-            self.path / name for name in ("config.json", "metrics.jsonl", "report.html")
-        )
+        self._config, self._metrics = self.path / "config.json", self.path / "metrics.jsonl"
         self._rollouts = self.path / ROLLOUTS, self.path / EVAL_ROLLOUTS
         self.lease, self._lease_seconds = Lease(self.path, lease_seconds), lease_seconds
         self._uploaded, self._unsent, self._next_upload = "", "", 0.0  # of metrics.jsonl, in a bucket
@@ -55,18 +53,36 @@ class RunFolder:
             self._writer.shutdown(wait=False, cancel_futures=True)
             self.lease.release()
 
-    def begin(self, config: Mapping[str, Any], step: int, resumed: bool, is_redone: bool = True) -> str:
-        """Writes config.json, and forgets what was logged after `step`, which is about to be redone.
+    def begin(self, config: Mapping[str, Any], step: int, resumed: bool, is_redone: bool) -> str:
+        """On the leader alone. Writes config.json, and removes what was logged after `step`, which will be redone.
 
-        So is the line of `step`, if its checkpoint holds it. Returns the run's id, which a resume keeps.
+        With `is_redone`, the line of `step` itself goes too. Returns the run's id, which a resume keeps.
         """
-        return hosts.on_leader(lambda: self._begin(config, step, resumed, is_redone))
+        run_id = self._previous.get("run_id") if resumed or self._previous.get("config") == config else None
+        record = {
+            "format_version": FORMAT_VERSION,
+            "run_id": run_id or uuid.uuid4().hex[:12],
+            "config": config,
+            "kept_defaults": kept_defaults(self._previous) if resumed else {},
+            "versions": versions(),
+        }
+        storage.replace(self._config, json.dumps(record, indent=2) + "\n")
+        kept = _lines(line for line in self.metrics() if resumed and line["step"] <= step - is_redone)
+        storage.replace(self._metrics, kept)
+        self._uploaded = kept if storage.is_url(self.path) else ""
+        for path in (path for folder in self._rollouts for path in storage.children(folder)):
+            number = re.fullmatch(r"step-(\d+)\.jsonl(\.[0-9a-f]{8}\.partial|\.partial)?", path.name)
+            if number and (int(number[1]) > step or not resumed):
+                path.unlink()
+        return str(record["run_id"])
 
     def metrics(self) -> list[dict[str, Any]]:
-        return hosts.on_leader(self._read_metrics)
+        """On the leader alone."""
+        self._upload_metrics()
+        return read_metrics(self._metrics)
 
     def append_metrics(self, line: Mapping[str, Any]) -> None:
-        """On the leader alone. A bucket can only take the whole file again, so lines wait for others."""
+        """On the leader alone. A bucket can't append, so lines are collected, and the whole file is uploaded."""
         if not storage.is_url(self.path):
             storage.append(self._metrics, _lines([line]))
             return
@@ -79,7 +95,7 @@ class RunFolder:
 
         def write() -> None:
             self.lease.check()
-            with writing(self.path / folder):
+            with storage.storing(self.path / folder):
                 storage.make_folder(self.path / folder)
             storage.replace(self.path / folder / step_file(step), map(_rollout_line, records))
 
@@ -91,7 +107,7 @@ class RunFolder:
         hosts.on_leader(begin)
 
     def in_background(self, work: Callable[[], None]) -> None:
-        """On the leader alone, after all earlier work. An error takes the place of all that follows."""
+        """On the leader alone. It runs after all earlier work, and is skipped if any of that failed."""
 
         def after(earlier: concurrent.futures.Future[None]) -> None:
             earlier.result()
@@ -100,7 +116,7 @@ class RunFolder:
         self._written = self._writer.submit(after, self._written)
 
     def check(self) -> None:
-        """Raises the error of a write in the background, every time: no checkpoint may follow it."""
+        """Raises if a write in the background has failed. It does so on every call, so that no checkpoint follows."""
         if self._written.done():
             self._written.result()
 
@@ -111,7 +127,7 @@ class RunFolder:
         self.check()
 
     def flush(self) -> None:
-        """Before a checkpoint, since a resume can't make up the rollouts and the lines before its own."""
+        """Call it before a checkpoint, since a resume can't rewrite the rollouts and metrics of earlier steps."""
         self.wait()
         self._upload_metrics()
 
@@ -122,29 +138,6 @@ class RunFolder:
             storage.replace(self._metrics, self._uploaded + self._unsent)
             self._uploaded, self._unsent = self._uploaded + self._unsent, ""
             self._next_upload = start + max(_UPLOAD_SECONDS, (time.monotonic() - start) / _UPLOAD_SHARE)
-
-    def _begin(self, config: Mapping[str, Any], step: int, resumed: bool, is_redone: bool) -> str:
-        run_id = self._previous.get("run_id") if resumed or self._previous.get("config") == config else None
-        record = {
-            "format_version": FORMAT_VERSION,
-            "run_id": run_id or uuid.uuid4().hex[:12],
-            "config": config,
-            "kept_defaults": kept_defaults(self._previous) if resumed else {},
-            "versions": versions(),
-        }
-        storage.replace(self._config, json.dumps(record, indent=2) + "\n")
-        kept = _lines(line for line in self._read_metrics() if resumed and line["step"] <= step - is_redone)
-        storage.replace(self._metrics, kept)
-        self._uploaded = kept if storage.is_url(self.path) else ""
-        for path in (path for folder in self._rollouts for path in storage.children(folder)):
-            number = re.fullmatch(r"step-(\d+)\.jsonl(\.[0-9a-f]{8}\.partial|\.partial)?", path.name)
-            if number and (int(number[1]) > step or not resumed):
-                path.unlink()
-        return str(record["run_id"])
-
-    def _read_metrics(self) -> list[dict[str, Any]]:
-        self._upload_metrics()
-        return read_metrics(self._metrics)
 
     def _check_shared(self, lease_id: str) -> None:
         """Each host writes its own shards of a checkpoint. On disks of their own, none would hold a whole one."""
@@ -175,7 +168,8 @@ class RunFolder:
         if isinstance(record, dict) and "format_version" in record:
             check_format(record, self._config)
             return record
-        for path in (self._config, self._metrics, *self._rollouts, self.checkpoints, self.export, self._report):
+        report = self.path / "report.html"
+        for path in (self._config, self._metrics, *self._rollouts, self.checkpoints, self.export, report):
             if path.is_file() or storage.children(path):
                 raise UserError(f"workdir: {self.path} holds {path.name}, but no run's config.json. Choose another.")
         return {}

@@ -106,8 +106,8 @@ def forked(parent: Checkpoint, now: RunFingerprint) -> Start:
             f"Set reference.name={before.config['reference.name']} to keep it, or name another."
         )
     _check_steps(now.config["steps"], parent)
-    # What no longer holds: completions that were sampled ahead, a KL weight's scale, a critic's warm-up, and what
-    # is known of each row.
+    # The fork's changes may invalidate some of the saved state: completions that were sampled ahead, the adaptive
+    # KL weight, the critic's warm-up, and the curriculum's record of each row.
     stale = {"pending"} if before.differences(now) else set()
     stale |= {"kl_scale"} if before.config["loss.beta"] != now.config["loss.beta"] else set()
     stale |= set() if before.has_same(CRITIC_WEIGHTS, now) else {"critic_steps"}

@@ -13,7 +13,8 @@ import pytest
 
 import jaxrl_llm
 from jaxrl_llm import UserError, fit
-from jaxrl_llm.config.validation import resolve, warnings
+from jaxrl_llm.config.validation import resolve
+from jaxrl_llm.config.warnings import config_warnings
 from tests import matrix, tiny
 
 ROWS = [{"prompt": f"{n} and {n}", "answer": str(n)} for n in range(6)]
@@ -245,8 +246,8 @@ def test_bfloat16_sampler_trainer_and_reference_agree(config):
 )
 def test_a_stabiliser_with_nothing_to_act_on_is_warned_of(name, changes, warning):
     config = tiny.config("model", "run", name, teacher__name="teacher")
-    assert not any(warning in x for x in warnings(resolve(config)))
-    assert any(warning in x for x in warnings(resolve(tiny.change(config, **changes))))
+    assert not any(warning in x for x in config_warnings(resolve(config)))
+    assert any(warning in x for x in config_warnings(resolve(tiny.change(config, **changes))))
 
 
 def test_doubtful_settings_and_useless_data_are_warned_of(config, caplog):

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from jaxrl_llm import UserError, fit, losses, with_values
-from jaxrl_llm.config.validation import resolve, warnings
+from jaxrl_llm.config.validation import resolve
+from jaxrl_llm.config.warnings import config_warnings
 from jaxrl_llm.data.batch import Example
 from jaxrl_llm.methods.kto import kto
 from jaxrl_llm.methods.method import Context
@@ -134,7 +135,7 @@ def test_a_checkpoint_is_a_reference_like_its_export(dpo, trained, tmp_path):
     ],
 )
 def test_keys_that_have_no_effect_are_warned_of(method, changes, expected):
-    assert list(warnings(resolve(offline.config(method, "model", "run", **changes)))) == expected
+    assert list(config_warnings(resolve(offline.config(method, "model", "run", **changes)))) == expected
 
 
 @pytest.mark.parametrize(
@@ -153,7 +154,7 @@ def test_keys_that_have_no_effect_are_warned_of(method, changes, expected):
 )
 def test_so_are_those_of_a_policy_gradient(changes, message):
     changes = {name if "." in name else f"loss.{name}": value for name, value in changes.items()}
-    [warning] = warnings(resolve(tiny.config("model", "run", **changes)))
+    [warning] = config_warnings(resolve(tiny.config("model", "run", **changes)))
     assert message in warning
 
 

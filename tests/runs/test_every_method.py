@@ -11,10 +11,8 @@ from jaxrl_llm import cli, fit
 from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.methods.method import Context
 from jaxrl_llm.run.checkpoints.checkpointer import Progress
-from jaxrl_llm.run.identify import of_parts
 from jaxrl_llm.run.parts.build import Given, Parts
 from jaxrl_llm.run.parts.models import load_models
-from jaxrl_llm.run.start import Start
 from tests import matrix, offline, tiny
 
 VARIANTS = {"full": {}, "lora": offline.LORA, "qlora": offline.LORA | {"lora__base_bits": 4}}
@@ -86,7 +84,7 @@ def test_extreme_values_give_a_finite_gradient_and_others_none(case, tmp_path):
     if case.method in ("grpo", "ppo", "online_dpo"):
         pytest.skip("its loss and its skipped steps are those of tests/run")
     parts = Parts(resolve(case.make_config(tmp_path)), Given(train_data=offline.rows(case.method)))
-    models = load_models(parts, Start(of_parts(parts), Progress()))
+    models = load_models(parts, Progress())
 
     def metrics(norm_times):
         """The final norm scales every logit. Most of each micro-batch is padding."""

@@ -12,13 +12,11 @@ from jaxrl_llm.data.batch import Example
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.decoder import REMAT_POLICIES
 from jaxrl_llm.run.checkpoints.checkpointer import Progress
-from jaxrl_llm.run.identify import of_parts
 from jaxrl_llm.run.parts.build import Given, Parts, Sizes
 from jaxrl_llm.run.parts.models import load_models
 from jaxrl_llm.run.sizing import choice
 from jaxrl_llm.run.sizing.choice import with_fitting_sizes
 from jaxrl_llm.run.sizing.memory import GIB, StepMemory
-from jaxrl_llm.run.start import Start
 from tests import tiny
 
 
@@ -80,7 +78,7 @@ def test_the_choice_fits_by_the_compilers_count(config, compiled):
 @pytest.mark.wide
 def test_the_compiler_overrules_an_estimate_that_is_too_low(config, compiled, monkeypatch):
     size = gradient_bytes(parts_of(config, batch__micro_tokens=512), "none", 512) - 1
-    monkeypatch.setattr(choice, "_estimated", lambda memory, sizes, _: size * {"none": 0.9}.get(sizes.remat, 0.6))
+    monkeypatch.setattr(choice.SizeChooser, "_estimated", lambda _, sizes: size * {"none": 0.9}.get(sizes.remat, 0.6))
     compiled.clear()
     assert chosen(config, size) == ("matmuls", 512) and compiled == [("none", 512), ("matmuls", 512)]
 
@@ -102,7 +100,7 @@ def test_the_choice_makes_room_for_the_longest_row(model_folder, tmp_path):
 def test_a_row_that_the_start_did_not_measure_recomputes_whole_layers(model_folder, tmp_path):
     config = tiny.config(model_folder, tmp_path, "sft", batch__grow=True, memory__budget_gb=100.0)
     parts = with_fitting_sizes(parts_of(config))
-    model = load_models(parts, Start(of_parts(parts), Progress())).model("policy")
+    model = load_models(parts, Progress()).model("policy")
     assert parts.sizes == ("none", 128)
 
     def gradient(parts, *lengths):
@@ -188,7 +186,7 @@ def test_a_resume_on_smaller_devices_chooses_again(model_folder, tmp_path):
 def test_the_abstract_models_are_what_a_run_loads_and_its_loss_can_read(model_folder, tmp_path, name, changes):
     config = tiny.config(model_folder, tmp_path, name, **changes)
     parts = parts_of(config, teacher__name=str(model_folder) * (name == "distill"))
-    memory, loaded = StepMemory(parts), load_models(parts, Start(of_parts(parts), Progress()))
+    memory, loaded = StepMemory(parts), load_models(parts, Progress())
 
     def described(models):
         return {

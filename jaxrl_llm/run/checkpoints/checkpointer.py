@@ -1,4 +1,4 @@
-"""Checkpoints: the arrays of each TrainState by path, and a record of everything else. When they come and go."""
+"""Saves, finds and deletes checkpoints. One holds each TrainState's arrays by path, and a record of all else."""
 
 import contextlib
 import dataclasses
@@ -30,12 +30,12 @@ _REOPEN_SECONDS = 1, 4
 class SavePolicy(NamedTuple):
     """Each field is the config key `checkpoint.<field>`."""
 
-    every: int = 50
-    minutes: float = 0.0
-    keep: int = 2
-    keep_every: int = 0
-    keep_best: bool = False
-    fork: str = ""
+    every: int
+    minutes: float
+    keep: int
+    keep_every: int
+    keep_best: bool
+    fork: str
 
 
 @dataclasses.dataclass
@@ -46,9 +46,7 @@ class Progress:
     best_step: int | None = None  # by eval/reward, or by minus eval/loss
     best_reward: float | None = None
     metrics: dict[str, Any] = dataclasses.field(default_factory=dict)  # this step's line of metrics.jsonl
-    states: Sequence[Mapping[str, Any]] = dataclasses.field(
-        default_factory=list
-    )  # of the data, and whatever else has one
+    states: Sequence[Mapping[str, Any]] = ()  # from `get_state` of the data, and of anything else that the loop saves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +56,7 @@ class Checkpoint:
     fingerprint: RunFingerprint
     version: int
     checksums: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)  # by array. Format 1 has none
-    kept_steps: list[int] = dataclasses.field(default_factory=list)  # by settings that the run had before
+    kept_steps: list[int] = dataclasses.field(default_factory=list)  # which the run's earlier settings kept for good
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -68,7 +66,7 @@ class Checkpoint:
         return cls(path, progress, fingerprint, record["format_version"], **rest)
 
     def restore(self, role: str, state: TrainState) -> TrainState:
-        """In place of `state`'s arrays, and into their shardings, whatever those were when it was saved."""
+        """Replaces `state`'s arrays. They keep their shardings, whatever the mesh was when they were saved."""
         leaves, clock = _by_path(role, state), f"optimizers.{role}.schedule.count"
         stored = {name for name in self.checksums if name.startswith((f"params.{role}.", f"optimizers.{role}."))}
         odd = (stored ^ leaves.keys()) - {_updates(role)}
@@ -96,7 +94,7 @@ class Checkpoint:
 
 
 def find_checkpoint(spec: str, key: str) -> Checkpoint:
-    """From RUN, for its newest step; RUN/STEP; RUN/best; or the checkpoint's own folder."""
+    """`spec` is RUN/STEP, RUN/best, RUN for its newest step, or the checkpoint's own folder."""
     name, step, wants_best = hosts.on_leader(lambda: resolve_step(spec, key))
     found = Checkpoint.open((folder := storage.locate(name)) / str(step))
     if not wants_best:
@@ -137,7 +135,10 @@ class Checkpointer:
 
         def check() -> None:
             with self._writing():
-                _check_room(folder, size)
+                disk = shutil.disk_usage(folder)
+                if disk.total and disk.free < size:  # some network mounts report no size
+                    free = f"{folder} has {disk.free / 2**20:.1f} free"
+                    raise OSError(f"No space left: a checkpoint needs {size / 2**20:.1f} MiB, and {free}")
 
         if not storage.is_url(folder):
             hosts.on_leader(check)
@@ -163,7 +164,7 @@ class Checkpointer:
         arrays = _arrays(states)
         record = {
             "format_version": FORMAT_VERSION,
-            "progress": finite_or_null(vars(progress)) | {"states": progress.states},  # a loop's own infinities stay
+            "progress": finite_or_null(vars(progress)) | {"states": progress.states},  # which may hold infinities
             "identity": finite_or_null(vars(self._fingerprint)),
             "kept_steps": self._kept_steps,
         }
@@ -207,7 +208,7 @@ class Checkpointer:
             self._thread.shutdown()
 
     def _remove_unfinished(self, step: str = r"\d+") -> list[int]:
-        """Of the steps that match `step`. Returns the complete ones."""
+        """Removes the unfinished checkpoints whose step matches the pattern `step`. Returns all the complete steps."""
         with storage.storing(self._folder):
             storage.make_folder(self._folder)
             steps = saved_steps(self._folder)
@@ -240,16 +241,13 @@ class Checkpointer:
 
 
 def _kept_before(newest: Checkpoint, steps: list[int], now: SavePolicy, fingerprint: RunFingerprint) -> list[int]:
-    """What the run's earlier settings kept, and `now` might not. A flag that is left out must not delete anything."""
+    """The steps that earlier settings kept, and `now` might not. Forgetting a flag must not delete a checkpoint."""
     keep, every, best = (newest.fingerprint.config[f"checkpoint.{key}"] for key in ("keep", "keep_every", "keep_best"))
     kept = set(newest.kept_steps)
     if every and every != now.keep_every:
         kept |= {step for step in steps if step % every == 0}
-    if (
-        best
-        and (not now.keep_best or newest.fingerprint.changed_evaluation(fingerprint))
-        and newest.progress.best_step is not None
-    ):
+    loses_best = not now.keep_best or newest.fingerprint.changed_evaluation(fingerprint)
+    if best and loses_best and newest.progress.best_step is not None:
         kept.add(newest.progress.best_step)
     if keep > now.keep == SCHEMA["checkpoint.keep"].default:
         kept.update(steps[-keep:])
@@ -270,19 +268,12 @@ def _reopen_or_remove(path: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    """First of all it stops counting as complete. A link is the user's own, to a checkpoint that was moved away."""
+    """It is marked as incomplete first. A symbolic link stays, since the user made it for a moved checkpoint."""
     if storage.is_url(path):
         (path / MARKER).unlink()
         storage.remove(path)
     elif not path.is_symlink():
         storage.remove(path.rename(path.with_suffix(".deleted")))
-
-
-def _check_room(folder: Path, size: int) -> None:
-    disk = shutil.disk_usage(folder)
-    if disk.total and disk.free < size:  # some network mounts report no size
-        free = f"{folder} has {disk.free / 2**20:.1f} free"
-        raise OSError(f"No space left: a checkpoint needs {size / 2**20:.1f} MiB, and {free}")
 
 
 def _saved_part(state: TrainState) -> tuple[Any, Any, Any]:

@@ -9,9 +9,9 @@ from jaxtyping import Array, UInt32
 
 
 def checksums(array: jax.Array) -> dict[str, int]:
-    """By the type that it may be read as, since a model that is only run is rounded on its way to the devices.
+    """One checksum for each type that the array may be read as, since a frozen model may be loaded in bfloat16.
 
-    Every host calls it, and gets the same.
+    Every host calls it, and gets the same result.
     """
     exact, rounded = map(int, jax.device_get(_sums(array, array.sharding.memory_kind == "pinned_host")))
     return {array.dtype.name: exact} | ({"bfloat16": rounded} if array.dtype == jnp.float32 else {})

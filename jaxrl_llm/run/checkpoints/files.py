@@ -92,7 +92,7 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def read_arrays(path: Path, wanted: Mapping[str, Any], expected: Mapping[str, Mapping[str, int]]) -> dict[str, Any]:
-    """Into the shardings and types of `wanted`, on every host. Those that have checksums in `expected` must match."""
+    """Reads into the shardings and types of `wanted`, and verifies the `expected` checksums. Every host calls it."""
     context = _context(4 * max(leaf.size for leaf in wanted.values()))  # a shard may need all of a stored array
     context.pytree.loading.partial_load = True
     with _reading(path):
@@ -130,7 +130,7 @@ def _crc(record: Mapping[str, Any]) -> int:
 
 
 def _sizes(folder: Path) -> dict[str, int]:
-    """Of the files under it. In a bucket, where an object is whole or absent, they are not worth a request each."""
+    """The size of each file under it. In a bucket all are 0, since an object is either whole or absent."""
     found = {}
     for within, file in storage.files_under(folder).items():
         with contextlib.suppress(FileNotFoundError):
@@ -153,7 +153,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def is_damage(error: BaseException) -> bool:
-    """Whether a failed read says something about the files, and not about the way to them."""
+    """Whether a read failed because the files are damaged, and not because the storage couldn't be reached."""
     cause = _first_cause(error)
     is_io = isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
     return not (is_io or str(cause).startswith(_NOT_DAMAGE))  # TensorStore's status codes

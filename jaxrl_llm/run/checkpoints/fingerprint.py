@@ -9,10 +9,10 @@ from jaxrl_llm.config.schema import SCHEMA
 from jaxrl_llm.models.hf import fingerprint
 from jaxrl_llm.safe_text import redact_config
 
-START_WEIGHTS = "the weights of model.name"  # one of an Identity's fingerprints
+START_WEIGHTS = "the weights of model.name"  # this and the following are keys of `RunFingerprint.fingerprints`
 CRITIC_WEIGHTS, CRITIC_BASE = "the critic's start weights", "the model that the critic is built on"
-START_OF = "the start weights of "  # and a role of a user's loop, other than the policy
-GIVEN = "fit's "  # begins the name of what was passed in place of a key
+START_OF = "the start weights of "  # followed by a role of a user's loop, other than the policy
+GIVEN = "fit's "  # followed by the name of an argument that replaced a config key
 MODEL_KEYS = ("model.name", "model.adapter", "reference.name", "teacher.name", "critic.name")
 CODE_KEYS = (
     "reward.functions",
@@ -47,7 +47,7 @@ class RunFingerprint:
         object.__setattr__(self, "config", redact_config(self.config))  # also of a checkpoint that holds a secret
 
     def differences(self, now: "RunFingerprint") -> list[str]:
-        """What would make `now` another run."""
+        """Describes each difference that would make `now` another run."""
         contents = self.changed_settings(now.settings) + [
             f"{name} changed" for name in self.fingerprints | now.fingerprints if not self.has_same(name, now)
         ]
@@ -86,5 +86,5 @@ class RunFingerprint:
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Among what both record, since a release may record more than the one before."""
+    """Compares only the names that both have, since a release may record more than the one before."""
     return [f"{name}: {value!r} -> {now[name]!r}" for name, value in before.items() if now.get(name, value) != value]

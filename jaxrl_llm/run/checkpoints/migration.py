@@ -49,7 +49,7 @@ def migrated(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def kept_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Of the run whose config.json holds `record`. A resume writes them there, as `kept_defaults`."""
+    """The older defaults that a run keeps, given its config.json. A resume writes them there as `kept_defaults`."""
     if "kept_defaults" in record or record.get("format_version") != 1:
         return dict(record.get("kept_defaults", {}))
     recorded = flatten(record["config"]).items()
@@ -57,13 +57,13 @@ def kept_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def defaults_to_keep(config: ConfigDict) -> dict[str, Any]:
-    """Those of the run that `config` resumes. A key that is set is left out, so that the resume compares it."""
+    """The kept defaults of the run that `config` resumes. Keys that `config` sets are left out, and so compared."""
     kept = _read_resumed(config.workdir, kept_defaults)
     return {name: value for name, value in kept.items() if not is_set(config, name)}
 
 
 def sizes_to_keep(workdir: str) -> dict[str, Any]:
-    """Those that the run there last had, since others would round differently."""
+    """The remat policy and micro-batch that the run last had. Any others would round differently."""
 
     def sizes(record: Mapping[str, Any]) -> dict[str, Any]:
         values = {name: parse(name, flatten(record["config"])[name]) for name in SIZE_KEYS}

@@ -14,7 +14,7 @@ MARKER = "commit_success.txt"  # Orbax's
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """The complete ones. A local checkpoint gets its bare number as a name only then, and one in a bucket a marker."""
+    """The complete checkpoints. A local one is renamed to its step at the end, and one in a bucket gets a marker."""
     return sorted(
         int(path.name)
         for path in storage.children(folder)
@@ -23,7 +23,7 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 def names_a_checkpoint(spec: str) -> bool:
-    """RUN/STEP or RUN/best, where a model could be named too."""
+    """Whether a model's name is RUN/STEP or RUN/best."""
     name = spec.rstrip("/").rpartition("/")[2]
     if not (name.isdecimal() or name == "best"):
         return False
@@ -52,7 +52,7 @@ def listing(steps: list[int]) -> str:
 
 
 def eval_score(line: Mapping[str, Any]) -> float | None:
-    """Of a line of metrics, by which the highest is the best."""
+    """The evaluation's result in a line of metrics, signed so that higher is better."""
     sign, score = (-1, line["eval/loss"]) if "eval/loss" in line else (1, line.get("eval/reward"))
     return sign * score if score is not None and math.isfinite(score) else None
 

@@ -1,17 +1,19 @@
-"""A run's parts, from its config. Every command builds them here, each when it is first needed, and without weights."""
+"""Builds a run's parts from its config. Each is built when it is first needed, and no weights are loaded."""
 
 import copy
 import dataclasses
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from ml_collections import FrozenConfigDict
 
 from jaxrl_llm import storage
+from jaxrl_llm.config.keys import split_list
 from jaxrl_llm.config.loading import flatten
 from jaxrl_llm.config.schema import USUAL_MICRO_TOKENS
 from jaxrl_llm.config.validation import check_users_method, resolve, sampled_unit
@@ -29,19 +31,17 @@ from jaxrl_llm.rewards.loading import split_route
 from jaxrl_llm.rewards.scoring import Reward
 from jaxrl_llm.rollouts.evaluation import Evaluator
 from jaxrl_llm.rollouts.harness import Harness
-from jaxrl_llm.rollouts.jobs import Jobs
-from jaxrl_llm.rollouts.loading import make_sampling
 from jaxrl_llm.rollouts.rollouts import Rollouts
 from jaxrl_llm.run.checkpoints.fingerprint import MODEL_KEYS
 from jaxrl_llm.run.checkpoints.migration import SIZE_KEYS
-from jaxrl_llm.run.model_source import ModelSource
+from jaxrl_llm.run.model_source import ModelSource, open_source, policy_spec, with_head
 from jaxrl_llm.run.parts import datasets, episodes
+from jaxrl_llm.run.parts.critic import Critic, critic_origin
 from jaxrl_llm.run.parts.meshes import make_meshes
 from jaxrl_llm.run.parts.methods import make_method, make_optimizers
 from jaxrl_llm.run.parts.model_rewards import ModelReward, names_a_model
-from jaxrl_llm.run.parts.sources import Critic, Sources
 from jaxrl_llm.run.parts.teachers import Teachers
-from jaxrl_llm.sampling.sampler import Sampler, SamplingParams
+from jaxrl_llm.sampling.sampler import Sampler
 from jaxrl_llm.training.grad_fn import GradFn, make_grad_fn
 
 
@@ -63,7 +63,7 @@ class Given:
 
 
 class Sizes(NamedTuple):
-    """What trades a step's memory for its speed."""
+    """The two settings that trade a step's memory for its speed."""
 
     remat: str
     micro_tokens: int
@@ -76,27 +76,20 @@ class HeldOutExamples(NamedTuple):
 
 
 class Parts:
-    """With a `mesh` of its own nothing is meant to run, so no kernel is tried and no server is prepared.
-
-    Unless its `use` is to train, only the held-out rows are read: to `score` them by the method's loss, or to `sample`
-    from their prompts, whatever the method. The policy may then be any `model`, as it is, even a checkpoint.
-    """
+    """A caller that passes a `mesh` only inspects the run, so no kernel is tested and no GPU is reserved for vLLM."""
 
     def __init__(
         self,
         config: FrozenConfigDict,
         given: Given | None = None,
         mesh: Mesh | None = None,
-        dtype: str = "",
-        use: Literal["train", "score", "sample"] = "train",
-        model: str = "",
         critic_mesh: Mesh | None = None,
+        dtype: str = "",
     ) -> None:
-        self.config, self.given, self._is_real, self._use, self._model = config, given or Given(), not mesh, use, model
-        self._server = episodes.reserve_server(config) if self._is_real else None
+        self.config, self.given, self._will_run = config, given or Given(), not mesh
+        self._server = episodes.reserve_server(config) if self._will_run else None
         self.mesh, self.critic_mesh = (mesh, critic_mesh) if mesh else make_meshes(config)
         self.dtype: jnp.dtype = compute_dtype(dtype or config.model.dtype)
-        self._sources = Sources(config, self.mesh, self.dtype, self._is_real)
         usual = "attention" if config.lora.rank else "matmuls"  # LoRA is chosen to save memory
         remat = usual if config.model.remat == "auto" else config.model.remat
         self.sizes = Sizes(remat, config.batch.micro_tokens or USUAL_MICRO_TOKENS)  # until `with_sizes`
@@ -106,14 +99,11 @@ class Parts:
 
     @cached_property
     def source(self) -> Pretrained:
-        keys = self.config.model
-        return self.policy.source if self._model else open_pretrained(keys.name, adapter=keys.adapter)
+        return open_pretrained(self.config.model.name, adapter=self.config.model.adapter)
 
     @cached_property
     def policy(self) -> ModelSource:
-        if self._model:
-            return self._sources.as_it_is(self._model, must_write=self._use == "sample")
-        return self._sources.trained(self.source, self.sizes.remat)
+        return self._policy_on(self.mesh)
 
     @cached_property
     def teachers(self) -> Teachers:
@@ -121,40 +111,47 @@ class Parts:
 
     @cached_property
     def others(self) -> dict[str, ModelSource]:
-        """By role: the reference and the teachers that are loaded, where the config names them."""
+        """The reference and the teachers that the config names and that have to be loaded, by role."""
         named = [("reference", self.config.reference.name, "reference")] * ("reference" in self.method.needs)
         named += [(x.role, x.entry, "teacher") for x in self.teachers.each if x.is_loaded]
-        found = {role: self._sources.read_only(name, f"{kind}.name", kind) for role, name, kind in named if name}
+        found = {role: self._open(name, f"{kind}.name", kind) for role, name, kind in named if name}
         for other in found.values():
             other.check_writes_text()
         return found
 
     @cached_property
     def reward_models(self) -> dict[str, ModelSource]:
-        """By their entries among the rewards."""
+        """The rewards that are models, by their names in `reward.functions`."""
         entries = episodes.reward_entries(self.config, self.given.rewards) if self.is_online else ()
         named = entries.values() if isinstance(entries, Mapping) else (split_route(entry)[1] for entry in entries)
         names = [name for name in named if isinstance(name, str) and names_a_model(name)]
-        return {name: self._sources.read_only(name, "reward.functions", "reward") for name in names}
+        return {name: self._open(name, "reward.functions", "reward") for name in names}
 
     @cached_property
     def critic(self) -> Critic | None:
-        sources = dataclasses.replace(self._sources, mesh=self.critic_mesh or self.mesh)
-        return sources.critic(self.policy) if self.method.trains else None
+        if not self.method.trains:
+            return None
+        mesh, pad_id = self.critic_mesh or self.mesh, self.source.pad_id
+        if self.config.critic.name:
+            origin = critic_origin(flatten(self.config), mesh, self.dtype, pad_id)
+        else:
+            origin = self._policy_on(mesh) if self.critic_mesh else self.policy
+        spec = with_head(origin.spec, pad_id).replace(remat=self.sizes.remat)
+        return Critic(origin, self._placed(ModelSource(origin.source, spec)).spec)
 
     @property
     def read_only(self) -> dict[str, ModelSource]:
-        """By what names them."""
+        """All of `others` and `reward_models`, by the names that a run's fingerprint gives them."""
         scorers = {
             f"the reward {x.name}": x.function.origin for x in self.rewards if isinstance(x.function, ModelReward)
         }
         return {f"{role}.name": other for role, other in self.others.items()} | scorers
 
     def is_offloaded(self, role: str) -> bool:
-        return self._sources.is_offloaded(role)
+        return role in split_list(self.config.memory.offload)
 
     def with_sizes(self, sizes: Sizes, sized_for: float = math.inf) -> "Parts":
-        """A micro-batch of over `sized_for` tokens may not fit, so it recomputes all that it can."""
+        """Returns a copy. A micro-batch of over `sized_for` tokens might not fit, so it gets full remat."""
         other, remat = copy.copy(self), sizes.remat
         other.sizes, other._sized_for = sizes, sized_for
         for name in ("grad_fns", "pinned_config"):  # which are built again
@@ -181,7 +178,7 @@ class Parts:
 
     @property
     def is_online(self) -> bool:
-        return self._use == "sample" or not self.method.rows
+        return not self.method.rows
 
     @property
     def trained(self) -> dict[str, Method]:
@@ -211,9 +208,9 @@ class Parts:
     def datasets(self) -> datasets.Datasets:
         return datasets.open_datasets(self.config, self.reader, self.given.train_data, self.given.eval_data)
 
-    @cached_property
+    @property
     def held_out_rows(self) -> Dataset | None:
-        return self.datasets.held_out if self._use == "train" else datasets.open_held_out(self.config, self.reader)
+        return self.datasets.held_out
 
     @cached_property
     def encoder(self) -> PromptEncoder:
@@ -239,23 +236,17 @@ class Parts:
     def rewards(self) -> list[Reward]:
         if not self.is_online:
             return []
-        may_lack, found = self._use == "sample" or not self._needs_reward, self._all_datasets
-        return episodes.make_rewards(self.config, self.given.rewards, found, self.harness, self._scorer, may_lack)
+        return episodes.make_rewards(
+            self.config, self.given.rewards, self._all_datasets, self.harness, self._scorer, self._needs_reward
+        )
 
     @cached_property
     def sampler(self) -> Sampler:
-        folder = storage.locate_output(self.config.workdir) if self._use == "train" else None
-        return episodes.make_sampler(self.config, Model(self.policy.spec, {}, self.source), self._server, folder)
-
-    def sampling(self, max_new_tokens: int) -> SamplingParams:
-        """Outside a run: with the `eval` keys, and the config's top-k, top-p and min-p."""
-        options = {name: self.config.eval[name] for name in ("samples", "temperature")}
-        options |= episodes.drawing(self.config, self.given.logits_processor)
-        return make_sampling(self.encoder, max_new_tokens=max_new_tokens, **options)
+        return self._make_sampler(storage.locate_output(self.config.workdir))
 
     @cached_property
     def data(self) -> Rollouts | Batches:
-        """It measures the rows, and raises if too many would be dropped or one is over a budget that can't grow."""
+        """Also measures the rows, and raises if too many would be dropped or one can't fit a micro-batch."""
         config, rows = self.config, self.rows(self.datasets.train, self.config.data.shuffle)
         data: Rollouts | Batches
         if self.reader:
@@ -270,8 +261,6 @@ class Parts:
     def held_out(self) -> Evaluator | HeldOutExamples | None:
         if not (dataset := self.held_out_rows):
             return None
-        if self._use == "sample":
-            return self._evaluator(self.rows(dataset))
         if not self.reader:
             assert isinstance(self.data, Rollouts)
             options = {name: self.config.eval[name] for name in ("samples", "temperature", "max_new_tokens")}
@@ -282,16 +271,14 @@ class Parts:
 
     @property
     def longest(self) -> tuple[int, int]:
-        """Of the rows that were measured: a prompt that is sampled from, and what has to share a micro-batch's row."""
+        """The tokens of the longest measured prompt to sample from, and the most that one micro-batch has to hold."""
         trained, evaluated = self.data.longest.tokens, self.held_out.longest if self.held_out else 0
-        return (
-            (max(trained, evaluated), sampled_unit(self.config, trained))
-            if self.is_online
-            else (0, max(trained, evaluated))
-        )
+        if self.is_online:
+            return max(trained, evaluated), sampled_unit(self.config, trained)
+        return 0, max(trained, evaluated)
 
     def check_fits(self, data: Rollouts | Batches) -> None:
-        """The budget may change on a resume, so it never decides which rows are dropped."""
+        """A row over `batch.micro_tokens` is an error and is not dropped, since that key may change on a resume."""
         config, budget, (tokens, where) = self.config, self.sizes.micro_tokens, data.longest
         if self.is_online:
             tokens, limit = sampled_unit(config, tokens), f"data.max_prompt_tokens={budget - sampled_unit(config, 0)}"
@@ -312,7 +299,7 @@ class Parts:
 
     @cached_property
     def pinned_config(self) -> FrozenConfigDict:
-        """It names each model from the hub by commit, the sizes in use, and the date if a chat template writes that."""
+        """The config to record: with each hub model's commit, the chosen sizes, and any date that a template writes."""
         models = [self.policy, *self.others.values(), *([self.critic.origin] if self.critic else [])]
         pins = {name: pinned for model in models for name, pinned in model.source.pinned_names.items()}
         values = flatten(self.config)
@@ -324,11 +311,11 @@ class Parts:
 
     @property
     def _all_datasets(self) -> list[Dataset]:
-        return list(filter(None, self.datasets if self._use == "train" else [self.held_out_rows]))
+        return list(filter(None, self.datasets))
 
     @property
     def _needs_reward(self) -> bool:
-        """A user's method with a teacher may do without."""
+        """False for a run that can learn from a teacher alone."""
         if self.config.method != "online":
             return "teacher" not in self.method.needs
         return self.config.loss.advantage != "none" or bool(self.given.advantage)
@@ -336,6 +323,20 @@ class Parts:
     @property
     def _pass_reward(self) -> float | None:
         return float(text) if (text := self.config.eval.pass_reward) else None
+
+    def _policy_on(self, mesh: Mesh) -> ModelSource:
+        spec = policy_spec(flatten(self.config), self.source, mesh, self.dtype)
+        spec = spec.replace(remat=self.sizes.remat, router_replay=self.config.model.router_replay)
+        return self._placed(ModelSource(self.source, spec))
+
+    def _open(self, name: str, key: str, role: str, adapter: str = "") -> ModelSource:
+        return self._placed(open_source(name, key, self.mesh, self.dtype, adapter), self.is_offloaded(role))
+
+    def _placed(self, model: ModelSource, is_offloaded: bool = False) -> ModelSource:
+        return model.placed(self.config.model.attention, self.config.model.experts, is_offloaded, self._will_run)
+
+    def _make_sampler(self, folder: Path | None) -> Sampler:
+        return episodes.make_sampler(self.config, Model(self.policy.spec, {}, self.source), self._server, folder)
 
     def _encoder_of(self, source: Pretrained) -> PromptEncoder:
         return datasets.make_encoder(source, self.config.env.parser, self.date)
@@ -349,10 +350,3 @@ class Parts:
         for dataset in self._all_datasets:
             reward.check_reads(dataset.rows[0].prompt)
         return reward
-
-    def _evaluator(self, rows: Rows) -> Evaluator:
-        """Without a run's `Rollouts`."""
-        config = self.config
-        key = "eval.max_new_tokens" if config.eval.max_new_tokens else "rollout.max_new_tokens"
-        jobs, sampling = Jobs(self.sampler), self.sampling(config[key])
-        return Evaluator(jobs, rows, sampling, config.seed, self.rewards, self.harness, key, self._pass_reward)

@@ -6,7 +6,7 @@ import datetime
 import functools
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ml_collections import FrozenConfigDict
@@ -40,8 +40,7 @@ def open_datasets(
     train_data: Sources | None = None,
     eval_data: Sources | None = None,
 ) -> Datasets:
-    data, parse = config.data, reader.parse if reader else make_row
-    load = functools.partial(load_dataset, parse=parse, layout=_layout(config, isinstance(parse, functools.partial)))
+    data, load = config.data, _loader(config, reader)
     source, key = (data.train, "data.train") if train_data is None else (train_data, "train_data")
     name = _evaluation_source(data.eval, source)
     evaluation = (name, "data.eval") if eval_data is None else (eval_data, "eval_data")
@@ -51,10 +50,10 @@ def open_datasets(
         train, held_out = load(source, key).hold_out(data.held_out)
     elif name or eval_data is not None:
         train = load(source, key, apart_from=(held_out := load(*evaluation, held_out=True)))
-        if train.digests & held_out.digests:  # a file that training names outright
+        if train.digests & held_out.digests:  # data.train names one of the same files
             held_out = load(*evaluation, held_out=True, apart_from=train)
     elif config.checkpoint.keep_best:
-        raise UserError("checkpoint.keep_best goes by the evaluation, but there is no evaluation set. Set data.eval.")
+        raise UserError("checkpoint.keep_best compares evaluations, but there is no evaluation set. Set data.eval.")
     else:
         train, held_out = load(source, key), None
     if amounts := split_list(data.amounts):
@@ -63,11 +62,10 @@ def open_datasets(
 
 
 def open_held_out(config: FrozenConfigDict, reader: Reader | None = None) -> Dataset:
-    """Without reading the training rows, unless it is made of them. Without a `reader`, the rows are prompts."""
-    data, parse = config.data, reader.parse if reader else make_row
-    load = functools.partial(load_dataset, parse=parse, layout=_layout(config, isinstance(parse, functools.partial)))
+    """Reads the training rows only if the set is split off them. Without a `reader`, the rows are read as prompts."""
+    data, load = config.data, _loader(config, reader)
     if data.held_out and data.eval in ("", "auto"):
-        # The split goes by the prompts as training read them.
+        # The split depends on the prompts, so the rows have to be read as training read them.
         own = None if reader or config.method == "reward_model" else make_method(config, None).reader
         if held_out := open_datasets(config, reader or with_template(own, data.template)).held_out:
             return dataclasses.replace(load(data.train, "data.train"), parts=held_out.parts) if own else held_out
@@ -77,7 +75,7 @@ def open_held_out(config: FrozenConfigDict, reader: Reader | None = None) -> Dat
 
 
 def most_held_out_rows(config: FrozenConfigDict) -> int:
-    """Without reading any."""
+    """An upper bound that needs no data."""
     data, each = config.data, config.eval.max_rows or sys.maxsize
     if data.held_out:
         return min(each, int(data.held_out)) if data.held_out >= 1 else each
@@ -86,7 +84,7 @@ def most_held_out_rows(config: FrozenConfigDict) -> int:
 
 
 def with_template(reader: Reader | None, template: str) -> Reader | None:
-    """Of a demonstration, data.template is the whole text."""
+    """For demonstrations, data.template builds the whole text and not only the prompt."""
     if not (reader and template and reader.parse is offline_rows.demonstration):
         return reader
     return reader._replace(parse=functools.partial(offline_rows.templated, template))
@@ -112,12 +110,12 @@ def _evaluation_source(name: str, train: Sources) -> str:
     return ",".join(source for source in sources if source in TASKS or source.startswith("reasoning_gym:"))
 
 
-def _layout(config: FrozenConfigDict, is_whole_text: bool = False) -> Layout:
-    data, has_reply = config.data, is_whole_text or config.method in ("sft", "distill")
-    return Layout(
-        columns={
-            ours.strip(): theirs.strip() for ours, _, theirs in (x.partition("=") for x in split_list(data.columns))
-        },
+def _loader(config: FrozenConfigDict, reader: Reader | None) -> Callable[..., Dataset]:
+    data, parse = config.data, reader.parse if reader else make_row
+    has_reply = isinstance(parse, functools.partial) or config.method in ("sft", "distill")  # see `with_template`
+    pairs = (item.partition("=") for item in split_list(data.columns))
+    layout = Layout(
+        columns={ours.strip(): theirs.strip() for ours, _, theirs in pairs},
         template="" if has_reply else data.template,
         fields=frozenset(template_fields(data.template)),
         as_chat=data.as_chat,
@@ -125,3 +123,4 @@ def _layout(config: FrozenConfigDict, is_whole_text: bool = False) -> Layout:
         template_arguments=json.loads(data.chat_template_kwargs or "{}"),
         encoding=data.encoding,
     )
+    return functools.partial(load_dataset, parse=parse, layout=layout)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from ml_collections import FrozenConfigDict
@@ -28,7 +29,6 @@ from jaxrl_llm.rollouts.rollouts import Rollouts
 from jaxrl_llm.rollouts.watch import RewardWatch
 from jaxrl_llm.sampling.jax.sampler import JaxSampler
 from jaxrl_llm.sampling.sampler import Sampler
-from jaxrl_llm.sampling.vllm.command import check_vllm_temperature
 from jaxrl_llm.sampling.vllm.local import ServerConfig
 from jaxrl_llm.sampling.vllm.sampler import VllmSampler
 
@@ -36,7 +36,7 @@ from jaxrl_llm.sampling.vllm.sampler import VllmSampler
 def make_harness(
     config: FrozenConfigDict, encoder: PromptEncoder, datasets: Sequence[Dataset], env: Any, tools: Any, agent: Any
 ) -> Harness:
-    """The last three stand in for their keys, unless they are None."""
+    """`env`, `tools` and `agent` replace their config keys, unless they are None."""
     keys, own = config.env, config.agent
     named = Command(own.command) if own.command else own.function or None
     return open_harness(
@@ -62,17 +62,17 @@ def make_rewards(
     datasets: Sequence[Dataset],
     harness: Harness,
     open_model: Callable[..., Any],
-    may_lack: bool,
+    needs_reward: bool,
 ) -> list[Reward]:
-    """With `may_lack` there need be none, since nothing is learnt from them."""
+    """Unless the run `needs_reward`, the result may be empty."""
     keys = config.reward.to_dict() | {f"judge_{name}": value for name, value in config.judge.items()}
     keys["sandbox"] = sandbox.Settings(**config.sandbox.to_dict())
     options = RewardConfig(**{field.name: keys[field.name] for field in dataclasses.fields(RewardConfig)})
     is_default = given is None and config.reward.functions == SCHEMA["reward.functions"].default
     entries, weights = reward_entries(config, given), reward_weights(config)
-    if may_lack and is_default and config.loss.advantage == "none" and "answer" not in datasets[0].columns:
+    if not needs_reward and is_default and config.loss.advantage == "none" and "answer" not in datasets[0].columns:
         entries = []
-    if may_lack and not (entries or isinstance(harness, MultiTurn)):
+    if not needs_reward and not (entries or isinstance(harness, MultiTurn)):
         return []
     rewards = open_rewards(entries, datasets, harness, weights, options, config.env.combine, open_model, is_default)
     if config.loss.advantage == "gdpo" and any(
@@ -83,11 +83,8 @@ def make_rewards(
 
 
 def reserve_server(config: FrozenConfigDict) -> ServerConfig | None:
-    """The run's own, if it starts one on this host. Call it before JAX has looked at its devices."""
+    """Reserves GPUs for a local vLLM server, if this host starts one. Call it before JAX has listed its devices."""
     keys = config.rollout
-    if keys.backend != "vllm":
-        return None
-    check_vllm_temperature("eval.temperature", config.eval.temperature)
     if not needs_servers(config):
         return None
     if hosts.count() > 1 and visible_gpus():
@@ -97,7 +94,7 @@ def reserve_server(config: FrozenConfigDict) -> ServerConfig | None:
     return server if hosts.is_leader() and server.reserved else None
 
 
-def make_sampler(config: FrozenConfigDict, shape: Model, server: ServerConfig | None, folder: Any) -> Sampler:
+def make_sampler(config: FrozenConfigDict, shape: Model, server: ServerConfig | None, folder: Path | None) -> Sampler:
     keys = config.rollout
     if keys.backend == "jax":
         return JaxSampler(shape, cache_tokens=keys.cache_tokens, gather_weights=keys.gather_weights)
@@ -105,13 +102,19 @@ def make_sampler(config: FrozenConfigDict, shape: Model, server: ServerConfig | 
     return VllmSampler(shape, server=server, folder=folder, **{name: keys[name] for name in names})
 
 
-def drawing(config: FrozenConfigDict, processor: Any) -> dict[str, Any]:
-    """The keywords for how a token is drawn and where a completion stops. `processor` stands in for its key."""
-    keys = config.rollout
-    if processor is None and keys.logits_processor:
-        processor = user_code.load_function(keys.logits_processor, "rollout.logits_processor")
-    truncation = {name: keys[name] for name in ("top_k", "top_p", "min_p")}
-    return truncation | {"logits_processor": processor, "stop": split_stops(keys.stop)}
+def truncation(config: FrozenConfigDict) -> dict[str, Any]:
+    return {name: config.rollout[name] for name in ("top_k", "top_p", "min_p")}
+
+
+def logits_processor(config: FrozenConfigDict) -> Callable[..., Any] | None:
+    name = config.rollout.logits_processor
+    return user_code.load_function(name, "rollout.logits_processor") if name else None
+
+
+def sampling_options(config: FrozenConfigDict, processor: Any = None) -> dict[str, Any]:
+    """The keywords for how a token is drawn and where a completion stops. `processor` replaces its config key."""
+    processor = logits_processor(config) if processor is None else processor
+    return truncation(config) | {"logits_processor": processor, "stop": split_stops(config.rollout.stop)}
 
 
 def make_rollouts(
@@ -124,7 +127,7 @@ def make_rollouts(
     needs_reward: bool,
 ) -> Rollouts:
     names = "group_size", "max_new_tokens", "temperature", "ignore_eos", "max_lag", "max_refills", "curriculum"
-    options = {name: config.rollout[name] for name in names} | drawing(config, processor)
+    options = {name: config.rollout[name] for name in names} | sampling_options(config, processor)
     options |= {"batch_size": config.batch.size, "seed": config.seed, "top_logprobs": config.loss.score_centering}
     rollouts = Rollouts(sampler, rows, rewards=rewards or None, env=harness, **options)
     rollouts.reward_watch = RewardWatch(last_version=config.steps - 1) if needs_reward else None

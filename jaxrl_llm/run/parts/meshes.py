@@ -16,7 +16,10 @@ from jaxrl_llm.parallel.mesh import make_mesh
 
 
 def make_meshes(config: FrozenConfigDict, by_host: Sequence[Sequence[Any]] = ()) -> tuple[Mesh, Mesh | None]:
-    """The critic gets the last of each host's devices, so that every host runs the same loop. By default, of all."""
+    """The critic gets the last devices of each host, so that every host runs the same loop.
+
+    `by_host` lists each host's devices, and by default they are the real ones.
+    """
     axes, count = config.mesh.to_dict(), config.critic.devices * (has_critic(config) or ":" in config.method)
     if not count:
         return make_mesh(**axes, devices=[*itertools.chain(*by_host)]), None

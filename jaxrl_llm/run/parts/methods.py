@@ -38,7 +38,7 @@ def make_method(
     advantage: AdvantageFunction | None = None,
     given: Any = None,
 ) -> Method:
-    """Each option of a built-in one is the `loss` key of that name."""
+    """Each option of a built-in method is filled from the `loss` key of the same name."""
     if ":" in config.method:
         if loss or advantage:
             raise UserError("Your own method has its own loss and advantages, and takes no others.")
@@ -80,7 +80,7 @@ def reduction_of(config: FrozenConfigDict) -> Reduction:
 def make_optimizers(
     config: FrozenConfigDict, method: Method, given: Any = None
 ) -> dict[str, tuple[optax.GradientTransformation, optax.Schedule | None]]:
-    """By role, each with its schedule if it follows the config's."""
+    """Each role's optimizer and schedule. The schedule is None for a user's optimizer that doesn't take it."""
     keys, each = config.optimizer, config.batch.minibatches * config.batch.epochs
     own = given or (user_code.load_name(keys.name, "optimizer.name") if ":" in keys.name else None)
 
@@ -101,7 +101,7 @@ def make_optimizers(
 
 def _users_method(found: Any, options: str) -> Method:
     if options and not callable(found):
-        raise UserError("method_options are the arguments of a function that makes the method, and this is none.")
+        raise UserError("method_options are for a function that makes a Method, and this method is not a function.")
     method = _called("method", found, json.loads(options or "{}")) if callable(found) else found
     if not isinstance(method, Method):
         raise UserError(f"method should be a jaxrl_llm.Method, or a function that returns one, not {method!r}.")

@@ -15,10 +15,10 @@ from jaxrl_llm.methods.method import Context
 from jaxrl_llm.models import weights
 from jaxrl_llm.models.hf.pretrained import Pretrained
 from jaxrl_llm.models.model import Model, Params
+from jaxrl_llm.run.checkpoints.checkpointer import Progress
 from jaxrl_llm.run.model_source import ModelSource, Shapes
 from jaxrl_llm.run.parts.build import HeldOutExamples, Parts
 from jaxrl_llm.run.parts.teachers import served_logprobs
-from jaxrl_llm.run.start import Start
 from jaxrl_llm.sampling.vllm.teacher import TeacherServers
 from jaxrl_llm.training.logprob_cache import LogprobCache
 from jaxrl_llm.training.logprobs import Logprobs, logprobs
@@ -29,14 +29,14 @@ _SECONDS_BETWEEN_SAVES = 60
 
 @dataclasses.dataclass
 class Models:
-    """By role."""
+    """Each dict's keys are roles, such as `policy`, `critic`, `reference` and `teacher`."""
 
     states: dict[str, TrainState]
     frozen: dict[str, Model]
     micro_tokens: int
-    cached: dict[str, LogprobCache] = dataclasses.field(default_factory=dict)  # in place of a frozen one
-    served: dict[str, TeacherServers] = dataclasses.field(default_factory=dict)  # likewise
-    compared: Sequence[str] = ("teacher",)  # those that the policy's gradient runs too
+    cached: dict[str, LogprobCache] = dataclasses.field(default_factory=dict)  # which replaces a frozen model
+    served: dict[str, TeacherServers] = dataclasses.field(default_factory=dict)  # teachers on vLLM servers
+    compared: Sequence[str] = ("teacher",)  # the teachers that run inside the policy's gradient pass
 
     def logprobs(self, role: str, examples: Sequence[Example]) -> Logprobs:
         if role in self.cached:
@@ -52,15 +52,15 @@ class Models:
 
     @property
     def teacher(self) -> dict[str, Model]:
-        """The keywords for a `grad_fn`."""
+        """The teachers to pass to the policy's `grad_fn`, as keywords."""
         return {role: self.model(role) for role in self.compared if role in self.states | self.frozen}
 
 
-def load_models(parts: Parts, start: Start) -> Models:
-    """A state that `start` holds is only shapes, for `Run.restore` to fill."""
+def load_models(parts: Parts, progress: Progress, is_restored: Callable[[str], bool] = lambda role: False) -> Models:
+    """The state of a role that `is_restored` gets only shapes, which a checkpoint then fills."""
     # First, so that the reference is gone by the time that the rest is loaded.
-    cached = {"reference": _cache_reference(parts, start)} if _is_cached(parts, "reference") else {}
-    models = _models(parts, ModelSource.read, weights.lossless_dtype, start.holds)
+    cached = {"reference": _cache_reference(parts, progress)} if _has_cache(parts) else {}
+    models = _models(parts, ModelSource.read, weights.lossless_dtype, is_restored)
     return dataclasses.replace(models, cached=cached, served=parts.teachers.served)
 
 
@@ -89,7 +89,7 @@ def _models(
     policy, seed, frozen, states = parts.policy, parts.config.seed, {}, {}
     base_shapes, trained = split(policy)
     base = read(policy, base_shapes)
-    roles = ["reference"] * ("reference" in parts.method.needs and not _is_cached(parts, "reference"))
+    roles = ["reference"] * ("reference" in parts.method.needs and not _has_cache(parts))
     for role in roles + [role for role in parts.others if role != "reference"]:
         if role in parts.others or not policy.spec.lora:
             other = read_only(parts, role)
@@ -99,34 +99,28 @@ def _models(
         else:  # LoRA's start model is its base
             frozen[role] = Model(policy.spec, base).without_adapter()
     if critic := parts.critic:  # before the policy, since it may be moved off the devices
-        origin, spec = critic
-        own_base, own = split(ModelSource(origin.source, spec))
+        origin, with_head = critic.origin, ModelSource(critic.origin.source, critic.spec)
+        own_base, own = split(with_head)
         if not is_restored("critic"):
+            stored_part = {name: leaf for name, leaf in own.items() if name in origin.spec.abstract}
             # A new head is zero, so that the first advantages come from the rewards and not from its noise.
-            new = {
-                name: jnp.zeros(x.shape, device=x.sharding)
-                for name, x in own.items()
-                if name not in origin.spec.abstract
-            }
-            own = new | read(origin, {name: leaf for name, leaf in own.items() if name not in new}, seed)
-        own |= (
-            read(ModelSource(origin.source, spec), own_base)
-            if parts.config.critic.name or parts.critic_mesh
-            else {x: base[x] for x in own_base}
-        )
-        states["critic"] = state(
-            "critic", Model(spec, own, origin.source), ("optimizer", "weights") * parts.is_offloaded("critic")
-        )
+            head = {name: jnp.zeros(x.shape, device=x.sharding) for name, x in own.items() if name not in stored_part}
+            own = head | read(origin, stored_part, seed)
+        shares_base = not (parts.config.critic.name or parts.critic_mesh)
+        own |= {name: base[name] for name in own_base} if shares_base else read(with_head, own_base)
+        offload = ("optimizer", "weights") if parts.is_offloaded("critic") else ()
+        states["critic"] = state("critic", Model(critic.spec, own, origin.source), offload)
     own = trained if is_restored("policy") else read(policy, trained, seed)
     states["policy"] = state("policy", Model(policy.spec, base | own, parts.source))
     return Models(states, frozen, parts.sizes.micro_tokens, compared=parts.teachers.compared)
 
 
-def _is_cached(parts: Parts, role: str) -> bool:
-    return role == "reference" and role in parts.method.needs and bool(parts.config.reference.cache)
+def _has_cache(parts: Parts) -> bool:
+    return "reference" in parts.method.needs and bool(parts.config.reference.cache)
 
 
 def read_only(parts: Parts, role: str) -> ModelSource:
+    """The model that the config names for `role`, or else the start model."""
     spec = parts.policy.spec.replace(offloaded=parts.is_offloaded(role), router_replay=False)
     return parts.others.get(role) or ModelSource(parts.source, spec)
 
@@ -136,8 +130,8 @@ def _declared_dtype(source: Pretrained) -> jnp.dtype:
     return jnp.dtype(named if named in ("bfloat16", "float16") else "float32")
 
 
-def _cache_reference(parts: Parts, start: Start) -> LogprobCache:
-    """Rehearses the rest of the run, and computes what it will ask of the reference that the cache lacks."""
+def _cache_reference(parts: Parts, progress: Progress) -> LogprobCache:
+    """Goes through the run's remaining batches, and computes the reference logprobs that the cache lacks."""
     config, data, reference = parts.config, parts.data, read_only(parts, "reference")
     assert isinstance(data, Batches)
     cache = LogprobCache(storage.locate(config.reference.cache) / reference.digest())
@@ -152,11 +146,11 @@ def _cache_reference(parts: Parts, start: Start) -> LogprobCache:
             return cache.fill(examples, lambda some: logprobs(loaded(), some, micro_tokens=parts.sizes.micro_tokens))
         return [np.zeros(len(example.targets_at)) for example in examples]
 
-    cursor, saved_at = start.progress.states[0]["cursor"] if start.progress.states else 0, time.monotonic()
+    cursor, saved_at = progress.states[0]["cursor"] if progress.states else 0, time.monotonic()
     try:
         for examples in parts.held_out.sets.values() if isinstance(parts.held_out, HeldOutExamples) else ():
             parts.method.prepare(examples, Context(score))
-        for step in range(start.progress.step + 1, config.steps + 1):
+        for step in range(progress.step + 1, config.steps + 1):
             examples, cursor = data.take(cursor)
             parts.method.prepare(examples, Context(score))
             if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:

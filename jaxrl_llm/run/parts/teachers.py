@@ -29,7 +29,7 @@ from jaxrl_llm.training.logprobs import Logprobs
 class Teacher(NamedTuple):
     role: str  # `policy`, if it is the policy itself
     entry: str
-    route: str = ""  # the data sources that it teaches, joined by bars. Without any, all that no other does
+    route: str = ""  # the data sources that it teaches, joined by bars. If empty, all the remaining rows
     servers: TeacherServers | None = None
 
     @property
@@ -42,7 +42,7 @@ class Teacher(NamedTuple):
 
 
 class Teachers:
-    """Only `method=online` has several, or any that isn't loaded."""
+    """Only `method=online` may have several teachers, a teacher on a server, or the policy as its own teacher."""
 
     def __init__(self, config: FrozenConfigDict) -> None:
         self._config, name, self._is_online = config, config.teacher.name, config.method == "online"
@@ -80,7 +80,7 @@ class Teachers:
         )
 
     def check(self, dataset: Dataset, sampling: SamplingParams) -> None:
-        """Against the training rows, and how they are sampled from."""
+        """Checks the teachers against the training rows and the sampling settings."""
         if not (self._is_online and self.each):
             return
         self.check_hint(dataset)
@@ -103,7 +103,7 @@ class Teachers:
             raise UserError(f"teacher.hint names `{name}`, and the columns of {dataset.name} are {dataset.columns}.")
 
     def fingerprints(self, tokenizer: Any) -> dict[str, str]:
-        """Of who teaches what. It asks any servers, which have to have that tokenizer, and may move between resumes."""
+        """Records who teaches which rows. A server must have `tokenizer`, and its address may change on a resume."""
         found = [(sorted(x.sources), x.servers.check(tokenizer) if x.servers else x.role) for x in self.each]
         return {"the entries of teacher.name": fingerprint.of_data(found)} if self._is_online and found else {}
 

@@ -11,9 +11,8 @@ from jaxrl_llm.config.loading import flatten
 from jaxrl_llm.config.validation import has_critic, resolve
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.decoder import REMAT_POLICIES
-from jaxrl_llm.run.sizing.choice import Limit, by_estimate, largest
+from jaxrl_llm.run.sizing.choice import SizeChooser
 from jaxrl_llm.run.sizing.estimate import estimate
-from jaxrl_llm.run.sizing.memory import StepMemory
 from jaxrl_llm.run.sizing.target import Target
 
 Change = dict[str, Any]
@@ -25,12 +24,12 @@ def suggest(config: FrozenConfigDict, target: Target, limit: float, longest: int
 
     A micro-batch has to hold `longest` tokens.
     """
-    limits = Limit.of(config, target.limit(config))
 
     def peak(*changes: Change) -> float:
         try:
-            memory = StepMemory(target.parts(changed := resolve(flatten(config) | _merged(changes))))
-            return estimate(memory, largest(changed, by_estimate(memory, longest, limits), longest)).peak
+            changed = resolve(flatten(config) | _merged(changes))
+            chooser = SizeChooser(target.parts(changed), longest, target.limit(config))
+            return estimate(chooser.memory, chooser.grown(chooser.by_estimate())).peak
         except UserError:  # such as a mesh that doesn't divide
             return math.inf
 
@@ -52,7 +51,7 @@ def suggest(config: FrozenConfigDict, target: Target, limit: float, longest: int
 
 
 def _ladders(config: FrozenConfigDict, longest: int) -> Iterator[list[Change]]:
-    """Kinds of change, and the steps of each, from the mildest. All but the last two leave the update as it is."""
+    """One list for each kind of change, from the mildest on. Only the last two kinds change the update."""
     rollout, mesh, is_online = config.rollout, config.mesh, config.method == "online"
     remats = [*REMAT_POLICIES, "auto"]
     heavier = remats[remats.index(config.model.remat) + 1 : -1]

@@ -13,8 +13,7 @@ from ml_collections import FrozenConfigDict
 from jaxrl_llm.config.loading import flatten
 from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.run.parts.build import Sizes
-from jaxrl_llm.run.sizing.choice import Limit, by_compiler, largest
-from jaxrl_llm.run.sizing.memory import StepMemory
+from jaxrl_llm.run.sizing.choice import SizeChooser
 from jaxrl_llm.run.sizing.target import Target
 from jaxrl_llm.run.sizing.topology import absent_devices
 
@@ -76,9 +75,9 @@ def environment(platform: str) -> dict[str, str]:
 
 
 def compile_for(config: FrozenConfigDict, target: Target, longest: int, devices: Sequence[Any]) -> Compiled:
-    memory = StepMemory(parts := target.parts(config, devices))
-    sizes, phases = by_compiler(memory, longest, Limit.of(config, target.limit(config)))
-    phases |= memory.compiled_others(largest(config, sizes, longest).micro_tokens)
+    chooser = SizeChooser(parts := target.parts(config, devices), longest, target.limit(config))
+    sizes, phases = chooser.by_compiler()
+    phases |= chooser.memory.compiled_others(chooser.grown(sizes).micro_tokens)
     return Compiled(phases, sizes, parts.policy.spec.attention)
 
 

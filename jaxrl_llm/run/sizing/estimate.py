@@ -39,7 +39,7 @@ class Estimate(NamedTuple):
 
 def estimate(memory: StepMemory, sizes: Sizes) -> Estimate:
     config, state, passes = memory.parts.config, memory.models.states["policy"], estimate_passes(memory, sizes)
-    # Of an offloaded optimizer, the largest weight's two moments, as they arrive and as they leave.
+    # An offloaded optimizer has the largest weight's two moments on the device, both old and new.
     fetched = 2 * 2 * max(map(shard_bytes, held_in(state.opt_state, on_host=True)), default=0)
     parts, phases = memory.held() | passes.parts, passes.phases | {"update": memory.resident("policy") + fetched}
     if memory.parts.is_online and config.rollout.backend == "jax":
@@ -60,7 +60,7 @@ def estimate_passes(memory: StepMemory, sizes: Sizes) -> Estimate:
         for role, model in models.items()
     }
     policy, teacher, critic = passes["policy"], passes.get("teacher"), passes.pop("critic", None)
-    head = policy.head(backward=True, truncates=memory.truncates) + (teacher.head() if teacher else 0)
+    head = policy.head(backward=True, truncates=memory.sampling.truncates) + (teacher.head() if teacher else 0)
     layer = max(policy.layer(backward=True), teacher.layer() if teacher else 0)
     phases = {
         "scoring": memory.resident() + max(max(each.layer(), each.head()) for each in passes.values()),
@@ -72,7 +72,7 @@ def estimate_passes(memory: StepMemory, sizes: Sizes) -> Estimate:
 
 
 def cache_bytes_per_token(spec: ModelSpec) -> int:
-    """Over all the devices of `tensor`."""
+    """The KV cache's bytes, summed over the devices of `mesh.tensor`."""
     return _cache_bytes(spec, pages=1, states=0) // PAGE_TOKENS
 
 
@@ -114,7 +114,7 @@ class _Pass:
 
 
 class _Layer:
-    """Likewise, for one layer of a stack."""
+    """One device's share of one layer's pass over a full row."""
 
     def __init__(self, spec: ModelSpec, stack: str, tokens: int) -> None:
         self.spec, self.tokens, self.item, self.arch = spec, tokens, spec.dtype.itemsize, spec.arch.stacks[stack].config
@@ -200,7 +200,7 @@ def _sampler(config: FrozenConfigDict, model: Model) -> dict[str, float]:
 
 
 def _sampler_calls(config: FrozenConfigDict) -> Iterator[tuple[SamplingParams, int, int, int]]:
-    """Of training and of evaluation: the last arguments of `choose_sizes`, for the longest prompt or history."""
+    """The last arguments of `choose_sizes` at the longest prompt or history, for training and for evaluation."""
     rollout, env, is_turn = config.rollout, config.env, bool(config.env.name or config.env.tools) or has_agent(config)
     calls = [(config.batch.size, rollout.group_size, rollout.max_new_tokens)]
     if rows := most_held_out_rows(config):

@@ -19,7 +19,7 @@ _ANY_REWARD = {"reward.functions": "length", "reward.weights": ""}  # the run's 
 
 
 def find_longest(config: FrozenConfigDict, target: Target) -> tuple[tuple[int, int], str]:
-    """As `Parts.longest`, and why it is assumed, if it is."""
+    """Returns `Parts.longest` and an empty string, or else assumed lengths and the reason for assuming them."""
     data = config.data
     if reader := target.parts(config).reader:
         assumed = 0, data.max_tokens * (2 if reader.is_paired else 1) if data.max_tokens > 0 else _ASSUMED
@@ -37,7 +37,7 @@ def find_longest(config: FrozenConfigDict, target: Target) -> tuple[tuple[int, i
 
 
 def longest_row(parts: Parts) -> int:
-    """Of a real run. What an environment or an agent adds to a prompt can't be measured before it starts."""
+    """For a real run. What an environment or an agent adds to a prompt can't be measured yet, so it is assumed."""
     return max(parts.longest[1], _assumed_online(parts.config)[1] if parts.harness.sets_tasks else 0)
 
 

@@ -12,7 +12,9 @@ from jaxrl_llm.data.batch import Batch, Counts, Example
 from jaxrl_llm.data.twins import pack_with_twins
 from jaxrl_llm.parallel.mesh import data_shards, sharding
 from jaxrl_llm.run.parts.build import Parts
+from jaxrl_llm.run.parts.episodes import truncation
 from jaxrl_llm.run.parts.models import abstract_models
+from jaxrl_llm.sampling.sampler import SamplingParams
 from jaxrl_llm.training import logprobs
 from jaxrl_llm.training.grad_fn import fixed_of
 
@@ -24,6 +26,9 @@ class StepMemory:
 
     def __init__(self, parts: Parts) -> None:
         self.parts, self.models = parts, abstract_models(parts)
+        # How training samples. An offline method has the defaults, which truncate nothing.
+        keys, truncated = parts.config.rollout, truncation(parts.config) if parts.is_online else {}
+        self.sampling = SamplingParams(samples=keys.group_size, max_new_tokens=keys.max_new_tokens, **truncated)
 
     def held(self, on_host: bool = False) -> dict[str, int]:
         """Bytes that outlive a program, on each device or in its share of the host's memory."""
@@ -38,12 +43,6 @@ class StepMemory:
             return list(leaves.values())
 
         return {name: shard_bytes(held_in(unseen(tree), on_host)) for name, tree in trees.items()}
-
-    @property
-    def truncates(self) -> bool:
-        """Whether the head has to find each position's likeliest tokens."""
-        keys = self.parts.config.rollout
-        return self.parts.is_online and bool(keys.top_k or keys.top_p < 1 or keys.min_p)
 
     def resident(self, role: str = "") -> int:
         """Bytes on a device between programs. A role's update adds its gradients, and fetches offloaded weights."""
@@ -63,7 +62,7 @@ class StepMemory:
         }
 
     def compiled_others(self, tokens: int) -> dict[str, float]:
-        """Likewise for the programs that remat doesn't change."""
+        """Bytes on a device during scoring and during the update, which remat doesn't change."""
         update = self.models.states["policy"].update.lower(self._grads("policy"))
         return {
             "scoring": self.resident() + _working(self.lowered(tokens, is_scoring=True)),
@@ -78,7 +77,7 @@ class StepMemory:
         values = dict.fromkeys(names, np.ones(tokens))
         if top := self.parts.config.loss.score_centering * self.parts.is_online:
             values |= dict.fromkeys(("top_ids", "sampler_top_logprobs"), np.ones((tokens, top)))
-        own: dict[str, Any] = {"values": values, "kept": np.ones(tokens, int) if self.truncates else None}
+        own: dict[str, Any] = {"values": values, "kept": np.ones(tokens, int) if self.sampling.truncates else None}
         if (experts := (arch := model.spec.arch).experts) and model.spec.router_replay:
             own["experts"] = np.zeros((tokens + 1, arch.num_layers, experts.active), experts.index_type)
         examples = [Example(np.zeros(tokens + 1, np.int32), np.arange(tokens + 1) > 0, keeps_group=True, **own)]
@@ -121,7 +120,7 @@ def _with_any_name(values: Any) -> dict[str, Any]:
 
 
 def _working(program: jax.stages.Lowered) -> float:
-    """What it needs beside its arguments. Infinite if the compiler runs out of memory."""
+    """The bytes that a program needs besides its arguments. Infinite if the compiler runs out of memory."""
     try:
         sizes: Any = program.compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:

@@ -11,7 +11,7 @@ from jaxrl_llm.config.validation import resolve
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.run.parts.build import Parts
 from jaxrl_llm.run.sizing.advice import suggest
-from jaxrl_llm.run.sizing.choice import Limit, by_estimate, largest
+from jaxrl_llm.run.sizing.choice import SizeChooser
 from jaxrl_llm.run.sizing.compiler import compile_step
 from jaxrl_llm.run.sizing.estimate import cache_bytes_per_token, estimate
 from jaxrl_llm.run.sizing.lengths import find_longest
@@ -27,11 +27,12 @@ _ESTIMATE_ERROR = 0.2
 def make_report(config: FrozenConfigDict, target: Target, rollout_gpu: str, compile_seconds: float) -> MemoryReport:
     (prompt, row), why_assumed = find_longest(config, target)
     config = resolve(flatten(config) | {"data.max_prompt_tokens": prompt}, training=False)
-    memory, limits = StepMemory(parts := target.parts(config)), Limit.of(config, target.limit(config))
+    chooser = SizeChooser(parts := target.parts(config), row, target.limit(config))
+    memory, limit = chooser.memory, chooser.limit
     spec, vllm = parts.policy.spec, _vllm(parts, target, rollout_gpu) if config.rollout.backend == "vllm" else None
     compiled = compile_step(config, target, row, compile_seconds)
-    sizes = largest(config, compiled.sizes or by_estimate(memory, row, limits), row)
-    guess, limit = estimate(memory, sizes), limits.most
+    sizes = chooser.grown(compiled.sizes or chooser.by_estimate())
+    guess = estimate(memory, sizes)
 
     peak = max((guess.phases | compiled.phases).values())
     # Where the compiler found more than the estimate, a suggestion has to leave that much room.
@@ -80,7 +81,7 @@ def _host(memory: StepMemory, target: Target, sync_bytes: int) -> dict[str, floa
 
 
 def _vllm(parts: Parts, target: Target, gpu: str) -> dict[str, Any]:
-    """For a batch of full-length replies at once, each prompt held once for its group."""
+    """What vLLM needs to run a whole batch of full-length completions at once, if a group shares its prompt."""
     config, spec, own = parts.config, parts.policy.spec, target.server_gpus(parts.config)
     rollout, prompt = config.rollout, config.data.max_prompt_tokens
     if own or not gpu:

@@ -54,7 +54,7 @@ class Target:
         return -(-self.count // self.per_host)
 
     def trainers(self, config: FrozenConfigDict) -> tuple[int, int]:
-        """The hosts that train, and the devices of each that do."""
+        """How many hosts train, and how many devices of each."""
         if self.chip.platform == "tpu":
             return self.hosts, self.per_host
         split = resolve_split(config, {f"host {n}": self.per_host for n in range(self.hosts)}, self.asked)
@@ -66,7 +66,7 @@ class Target:
         return self.hosts - split.nodes, self.per_host - split.gpus
 
     def server_gpus(self, config: FrozenConfigDict) -> int:
-        """Those of the target's own that run vLLM."""
+        """How many of the target's GPUs run vLLM."""
         if self.chip.platform == "tpu":
             return 0
         return self.count - math.prod(self.trainers(config)) or config.rollout.server_gpus * shares_gpus(config)

@@ -1,4 +1,4 @@
-"""A report, for people."""
+"""Writes the report of `plan` as text."""
 
 from collections.abc import Iterator
 

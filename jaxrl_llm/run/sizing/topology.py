@@ -24,7 +24,7 @@ _ARCHITECTURES = {
 
 
 def absent_devices(target: Target) -> Sequence[jax.Device]:
-    """All of the target's, host by host. It needs the `tpu` or the `cuda` extra, and no driver."""
+    """All of the target's devices, host by host. It needs the `tpu` or the `cuda` extra, and no driver."""
     if target.chip.platform == "tpu":
         options = {"chip_config_name": "megacore"} if target.name.startswith("v4:") else {}  # one to a chip, as served
         return topologies.get_topology_desc(target.name, "tpu", **options).devices
