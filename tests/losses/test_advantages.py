@@ -7,19 +7,27 @@ from hypothesis import strategies as st
 from jaxrl_llm import losses
 
 NAN = float("nan")
+each_left_out = jax.jit(jax.vmap(losses.leave_one_out_advantages))
 
 
 @pytest.mark.parametrize("estimator", [losses.group_advantages, losses.leave_one_out_advantages])
 def test_a_tied_group_gives_exact_zeros_and_a_finite_gradient(estimator):
     tied = np.full(6, 0.7, np.float32)
-    assert not np.asarray(estimator(tied)).any()
-    assert np.isfinite(jax.grad(lambda r: estimator(r)[0])(tied)).all()
+    assert not np.asarray(jax.jit(estimator)(tied)).any()
+    assert np.isfinite(jax.jit(jax.grad(lambda r: estimator(r)[0]))(tied)).all()
+
+
+def computed(function, *arguments, **options):
+    """As one program, since each of its operations would else be compiled by itself."""
+    return jax.jit(lambda: function(*arguments, **options))()
 
 
 def test_values_worked_by_hand():
-    np.testing.assert_allclose(losses.leave_one_out_advantages([0.7, 0.7, 0.7, 0.1]), [0.2, 0.2, 0.2, -0.6], rtol=1e-6)
-    np.testing.assert_array_equal(losses.group_advantages([-1, NAN, -3], scale=False), [1, 0, -1])
-    np.testing.assert_allclose(losses.group_advantages([1, 0, 0, 0]), np.array([3, -1, -1, -1]) / 4 / 0.5001, rtol=1e-6)
+    left_out = computed(losses.leave_one_out_advantages, [0.7, 0.7, 0.7, 0.1])
+    np.testing.assert_allclose(left_out, [0.2, 0.2, 0.2, -0.6], rtol=1e-6)
+    np.testing.assert_array_equal(computed(losses.group_advantages, [-1, NAN, -3], scale=False), [1, 0, -1])
+    scaled = computed(losses.group_advantages, [1, 0, 0, 0])
+    np.testing.assert_allclose(scaled, np.array([3, -1, -1, -1]) / 4 / 0.5001, rtol=1e-6)
 
 
 @pytest.mark.parametrize("estimator", [losses.group_advantages, losses.leave_one_out_advantages])
@@ -37,7 +45,7 @@ def test_advantages_match_float64_over_scored_samples(rewards):
         grouped[scored] = (r - r.mean()) / (r.std(ddof=1) + 1e-4)
         left_out[scored] = [r[i] - np.delete(r, i).mean() for i in range(len(r))]
     np.testing.assert_allclose(jax.jit(losses.group_advantages)(rewards), grouped, atol=1e-5)
-    np.testing.assert_allclose(jax.vmap(losses.leave_one_out_advantages)(rewards[None])[0], left_out, atol=1e-4)
+    np.testing.assert_allclose(each_left_out(rewards[None])[0], left_out, atol=1e-4)
 
 
 def test_whitened_returns_worked_by_hand():
@@ -50,7 +58,7 @@ def test_whitened_returns_worked_by_hand():
 
 
 def test_maxrl_by_hand():
-    found = losses.maxrl_advantages([[1, 0, 0, 0], [1, 1, 1, 0], [0, 0, 0, 0], [1, None, 0, None]])
+    found = computed(losses.maxrl_advantages, [[1, 0, 0, 0], [1, 1, 1, 0], [0, 0, 0, 0], [1, None, 0, None]])
     np.testing.assert_allclose(found, [[3, -1, -1, -1], [1 / 3, 1 / 3, 1 / 3, -1], [0] * 4, [1, 0, -1, 0]], atol=2e-5)
 
 
@@ -58,4 +66,4 @@ def test_gdpo_by_hand():
     """Each reward's advantages are 1, 0, -1 in some order, whatever its scale. The last completion has no score."""
     scores = [[[2, 1, 0, None]], [[100, 300, 200, None]]]
     totals = np.array([1 - 2, 0 + 2, -1 + 0, 0])
-    np.testing.assert_allclose(losses.gdpo_advantages(scores, [1, 2]), [totals / np.sqrt(3)], atol=2e-4)
+    np.testing.assert_allclose(computed(losses.gdpo_advantages, scores, [1, 2]), [totals / np.sqrt(3)], atol=2e-4)

@@ -24,7 +24,7 @@ def gradients(top, advantages, sampler=SAMPLER, **options):
         inputs = dataclasses.replace(inputs, top_logprobs=next(heads), sampler_top_logprobs=next(heads))
         return losses.grpo_loss(inputs, score_centering=top, **options)[0][:, 0]
 
-    return np.asarray(jax.jacobian(loss)(jnp.log(POLICY)))
+    return np.asarray(jax.jit(jax.jacobian(loss))(np.log(POLICY)))
 
 
 def test_the_score_is_measured_from_the_samplers_mean():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jaxrl_llm import losses
 
 MASK = np.array([[1, 1, 1], [1, 1, 0]], bool)
-RATIOS = np.array([[3.0, 1.0, 0.25], [1.5, 2.0, np.nan]], np.float32)
+LOG_RATIOS = np.log([[3.0, 1.0, 0.25], [1.5, 2.0, np.nan]], dtype=np.float32)
 ADVANTAGES = np.array([2.0, -1.0])
 BY_HAND = {
     "none": [1, 1, 1, 1, 1],
@@ -21,19 +21,23 @@ BY_HAND = {
 }
 
 
-def inputs(logprobs, ratios=RATIOS):
-    sampler = jax.lax.stop_gradient(logprobs) - np.log(ratios)
+def inputs(logprobs, log_ratios=LOG_RATIOS):
+    sampler = jax.lax.stop_gradient(logprobs) - log_ratios
     return losses.LossInputs.from_padded(logprobs, ADVANTAGES, MASK, sampler_logprobs=sampler, ref_logprobs=sampler)
 
 
-def loss_and_gradient(objective, ratios=RATIOS):
-    return jax.value_and_grad(lambda x: losses.policy_loss(inputs(x, ratios), objective)[0].sum())(-jnp.ones((2, 3)))
+@jax.jit(static_argnums=0)
+def loss_and_gradient(objective, log_ratios=LOG_RATIOS):
+    def loss(logprobs):
+        return losses.policy_loss(inputs(logprobs, log_ratios), objective)[0].sum()
+
+    return jax.value_and_grad(loss)(-jnp.ones((2, 3)))
 
 
 @pytest.mark.parametrize("mode", BY_HAND)
 def test_weights_worked_by_hand(mode):
-    weights, _ = losses.sampler_correction(inputs(-jnp.ones((2, 3))), mode, floor=0.5, cap=2.5)
-    np.testing.assert_allclose(weights[MASK], BY_HAND[mode], rtol=1e-5)
+    weights, _ = jax.jit(lambda: losses.sampler_correction(inputs(-jnp.ones((2, 3))), mode, floor=0.5, cap=2.5))()
+    np.testing.assert_allclose(np.asarray(weights)[MASK], BY_HAND[mode], rtol=1e-5)
 
 
 @pytest.mark.parametrize("mode", BY_HAND)
@@ -47,7 +51,7 @@ def test_a_weight_scales_its_own_tokens_gradient_and_not_the_kl(preset, mode):
         "kl_estimator": "k1",
         "kl_times_ratio": False,
     }
-    _, gradient = loss_and_gradient(dataclasses.replace(losses.PRESETS[preset], beta=0.1, **options))
+    _, gradient = jax.device_get(loss_and_gradient(dataclasses.replace(losses.PRESETS[preset], beta=0.1, **options)))
     np.testing.assert_allclose(gradient[MASK], np.multiply([-2, -2, -2, 1, 1], BY_HAND[mode]) + 0.1, rtol=1e-5)
     assert gradient[1, 2] == 0
 
@@ -59,6 +63,6 @@ def test_the_loss_is_weighted_too():
 
 @given(st.sampled_from(list(BY_HAND)), st.lists(st.floats(-80, 80), min_size=6, max_size=6))
 def test_the_gradient_is_within_the_cap_of_the_uncorrected_one(mode, log_ratios):
-    loss, gradient = loss_and_gradient(losses.Objective(correction=mode), np.exp(log_ratios).reshape(2, 3))
-    share = gradient / -ADVANTAGES[:, None]
+    loss, gradient = loss_and_gradient(losses.Objective(correction=mode), np.reshape(log_ratios, (2, 3)))
+    share = np.asarray(gradient) / -ADVANTAGES[:, None]
     assert np.isfinite(loss) and ((share >= 0) & (share <= 2)).all()

@@ -20,6 +20,7 @@ VOCAB = 3
 POLICY, REFERENCE, OLDER = np.random.default_rng(0).normal(size=(3, 1 + VOCAB, VOCAB)).astype(np.float32)
 
 
+@jax.jit(static_argnums=1)
 def every_reply(logits, length=1):
     """The logprob of each of its tokens."""
     table = jax.nn.log_softmax(logits)
@@ -28,6 +29,7 @@ def every_reply(logits, length=1):
     return jnp.stack([jnp.repeat(table[0], VOCAB), table[1:].ravel()], -1)
 
 
+@jax.jit(static_argnames="length")
 def kl(p, q, length=1):
     p, q = (every_reply(x, length).sum(-1) for x in (p, q))
     return jnp.exp(p) @ (p - q)
@@ -39,7 +41,7 @@ def objective_of(name="grpo", **changes):
 
 
 def assert_gradient(got, of):
-    np.testing.assert_allclose(got, jax.grad(of)(POLICY), atol=2e-6)
+    np.testing.assert_allclose(got, jax.jit(jax.grad(of))(POLICY), atol=2e-6)
 
 
 def in_the_loss(loss, old):
@@ -48,7 +50,7 @@ def in_the_loss(loss, old):
         inputs = losses.LossInputs.from_padded(every_reply(logits), np.zeros(VOCAB), np.ones((VOCAB, 1)), **given)
         return (jnp.exp(every_reply(old)) * loss(inputs)[0]).sum()
 
-    return jax.value_and_grad(expected)(POLICY)
+    return jax.jit(jax.value_and_grad(expected))(POLICY)
 
 
 def in_the_reward(objective, length=1, old=POLICY, sampler=POLICY):
@@ -75,7 +77,7 @@ def in_the_reward(objective, length=1, old=POLICY, sampler=POLICY):
         per_group = losses.policy_loss(inputs, objective)[0].reshape(len(groups), -1).sum(-1) / 2
         return np.exp(drawn.sum(-1)[groups].sum(-1)) @ per_group
 
-    return jax.grad(expected)(POLICY)
+    return jax.jit(jax.grad(expected))(POLICY)
 
 
 @pytest.mark.parametrize("old", [POLICY, OLDER], ids=["on policy", "off policy"])
@@ -135,7 +137,7 @@ def slopes(log_ratios, loss, advantage=0.0, **others):
         given = {name: jnp.full(logprobs.shape, value) for name, value in others.items()}
         return loss(losses.LossInputs.from_padded(logprobs, [advantage], np.ones(logprobs.shape), **given))[0].sum()
 
-    return np.asarray(jax.jit(jax.grad(total))(-200 + jnp.array([log_ratios]))[0])
+    return np.asarray(jax.jit(jax.grad(total))(np.float32([log_ratios]) - 200))[0]
 
 
 FAR = [-150.0, -25, -20, -19.5, -15, -1, 1, 15, 25, 150]

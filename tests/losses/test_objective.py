@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import math
 
 import jax
@@ -20,14 +21,18 @@ def arrays(seed=0):
     return {"logprobs": logprobs, "old_logprobs": logprobs + noise[0], "ref_logprobs": logprobs + noise[1]}
 
 
-def total(logprobs, objective, advantages=(1.0, -0.5, 0.25, -1.0), mask=MASK, **others):
-    inputs = losses.LossInputs.from_padded(logprobs, np.array(advantages), mask, entropy=-logprobs, **others)
+@jax.jit(static_argnums=1)
+@jax.value_and_grad
+def total_and_gradient(logprobs, objective, **others):
+    inputs = losses.LossInputs.from_padded(
+        logprobs, np.array([1.0, -0.5, 0.25, -1.0]), MASK, entropy=-logprobs, **others
+    )
     values, _ = losses.policy_loss(inputs, objective)
     return losses.reduce_loss(values, inputs.mask, inputs.sequence_ids, objective.reduction, constant_length=5)
 
 
 def gradient(objective, logprobs, **others):
-    return np.asarray(jax.grad(total)(logprobs, objective, **others))
+    return np.asarray(total_and_gradient(logprobs, objective, **others)[1])
 
 
 def test_clipped_surrogate_worked_by_hand():
@@ -36,9 +41,9 @@ def test_clipped_surrogate_worked_by_hand():
     def surrogate(ratio):
         return losses.clipped_surrogate(ratio, advantages, clip_low=0.2, clip_high=0.28, dual_clip=3.0)
 
-    values, metrics = surrogate(ratio)
+    values, metrics = jax.jit(surrogate)(ratio)
     np.testing.assert_allclose(values, [-2.56, -1.0, 1.6, 3.0, 6.0, -2.5], rtol=1e-6)
-    np.testing.assert_array_equal(jax.grad(lambda r: surrogate(r)[0].sum())(ratio), [0, -2, 0, 2, 0, -2])
+    np.testing.assert_array_equal(jax.jit(jax.grad(lambda r: surrogate(r)[0].sum()))(ratio), [0, -2, 0, 2, 0, -2])
     assert {name: np.flatnonzero(x).tolist() for name, x in metrics.items()} == {
         "clip/high": [0],
         "clip/low": [2],
@@ -47,26 +52,28 @@ def test_clipped_surrogate_worked_by_hand():
 
 
 def test_kl_estimators_worked_by_hand():
-    policy, reference = jnp.log(jnp.array([0.5])), jnp.log(jnp.array([0.25]))
+    policy, reference = np.log([0.5]), np.log([0.25])
     expected = {"k1": math.log(2), "k2": math.log(2) ** 2 / 2, "k3": math.log(2) - 0.5}
-    assert {name: float(losses.kl_estimate(policy, reference, name)[0]) for name in expected} == pytest.approx(expected)
+    found = jax.jit(lambda: {name: losses.kl_estimate(policy, reference, name)[0] for name in expected})()
+    assert jax.tree.map(float, found) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("reduction", "expected"), [("token", 1.5), ("sequence", 2.0), ("constant", 0.6)])
 def test_micro_batches_add_up_to_the_whole(reduction, expected):
     """2 tokens at loss 3 and 6 at loss 1, beside a reply that is masked out."""
-    values = jnp.array([3.0] * 2 + [1.0] * 6 + [math.nan] * 3)
-    mask, ids = jnp.arange(11) < 8, jnp.array([0] * 2 + [1] * 6 + [2] * 3)
-    assert losses.reduce_loss(values, mask, ids, reduction, constant_length=10) == pytest.approx(expected)
-    totals = {"num_tokens": 8, "num_sequences": 2, "constant_length": 10}
-    parts = [losses.reduce_loss(values[at], mask[at], ids[at], reduction, **totals) for at in (slice(2), slice(2, 11))]
+    values = np.array([3.0] * 2 + [1.0] * 6 + [math.nan] * 3)
+    mask, ids = np.arange(11) < 8, np.array([0] * 2 + [1] * 6 + [2] * 3)
+    reduce = jax.jit(functools.partial(losses.reduce_loss, reduction=reduction, constant_length=10))
+    assert reduce(values, mask, ids) == pytest.approx(expected)
+    parts = [float(reduce(values[at], mask[at], ids[at], num_tokens=8, num_sequences=2)) for at in np.s_[:2, 2:]]
     assert sum(parts) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("loss", [losses.grpo_loss, losses.rloo_loss])
 def test_on_policy_the_gradient_is_reinforce(loss):
     advantages = np.array([1.0, -0.5, 0.25, -1.0])
-    got = jax.grad(lambda x: loss(losses.LossInputs.from_padded(x, advantages, MASK))[0].sum())(arrays()["logprobs"])
+    slope = jax.jit(jax.grad(lambda x: loss(losses.LossInputs.from_padded(x, advantages, MASK))[0].sum()))
+    got = slope(arrays()["logprobs"])
     np.testing.assert_allclose(got, -advantages[:, None] * MASK, atol=1e-6)
 
 
@@ -77,8 +84,8 @@ def test_extreme_and_masked_values_give_finite_gradients(preset, extreme):
     values = {name: np.where(MASK, x, np.nan) for name, x in arrays().items()}
     values["old_logprobs"][:2, 0] -= extreme
     values["ref_logprobs"][:2, 0] += extreme
-    got = gradient(objective, **values)
-    assert np.isfinite(total(objective=objective, **values)) and np.isfinite(np.square(got).sum())
+    total, got = jax.device_get(total_and_gradient(values.pop("logprobs"), objective, **values))
+    assert np.isfinite(total) and np.isfinite(np.square(got).sum())
     assert got[MASK].any() and not got[~MASK].any()
 
 
@@ -110,16 +117,16 @@ def test_every_option_changes_the_gradient(change):
 def test_the_layout_of_tokens_changes_nothing(preset, seed, order):
     objective = losses.PRESETS[preset]
     padded = losses.LossInputs.from_padded(advantages=np.array([1.0, -1, 2, -2]), mask=MASK, **arrays(seed))
-    shuffled = jax.tree.map(lambda x: x.ravel()[np.array(order)], padded)
+    shuffled = jax.tree.map(lambda x: np.asarray(x).ravel()[order], padded)
     loss = jax.jit(losses.policy_loss, static_argnums=1)
-    expected = loss(padded, objective)[0].ravel()[np.array(order)]
+    expected = np.asarray(loss(padded, objective)[0]).ravel()[order]
     np.testing.assert_allclose(loss(shuffled, objective)[0], expected, rtol=1e-4, atol=1e-6)
 
 
 def test_vmap_equals_a_loop():
     batches = [losses.LossInputs.from_padded(advantages=np.ones(4), mask=MASK, **arrays(seed)) for seed in range(3)]
-    stacked, _ = jax.vmap(losses.rloo_loss)(jax.tree.map(lambda *x: jnp.stack(x), *batches))
-    np.testing.assert_allclose(stacked, [losses.rloo_loss(batch)[0] for batch in batches], rtol=1e-6)
+    stacked, _ = jax.jit(jax.vmap(losses.rloo_loss))(jax.tree.map(lambda *x: np.stack(x), *batches))
+    np.testing.assert_allclose(stacked, [jax.jit(losses.rloo_loss)(batch)[0] for batch in batches], rtol=1e-6)
 
 
 def test_mistakes_are_refused():
@@ -158,5 +165,6 @@ def test_grpo_loss_passes_on_each_of_its_options():
     others = {"sampler_logprobs": arrays()["logprobs"], "entropy": np.ones(MASK.shape)}
     inputs = losses.LossInputs.from_padded(advantages=np.array([1.0, -1, -2, -1]), mask=MASK, **arrays(), **others)
     for chosen in (options, {"surrogate": "cispo"}):
-        expected = losses.policy_loss(inputs, losses.Objective(**chosen))
-        jax.tree.map(np.testing.assert_array_equal, losses.grpo_loss(inputs, **chosen), expected)
+        expected = jax.jit(losses.policy_loss, static_argnums=1)(inputs, losses.Objective(**chosen))
+        found = jax.jit(functools.partial(losses.grpo_loss, **chosen))(inputs)
+        jax.tree.map(np.testing.assert_array_equal, found, expected)

@@ -103,9 +103,9 @@ def test_unpaired_losses_by_hand(kind, expected):
         return losses.kto_loss(logprobs, ref_logprobs, jnp.array([True, False]), baseline=baseline, **options)
 
     arguments = jnp.full(2, -1.0), jnp.full(2, -4.0), 1.0
-    values, metrics = loss(*arguments)
+    values, metrics = jax.jit(loss)(*arguments)
     assert values.tolist() == pytest.approx(expected, abs=1e-5) and metrics["accuracy"].tolist() == [1, 0]
-    own, reference, baseline = jax.grad(lambda *x: loss(*x)[0].sum(), (0, 1, 2))(*arguments)
+    own, reference, baseline = jax.device_get(jax.jit(jax.grad(lambda *x: loss(*x)[0].sum(), (0, 1, 2)))(*arguments))
     assert own[0] < 0 < own[1] and not reference.any() and baseline == 0
 
 

@@ -43,6 +43,6 @@ def test_the_preset_follows_the_ratio_to_the_sampler_up_to_20(moved_in):
         values, metrics = losses.policy_loss(inputs, objective)
         return values.sum(), metrics["dppo/masked"]
 
-    gradient, masked = jax.grad(loss, has_aux=True)(jnp.stack([NOW] * 2))
+    gradient, masked = jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(np.stack([NOW] * 2)))
     np.testing.assert_allclose(gradient, [[-40, -2 * 0.74 / 0.99, -3], [20, 0, 1.5]], rtol=1e-5)
     assert masked.sum() == 1 and tiny.change(get_config(), loss__dppo_mask="kl").loss.dppo_delta == 0.05

@@ -103,7 +103,7 @@ def forest(sequences, size):
     return tree.arrays(size)[2]
 
 
-@pytest.mark.parametrize(("block_size", "window"), [(4, 0), (16, 0), (64, 0), (4, 5), (16, 1)])
+@pytest.mark.parametrize(("block_size", "window"), [(4, 0), wide(16, 0), (64, 0), (4, 5), wide(16, 1)])
 def test_attention(block_size, window, monkeypatch):
     monkeypatch.setattr(xla, "tile", lambda tokens: block_size)
     assert_attends(packed_attention, window=window)
@@ -146,7 +146,7 @@ def test_triton_matches_attention_written_out_whole(heads, kv_heads, head, windo
     ("heads", "kv_heads", "window", "axes"),
     [
         (6, 2, 0, {"context": 4}),  # two rings of two
-        (2, 1, 5, {"context": 3}),
+        wide(2, 1, 5, {"context": 3}),
         wide(9, 3, 0, {"context": 2, "fsdp": 2}),
         wide(8, 8, 0, {"context": 2, "tensor": 2}),
         wide(4, 2, 4, {"context": 2, "tensor": 2}),
@@ -254,7 +254,7 @@ def test_mosaic_takes_the_stripes_of_a_ring():
     assert all(np.linalg.norm(np.float32(a) - b) < 2e-2 * np.linalg.norm(b) for a, b in pairs)
 
 
-@pytest.mark.parametrize("window", [0, 7])
+@pytest.mark.parametrize("window", [0, wide(7)])
 def test_views_hold_every_sequence_of_the_tree(window):
     def side_by_side(q, k, v, sinks, lengths, _):
         slot = jnp.arange(len(q))[:, None]
@@ -317,7 +317,7 @@ def test_an_experts_tile_is_half_its_average_rows_however_many_devices_share_the
     assert set(sizes) == {32}
 
 
-@pytest.mark.parametrize("chunk_size", [3, 4, 64])
+@pytest.mark.parametrize("chunk_size", [3, wide(4), wide(64)])
 def test_head(chunk_size):
     random = np.random.default_rng(0)
     targets = jnp.asarray(random.integers(0, 37, (2, 13)))

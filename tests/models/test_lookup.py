@@ -53,4 +53,5 @@ def test_rows_that_share_an_index_are_summed_in_float32(name):
 def test_the_update_is_that_of_jaxs_own_gradient(model_folder, options, monkeypatch):
     change, _ = one_update(model_folder, make_examples(), 512, **options)
     monkeypatch.undo()
-    assert tiny.relative_error(change, one_update(model_folder, make_examples(), 512, **options)[0]) < 1e-4
+    same_rounding = options if "accumulate_dtype" in options else {}  # a mesh changes nothing, and is slow to compile
+    assert tiny.relative_error(change, one_update(model_folder, make_examples(), 512, **same_rounding)[0]) < 1e-4

@@ -89,13 +89,15 @@ def test_a_query_sees_its_own_sequence_and_reads_no_other_page(kernel, kind, hea
     assert_attends(kernel, "float32", make_layout(kind), heads, kv_heads, head, window)
 
 
-@pytest.mark.parametrize("window", [0, 21])
+@pytest.mark.parametrize("window", [0, pytest.param(21, marks=wide)])
 def test_the_tpus_kernel_is_given_what_its_reference_expects(monkeypatch, window):
     """Pallas can't interpret it, so JAX's own checks of its arguments and JAX's plain version of it stand in."""
 
-    def on_host(q, *arrays, num_kv_pages_per_block, num_queries_per_block, **options):
-        ragged.dynamic_validate_inputs(q, *arrays, **options)
-        out = ragged.ref_ragged_paged_attention(q, np.nan_to_num(arrays[0]), *arrays[1:], **options)
+    def on_host(*arrays, num_kv_pages_per_block, num_queries_per_block, **options):
+        q, cache, *layout = map(np.asarray, arrays)
+        ragged.dynamic_validate_inputs(q, cache, *layout, **options)
+        reference = jax.jit(lambda q, cache: ragged.ref_ragged_paged_attention(q, cache, *layout, **options))
+        out = reference(q, np.nan_to_num(cache))
         return np.pad(out, [(0, len(q) - len(out)), (0, 0), (0, 0)], constant_values=np.nan)
 
     def plain(q, cache, kv_lens, page_indices, cu_q_lens, num_seqs, **options):

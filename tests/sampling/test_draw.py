@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from jaxrl_llm.sampling.jax.draw import draw
 from jaxrl_llm.sampling.sampler import SamplingParams
 
 DRAWS = 20_000
+wide = functools.partial(pytest.param, marks=pytest.mark.wide)
 
 
 def draws(logits, **options):
@@ -20,14 +23,14 @@ def draws(logits, **options):
     ("options", "weights"),
     [
         ({}, [40, 30, 15, 10, 5]),
-        ({"temperature": 0.5}, [1600, 900, 225, 100, 25]),
+        wide({"temperature": 0.5}, [1600, 900, 225, 100, 25]),
         ({"temperature": 0.0}, [1, 0, 0, 0, 0]),
-        ({"top_k": 3}, [40, 30, 15, 0, 0]),
-        ({"top_k": 5000}, [40, 30, 15, 10, 5]),
-        ({"top_p": 0.9}, [40, 30, 15, 10, 0]),
-        ({"top_p": 0.01}, [1, 0, 0, 0, 0]),
+        wide({"top_k": 3}, [40, 30, 15, 0, 0]),
+        wide({"top_k": 5000}, [40, 30, 15, 10, 5]),
+        wide({"top_p": 0.9}, [40, 30, 15, 10, 0]),
+        wide({"top_p": 0.01}, [1, 0, 0, 0, 0]),
         ({"top_k": 3, "top_p": 0.8}, [40, 30, 0, 0, 0]),  # 70 of the 85 that top-k leaves is enough
-        ({"min_p": 0.3}, [40, 30, 15, 0, 0]),
+        wide({"min_p": 0.3}, [40, 30, 15, 0, 0]),
         ({"min_p": 0.3, "temperature": 0.5}, [1600, 900, 0, 0, 0]),
         ({"min_p": 0.3, "top_p": 0.8}, [40, 30, 0, 0, 0]),  # min-p comes first
     ],

@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import dataclasses
 import functools
 import random
@@ -12,7 +13,7 @@ from jaxrl_llm.sampling.jax import scheduler
 from jaxrl_llm.sampling.jax.programs import Programs
 from jaxrl_llm.sampling.jax.sampler import JaxSampler
 from jaxrl_llm.sampling.sampler import DrawKey, Request, SamplingParams
-from tests import tiny
+from tests import matrix, tiny
 
 SAMPLING = SamplingParams(samples=4, max_new_tokens=8, stop_ids=tuple(tiny.STOPS))
 PROMPTS = [[1, 5, 2, 6], [1, 5], [1, *range(3, 50)], [1, 5, 2, 6], [9]]
@@ -32,20 +33,21 @@ def ids(groups):
 
 @pytest.fixture(scope="module")
 def plain(model_folder):
-    return sampler(model_folder)
+    """Its cache is at its limit in most tests, so they share the programs for that size."""
+    return sampler(model_folder, cache_tokens=2048)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"cache_tokens": 1},
-        {"cache_tokens": 200, "data": 2},
-        {"fsdp": 2, "tensor": 2},
-        pytest.param({"fsdp": 2, "context": 2}, marks=pytest.mark.wide),
-        {"fsdp": 4, "gather_weights": False},
-    ],
-    ids=str,
-)
+LAYOUTS = [
+    {"cache_tokens": 1},
+    {"cache_tokens": 200, "data": 2, "tensor": 2},
+    {"cache_tokens": 200, "data": 2},
+    {"fsdp": 2, "tensor": 2},
+    {"fsdp": 2, "context": 2},
+    {"fsdp": 4, "gather_weights": False},
+]
+
+
+@pytest.mark.parametrize("options", matrix.cases(LAYOUTS, narrow=LAYOUTS[:2]), ids=str)
 def test_completions_do_not_depend_on_the_batch_or_the_mesh(model_folder, plain, options):
     assert ids(sampler(model_folder, **options).generate(REQUESTS, SAMPLING)) == ids(plain.generate(REQUESTS, SAMPLING))
 
@@ -55,8 +57,9 @@ def test_greedy_is_the_same_alone_and_in_a_batch(plain):
     assert ids(plain.generate(REQUESTS, greedy)) == [ids(plain.generate([r], greedy))[0] for r in REQUESTS]
 
 
-def test_streams_differ_by_every_part_of_the_key_and_repeat(tmp_path):
-    uniform = sampler(tiny.write_model(tmp_path, edit=lambda t: t["model.norm.weight"].fill(0)))
+def test_streams_differ_by_every_part_of_the_key_and_repeat(plain, tmp_path):
+    uniform = copy.copy(plain)
+    uniform.update_weights(tiny.load(tiny.write_model(tmp_path, edit=lambda t: t["model.norm.weight"].fill(0))), 0)
     keys = [DrawKey(0, 0, 0, 0), DrawKey(1, 0, 0, 0), DrawKey(0, 1, 0, 0), DrawKey(0, 0, 1, 0), DrawKey(0, 0, 0, 1)]
     requests, sampling = [Request([1], key) for key in keys], SamplingParams(samples=8, max_new_tokens=16)
     completions = [tuple(completion) for group in ids(uniform.generate(requests, sampling)) for completion in group]
@@ -107,9 +110,9 @@ SLIDING = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sl
     ("changes", "options"),
     [
         ({}, {}),
-        (SLIDING, {"cache_tokens": 1}),
+        pytest.param(SLIDING, {"cache_tokens": 1}, marks=pytest.mark.wide),
         pytest.param({}, {"cache_tokens": 1}, marks=pytest.mark.wide),
-        (SLIDING, {"cache_tokens": 1, "fsdp": 2, "tensor": 2}),
+        pytest.param(SLIDING, {"cache_tokens": 1, "fsdp": 2, "tensor": 2}, marks=pytest.mark.wide),
         pytest.param(SLIDING, {"attention": "triton", "cache_tokens": 1}, marks=pytest.mark.wide),
     ],
     ids=["plain", "sliding and preempted", "preempted", "sharded", "triton"],
@@ -157,11 +160,11 @@ async def at_random(number, turn):
 
 @pytest.mark.parametrize("axes", [{}, pytest.param({"data": 2, "tensor": 2}, marks=pytest.mark.wide)], ids=str)
 def test_neither_timing_nor_preemption_changes_a_bit_of_an_episode(model_folder, monkeypatch, axes):
-    """The first has room for all, and finds that its episodes are longer than it was told."""
+    """The first has room for all. The second has room for one, and has to grow as the episodes do."""
     roomy, tight = sampler(model_folder, **axes), sampler(model_folder, cache_tokens=1, **axes)
     tight.open(320)
     monkeypatch.setattr(scheduler, "_HEADROOM", 0)  # so that more begin than can go on
-    run = functools.partial(episodes, count=12, turns=3, stop_ids=())  # so that some are sure to meet
+    run = functools.partial(episodes, count=8, turns=3, max_new_tokens=40, stop_ids=())  # so some are sure to meet
     expected = run(roomy, tool=at_once)
     assert run(roomy, tool=at_random) == expected == run(tight, tool=at_random)
     assert tight.counts["preemptions"]
@@ -171,13 +174,13 @@ def test_neither_timing_nor_preemption_changes_a_bit_of_an_episode(model_folder,
 
 def test_episodes_of_30_turns_compute_each_token_once(model_folder):
     made = sampler(model_folder)
-    made.open(3000)
-    found = episodes(made, 8, 30, at_once)
+    made.open(900)
+    found = episodes(made, 8, 30, at_once, max_new_tokens=20)
     tokens = sum(len(asked[-1].prompt_ids) + len(completions[-1][0].ids) for asked, completions in found)
     assert tokens > 8 * 500 and 0.9 * tokens < made.counts["computed"] <= tokens
 
 
-def test_a_slow_tool_holds_up_only_its_own_episode(plain):
+def test_a_slow_tool_holds_up_only_its_own_episode(model_folder):
     """The first episode's first call lasts until all the others have made their last."""
     done, released = set(), asyncio.Event()
 
@@ -186,18 +189,19 @@ def test_a_slow_tool_holds_up_only_its_own_episode(plain):
             await asyncio.wait_for(released.wait(), 60)
         if turn == 5:
             done.add(number)
-        if len(done) == 11:
+        if len(done) == 7:
             released.set()
 
-    assert [len(asked) for asked, _ in episodes(plain, 12, 6, tool)] == [6] * 12
+    found = episodes(sampler(model_folder), 8, 6, tool, max_new_tokens=40)  # the programs of the test of timing
+    assert [len(asked) for asked, _ in found] == [6] * 8
 
 
-def test_a_stop_string_saves_the_decoding_after_it(model_folder):
-    made = sampler(model_folder)
+def test_a_stop_string_saves_the_decoding_after_it(plain):
+    before = plain.counts["computed"]
     rule = type("AfterThree", (), {"__call__": lambda self, ids, checked: 3 * (len(ids) >= 3)})()
-    groups = made.generate(REQUESTS, SamplingParams(samples=4, max_new_tokens=400, stop=rule))
+    groups = plain.generate(REQUESTS, SamplingParams(samples=4, max_new_tokens=400, stop=rule))
     assert {(len(x.ids), x.finish_reason) for group in groups for x in group} == {(3, "stop")}
-    assert made.counts["computed"] <= sum(map(len, PROMPTS)) + 20 * 16
+    assert plain.counts["computed"] - before <= sum(map(len, PROMPTS)) + 20 * 16
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def test_the_sampled_loss_by_hand():
         values = losses.sampled_distillation_loss(inputs, jnp.log(jnp.array([[0.25, 0.8, np.nan]])))
         return values.sum(), values
 
-    gradient, values = jax.grad(loss, has_aux=True)(jnp.log(jnp.array([[0.5, 0.2, np.nan]])))
+    gradient, values = jax.jit(jax.grad(loss, has_aux=True))(np.log([[0.5, 0.2, np.nan]]))
     for found in (values, gradient):
         np.testing.assert_allclose(found, [[np.log(2), 2 * np.log(1 / 4), 0]], rtol=1e-6)
 

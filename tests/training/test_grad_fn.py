@@ -12,6 +12,8 @@ from jaxrl_llm.data.batch import Example
 from jaxrl_llm.data.packing import pack
 from jaxrl_llm.models.hf.config import read_architecture
 from jaxrl_llm.models.model import Model, make_spec
+from jaxrl_llm.parallel.arrays import to_devices
+from jaxrl_llm.parallel.mesh import sharding
 from jaxrl_llm.training.grad_fn import fixed_of
 from tests import tiny
 
@@ -39,20 +41,25 @@ def trace_step(spec, batch, examples):
     return make_grad_fn(grpo).programs(spec).accumulate.trace(spec.trainable, spec.trainable, fixed, batch)
 
 
-def one_update(folder, examples, micro_tokens=128, accumulate_dtype="float32", **options):
+def one_update(folder, examples, micro_tokens=128, accumulate_dtype="float32", grad_fn=None, **options):
     state = TrainState.create(tiny.load(folder, **options), optax.sgd(1.0))
     before = jax.tree.map(np.array, state.model.params)
-    grads, metrics = make_grad_fn(grpo, micro_tokens=micro_tokens, accumulate_dtype=accumulate_dtype)(
-        state.model, examples
-    )
+    grad_fn = grad_fn or make_grad_fn(grpo, micro_tokens=micro_tokens, accumulate_dtype=accumulate_dtype)
+    grads, metrics = grad_fn(state.model, examples)
     state = state.apply_gradients(grads)
     assert state.step == 1
     return {name: np.asarray(state.model.params[name]) - before[name] for name in before}, metrics
 
 
 @pytest.fixture(scope="module")
-def whole(model_folder):
-    return one_update(model_folder, make_examples())
+def grad_fn():
+    """Tests that share it trace the model once."""
+    return make_grad_fn(grpo, micro_tokens=128)
+
+
+@pytest.fixture(scope="module")
+def whole(model_folder, grad_fn):
+    return one_update(model_folder, make_examples(), grad_fn=grad_fn)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +68,8 @@ def whole(model_folder):
         {"micro_tokens": 24},
         pytest.param({"micro_tokens": 24, "data": 2, "fsdp": 2, "remat": "full"}, marks=pytest.mark.wide),
         pytest.param({"micro_tokens": 24, "fsdp": 2, "tensor": 2, "remat": "matmuls"}, marks=pytest.mark.wide),
-        {"micro_tokens": 25, "tensor": 2, "context": 2, "remat": "full"},  # a ring, since a device has one key head
+        # A ring, since a device has one key head.
+        pytest.param({"micro_tokens": 25, "tensor": 2, "context": 2, "remat": "full"}, marks=pytest.mark.wide),
         pytest.param({"micro_tokens": 64, "context": 4, "remat": "attention"}, marks=pytest.mark.wide),  # two rings
     ],
     ids=str,
@@ -94,18 +102,20 @@ def test_the_gradient_of_experts_that_are_not_cast_can_be_added_in_place():
     assert grads.keys() == spec.trainable.keys()
 
 
-def test_sharing_prefixes_equals_one_sequence_at_a_time(model_folder, whole):
+def test_sharing_prefixes_equals_one_sequence_at_a_time(model_folder, grad_fn, whole):
     model, examples = tiny.load(model_folder), make_examples()
-    accumulate, fixed = make_grad_fn(grpo).programs(model.spec).accumulate, fixed_of(model, examples, {})
-    grads = jax.tree.map(jnp.zeros_like, model.params)
+    accumulate, fixed = grad_fn.programs(model.spec).accumulate, fixed_of(model, examples, {})
+    grads = grad_fn.programs(model.spec).zeros()
     for example in examples:
-        grads, _ = accumulate(grads, model.params, fixed, next(pack([example], 1, 128)).batch)
+        with jax.set_mesh(model.spec.mesh):
+            batch = to_devices(next(pack([example], 1, 128)).batch, sharding(model.spec.mesh, "batch"))
+            grads, _ = accumulate(grads, model.params, fixed, batch)
     assert tiny.relative_error(jax.tree.map(np.negative, grads), whole[0]) < 1e-4
 
 
-def test_skipping_zero_advantages_changes_neither_update_nor_metrics(model_folder, whole):
+def test_skipping_zero_advantages_changes_neither_update_nor_metrics(model_folder, grad_fn, whole):
     examples = [dataclasses.replace(e, needs_gradient=e.values["advantages"].any()) for e in make_examples()]
-    change, metrics = one_update(model_folder, examples)
+    change, metrics = one_update(model_folder, examples, grad_fn=grad_fn)
     assert tiny.relative_error(change, whole[0]) < 1e-4
     assert metrics == pytest.approx(whole[1], rel=1e-5)
 
@@ -123,11 +133,13 @@ def test_summing_in_bfloat16_rounds_only_the_gradient(model_folder, whole):
     assert metrics["loss"] == pytest.approx(whole[1]["loss"], rel=1e-5)
 
 
-def test_no_examples_and_tied_ones_have_a_gradient_of_zero(model_folder):
+def test_no_examples_and_tied_ones_have_a_gradient_of_zero(model_folder, grad_fn):
     tied = [dataclasses.replace(example, needs_gradient=False) for example in make_examples(advantages=(0.0, 0.0))]
     for examples in ([], tied):
-        grads, metrics = make_grad_fn(grpo, micro_tokens=128)(tiny.load(model_folder), examples)
-        assert metrics["loss"] == metrics["grad_norm"] == 0 and not any(x.any() for x in grads.values())
+        grads, metrics = grad_fn(tiny.load(model_folder), examples)
+        assert metrics["loss"] == metrics["grad_norm"] == 0 and not any(
+            np.any(x) for x in jax.device_get(grads).values()
+        )
 
 
 def test_a_loss_that_is_not_reduced_is_refused(model_folder):

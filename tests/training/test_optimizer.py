@@ -156,7 +156,7 @@ def test_any_optax_transformation_does_what_it_does_alone(model_folder, tmp_path
         state = through_a_checkpoint(state, spare, tmp_path) if step == 3 else state
         state = updated(state, grads := noise(state.model, step))
         change, peer_state = peer_update(grads, peer_state, expected)
-        expected = optax.apply_updates(expected, change)
+        expected = jax.tree.map(np.add, expected, change)
     ours, theirs = (jax.tree.map(np.subtract, x, start) for x in (jax.device_get(state.model.params), expected))
     assert np.abs(theirs[UP]).max() > 1e-4 and tiny.relative_error(ours, theirs) < 1e-3
 
