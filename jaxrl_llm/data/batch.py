@@ -26,21 +26,24 @@ class Example:
     """A sequence to train on or to score, or all the sequences of one episode.
 
     Attributes:
-        tokens: Its ids, with the prompt.
-        loss_mask: True at the tokens whose logprob is wanted. It is never true at the first.
-        group: Which of the step's prompts or rows it belongs to. Each batch counts from 0, so number them anew if you
-            join two.
-        values: By name, a number for each token of the loss mask. A loss finds them in `batch.values`.
-        needs_gradient: False spares it the backward pass, if its loss is known to be flat.
-        temperature: That it was sampled at. Its logprobs are computed at the same.
-        keeps_group: Whether its group has to be whole in one micro-batch, as a pair does.
-        kept: After top-k, top-p or min-p: for each token of the loss mask, how many tokens it was drawn from. A model
-            scores it among itself and that model's likeliest others, that many in all.
-        logits_processor: That it was sampled with. Its `position` starts from 0 at each run of the loss mask.
-        starts: Where further sequences begin in `tokens`, each with a prompt of its own. They see nothing of each
-            other and may go to different micro-batches, but count as one in every reduction.
-        experts: That a sampler chose for each of `tokens`, in each layer. A model with `router_replay` uses them.
-        twin: The same scored tokens after other prompts, which the other models of a `grad_fn` read instead.
+        tokens: Its token ids, including the prompt.
+        loss_mask: True at the scored tokens, whose logprobs the loss gets. The first token is never scored.
+        group: The number of its prompt or row within the step. Every batch counts from 0, so renumber the groups if you
+            join two batches.
+        values: Arrays by name, with a number for each scored token. A loss finds them in `batch.values`.
+        needs_gradient: False skips its backward pass. Use it where the gradient is known to be zero.
+        temperature: The temperature that it was sampled at, and that its logprobs are computed at.
+        keeps_group: Whether its whole group has to be in one micro-batch, as a preference pair does.
+        kept: For each scored token, how many candidates top-k, top-p or min-p left to draw it from. A model then
+            normalises over that many tokens: the drawn one, and the model's own likeliest others.
+        logits_processor: The processor that it was sampled with. Its `position` restarts from 0 at each run of scored
+            tokens.
+        starts: The indices in `tokens` where further sequences begin, each with its own prompt. They don't attend to
+            each other and may go to different micro-batches, but count as one sequence in every reduction.
+        experts: The experts that the sampler chose for each token in each layer. A model with `router_replay` uses
+            them.
+        twin: An example with the same scored tokens after another prompt. The other models that are passed to a
+            `grad_fn`, such as a teacher, read it instead of this one.
     """
 
     tokens: Int[np.ndarray, " length"]
@@ -70,9 +73,10 @@ class Example:
 
     @functools.cached_property
     def inputs(self) -> Int[np.ndarray, " read"]:
-        """The tokens that are read, as the last target never is. Sequences share the start on which these agree.
+        """The tokens that the model reads, which end before the last scored token.
 
-        So the upper 32 bits of each are a hash of its experts.
+        Sequences share the prefix on which these agree. With `experts`, the upper 32 bits of each hold a hash of its
+        experts, so that tokens with different experts are not shared.
         """
         tokens = self.tokens[: self.targets_at[-1]].astype(np.int64)
         if self.experts is None:
@@ -82,7 +86,7 @@ class Example:
         return tokens | (experts @ factors).astype(np.int64) << 32
 
     def sequences(self) -> list["Example"]:
-        """An example of each."""
+        """Splits it at `starts`, into one example for each sequence."""
         if not self.starts:
             return [self]
         found, bounds = [], [0, *self.starts, len(self.tokens)]
@@ -96,16 +100,16 @@ class Example:
 
 
 def with_values(examples: Sequence[Example], **values: Any) -> list[Example]:
-    """Adds values for the loss, which finds them in `batch.values`.
+    """Adds values to examples, for a loss to read from `batch.values`.
 
     Args:
-        examples: They are not changed.
-        **values: Each is a number, or a sequence with an item for each example: a number, or an array with one for each
-            token of that example's loss mask, as `logprobs` returns. `Batch.loss_inputs` reads `advantages`,
-            `ref_logprobs`, `old_logprobs` and `sampler_logprobs`.
+        examples: The examples, which are left unchanged.
+        **values: Each is one number for all the examples, or a sequence with an item for each example. An item is a
+            number, or an array with a value for each scored token, as `logprobs` returns. `Batch.loss_inputs` reads the
+            names `advantages`, `ref_logprobs`, `old_logprobs` and `sampler_logprobs`.
 
     Returns:
-        Copies of the examples, with those values beside their own.
+        Copies of the examples, with the new values beside those that they had.
     """
     added: list[dict[str, np.ndarray]] = [{} for _ in examples]
     for name, given in values.items():
@@ -120,13 +124,13 @@ def with_values(examples: Sequence[Example], **values: Any) -> list[Example]:
 
 
 class Counts(NamedTuple):
-    """Of a whole update, before it is split. A loss divides by these, so that the split doesn't change it.
+    """Totals over a whole update. A loss divides by these, so that the split into micro-batches doesn't change it.
 
     Attributes:
-        tokens: In the loss masks.
-        sequences: The examples.
-        groups: Their prompts, pairs or rows.
-        sums: Of each of the examples' values.
+        tokens: The number of scored tokens.
+        sequences: The number of examples.
+        groups: The number of prompts, pairs or rows.
+        sums: The sum of each of the examples' values, by name.
         whole_groups: The same as `groups` if every example has `keeps_group`, and else None.
     """
 
@@ -149,13 +153,14 @@ class Counts(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """A micro-batch: one row of packed examples for each data shard. A loss is given one such row.
+    """A micro-batch, which has one row of packed examples for each data shard. A loss is given one such row.
 
     Attributes:
-        targets: The tokens of the loss masks, from the start of the row. All that a loss uses is laid out like them.
+        targets: The ids of the row's scored tokens, followed by padding. The other attributes and the loss's `outputs`
+            have a value for each of them.
         mask: False where `targets` is padding.
-        sequence_ids: Which of the row's sequences each target is of.
-        group_ids: That sequence's group.
+        sequence_ids: The index in the row of each target's sequence.
+        group_ids: The group of each target's sequence.
         values: The examples' values, by name.
     """
 
@@ -170,18 +175,18 @@ class Batch:
     sequence_ids: Int[Any, "*shard size"]
     group_ids: Int[Any, "*shard size"]
     values: Mapping[str, Float[Any, "*shard size"]]
-    shares: Float[ArrayLike, "*shard size"]  # that each target's sequence has of its example's scored tokens
+    shares: Float[ArrayLike, "*shard size"]  # its sequence's fraction of the example's scored tokens
     temperature: float = dataclasses.field(default=1.0, metadata={"static": True})
     kept: Int[ArrayLike, "*shard size"] | None = None
     logits_processor: Callable[..., Any] | None = dataclasses.field(default=None, metadata={"static": True})
-    experts: Int[ArrayLike, "*shard size layer active"] | None = None  # of `tokens`
+    experts: Int[ArrayLike, "*shard size layer active"] | None = None  # for each of `tokens`
     twin: "Batch | None" = None
 
     def loss_inputs(self, outputs: Any) -> losses.LossInputs:
-        """What the functions of `jaxrl_llm.losses` take, from a loss's `outputs` and this batch's values.
+        """Makes the input of the functions in `jaxrl_llm.losses`, from a loss's `outputs` and this batch's values.
 
-        Without `old_logprobs` among the values, the policy is taken to be the one that was sampled from. That is right
-        for a step of one update. For several, add the `logprobs` from before the first.
+        Without the value `old_logprobs`, the old policy is taken to be the current one. That is right for a step with
+        one update. For several updates, add the `logprobs` from before the first as `old_logprobs`.
         """
         old = self.values.get("old_logprobs", jax.lax.stop_gradient(outputs.logprobs))
         return losses.LossInputs(
@@ -199,7 +204,7 @@ class Batch:
         )
 
     def reduce(self, values: PerToken, counts: Counts, reduction: str = "token", constant_length: int = 0) -> Scalar:
-        """This row's share of the update's loss, from the `values` of its tokens and the update's `counts`.
+        """Reduces the per-token `values` to this row's share of the update's loss, by dividing by `counts`.
 
         `reduction` and `constant_length` are as for `losses.reduce_loss`.
         """
@@ -210,7 +215,7 @@ class Batch:
         )
 
     def means(self, metrics: Mapping[str, Any], counts: Counts) -> Metrics:
-        """This row's share of the mean of each of `metrics`, by token, over all the tokens of `counts`.
+        """For each of the per-token `metrics`, this row's share of its mean over all the tokens in `counts`.
 
         A name that ends in `/min` or `/max` gets that extreme instead.
         """
@@ -226,7 +231,10 @@ class Batch:
         return {name: share(name, values) for name, values in metrics.items()}
 
     def groups(self, counts: Counts) -> "Groups":
-        """For a loss of whole pairs or rows, whose examples have `keeps_group`. Its means divide by `counts`."""
+        """The row's groups, for a loss on whole pairs or rows. Their means divide by `counts`.
+
+        The examples need `keeps_group`.
+        """
         if counts.whole_groups is None:
             raise UserError("batch.groups needs examples with keeps_group=True, or micro-batches would split a group.")
         return Groups(self, counts)
@@ -244,7 +252,7 @@ class Groups:
         self._tokens = self.sum(jnp.ones(ids.shape))
 
     def sum(self, values: PerToken, where: PerToken | bool = True) -> PerGroup:
-        """Of `values` over each group's tokens, or only over those that `where` marks."""
+        """Sums `values` over each group's tokens, or only over those that `where` marks."""
         counted = jnp.where(jnp.logical_and(self._batch.mask, where), values, 0.0)
         return jax.ops.segment_sum(counted, self.slots, len(counted), indices_are_sorted=True)
 

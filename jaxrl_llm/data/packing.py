@@ -4,7 +4,7 @@ import bisect
 import collections
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -23,11 +23,11 @@ class MicroBatch(NamedTuple):
 
 
 class PrefixTree:
-    """Sequences in depth-first order. Each shares what it can with the one before it, so add them sorted."""
+    """Stores sequences as a tree in depth-first order. Each shares a prefix with the one before, so add them sorted."""
 
     def __init__(self) -> None:
         self.size = 0
-        self.pairs = 0  # of a query and a key that it sees
+        self.pairs = 0  # the (query, key) pairs that attention computes
         self._last: Ids = np.zeros(0, np.int32)
         self._slots: list[Ids] = []
         self._sequences: list[Ids] = []
@@ -79,21 +79,14 @@ def grown(budget: int, tokens: int) -> int:
 
 
 def pack(examples: Sequence[Example], shards: int, budget: int) -> Iterator[MicroBatch]:
-    """Each sequence is whole in one row, and so is a group that has to be, its sequences side by side.
+    """Packs examples into micro-batches with one row for each of `shards`.
 
-    Rows hold `budget` tokens, but for the last micro-batch's smaller bucket. Every shard waits for the slowest, so
-    full rows are matched by their attention's work, and what is left is spread evenly. What is over the budget is
-    packed apart, to a `grown` one.
+    A sequence is never split between rows, nor is a group with `keeps_group`. Rows hold `budget` tokens, though the
+    last micro-batch may use a smaller bucket. Every shard waits for the slowest, so full rows with similar attention
+    cost go together, and the remainder is spread evenly. A sequence or group over the budget is packed apart, in a
+    `grown` row.
     """
-    if (
-        len(
-            {
-                (x.temperature, x.logits_processor, x.kept is None, x.experts is None, *sorted(x.values))
-                for x in examples
-            }
-        )
-        > 1
-    ):
+    if len({_kind(example) for example in examples}) > 1:
         raise ValueError(
             "The examples of one pass need the same temperature and logits_processor, and values of the same names. "
             "Either all have `kept` or none, and likewise `experts`."
@@ -101,7 +94,7 @@ def pack(examples: Sequence[Example], shards: int, budget: int) -> Iterator[Micr
     totals = [len(x.targets_at) for x in examples for _ in range(len(x.starts) + 1)]
     examples = [sequence for example in examples for sequence in example.sequences()]
     members: dict[tuple[bool, int], list[int]] = collections.defaultdict(list)
-    for index in sorted(range(len(examples)), key=lambda index: sort_key(examples[index].inputs)):
+    for index in _in_prefix_order(examples):
         is_whole = examples[index].keeps_group
         members[is_whole, examples[index].group if is_whole else index].append(index)
     by_budget: dict[int, list[_Unit]] = collections.defaultdict(list)
@@ -113,14 +106,14 @@ def pack(examples: Sequence[Example], shards: int, budget: int) -> Iterator[Micr
 
 def room_needed(examples: Sequence[Example]) -> int:
     """The smallest row that holds all of `examples`."""
-    return _Unit.of(examples, sorted(range(len(examples)), key=lambda index: sort_key(examples[index].inputs))).size
+    return _Unit.of(examples, _in_prefix_order(examples)).size
 
 
 class _Unit(NamedTuple):
     """Examples that go into one row together."""
 
     indices: list[int]
-    later_tokens: int  # that those after the first add to it
+    later_tokens: int  # how many tokens the examples after the first add to the row
     scored: int
     size: int
 
@@ -137,6 +130,14 @@ class _Row(NamedTuple):
     slots: dict[int, Ids]  # by example index
 
 
+def _kind(x: Example) -> tuple[Any, ...]:
+    return x.temperature, x.logits_processor, x.kept is None, x.experts is None, *sorted(x.values)
+
+
+def _in_prefix_order(examples: Sequence[Example]) -> list[int]:
+    return sorted(range(len(examples)), key=lambda index: sort_key(examples[index].inputs))
+
+
 def _shared_length(a: Ids, b: Ids) -> int:
     overlap = min(len(a), len(b))
     differs = np.flatnonzero(a[:overlap] != b[:overlap])
@@ -146,7 +147,7 @@ def _shared_length(a: Ids, b: Ids) -> int:
 def _pack(
     examples: Sequence[Example], units: list[_Unit], shards: int, budget: int
 ) -> Iterator[tuple[list[_Row], int]]:
-    """Each micro-batch's rows, and their size."""
+    """Yields each micro-batch's rows, and their length."""
     queue, rows = collections.deque(units), []
     while queue:
         rows.append(_fill_row(examples, queue, budget))
@@ -160,7 +161,7 @@ def _pack(
 
 
 def _spread(examples: Sequence[Example], units: list[_Unit], shards: int, budget: int) -> tuple[list[_Row], int]:
-    """Rows in the smallest bucket that holds `units`, filled no higher than they must be. `budget` does hold them."""
+    """Spreads `units` as evenly as it can over rows of the smallest bucket that holds them. `budget` always does."""
 
     def filled_to(level: int) -> list[_Row]:
         queue = collections.deque(units)
@@ -174,7 +175,7 @@ def _spread(examples: Sequence[Example], units: list[_Unit], shards: int, budget
 
 
 def _fill_row(examples: Sequence[Example], queue: collections.deque[_Unit], level: int, leave: int = 0) -> _Row:
-    """Takes the first unit, then those that keep the row within `level`, until only `leave` remain for other rows."""
+    """Takes the first unit, and then those that fit in `level` tokens. It leaves `leave` units for other rows."""
     row, scored = _Row(PrefixTree(), {}), 0
     passed_over: list[_Unit] = []
     while queue and len(passed_over) < _LOOK_AHEAD and not (row.slots and len(queue) + len(passed_over) <= leave):
@@ -190,7 +191,7 @@ def _fill_row(examples: Sequence[Example], queue: collections.deque[_Unit], leve
 
 
 def _assemble(examples: Sequence[Example], totals: Sequence[int], rows: list[_Row], size: int) -> MicroBatch:
-    """`totals` are the scored tokens of the example that each sequence is of."""
+    """Makes the arrays. For each sequence, `totals` has the number of scored tokens in its whole example."""
     shape = len(rows), size
     targets, sources, sequence_ids, group_ids = np.zeros((4, *shape), np.int32)
     mask, shares = np.zeros(shape, bool), np.ones(shape, np.float32)

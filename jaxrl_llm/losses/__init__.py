@@ -10,17 +10,14 @@ from jaxrl_llm.losses.advantages import (
     whiten,
     whitened_returns,
 )
-from jaxrl_llm.losses.centering import score_centering
-from jaxrl_llm.losses.correction import sampler_correction
+from jaxrl_llm.losses.correction import dppo_mask, sampler_correction, score_centering
 from jaxrl_llm.losses.distillation import distillation_loss, sampled_distillation_loss
 from jaxrl_llm.losses.inputs import LossInputs
 from jaxrl_llm.losses.kl import kl_estimate
 from jaxrl_llm.losses.objective import grpo_loss, policy_loss, rloo_loss
-from jaxrl_llm.losses.preference import bradley_terry_loss, dpo_loss
+from jaxrl_llm.losses.preference import bradley_terry_loss, dpo_loss, kto_loss
 from jaxrl_llm.losses.reduction import reduce_loss, sequence_mean, sequence_sum
 from jaxrl_llm.losses.surrogates import cispo_surrogate, clipped_surrogate
-from jaxrl_llm.losses.trust_region import dppo_mask
-from jaxrl_llm.losses.unpaired import kto_loss
 from jaxrl_llm.losses.value import value_loss
 
 __all__ = [

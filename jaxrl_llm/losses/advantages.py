@@ -29,9 +29,10 @@ def leave_one_out_advantages(rewards: Float[ArrayLike, "*groups group_size"]) ->
 def gdpo_advantages(
     scores: Float[ArrayLike, "rewards *groups group_size"], weights: Float[ArrayLike, " rewards"]
 ) -> Grouped:
-    """GDPO (arXiv:2601.05242): the `group_advantages` of each of `scores`, summed by `weights`, and then whitened.
+    """GDPO's advantages for several rewards (arXiv:2601.05242), where a reward's scale doesn't change its influence.
 
-    So a reward's share doesn't depend on its scale. A completion with no score at all stays out of the whitening.
+    It takes the `group_advantages` of each of `scores`, sums them with `weights`, and whitens the sum. A completion
+    with no score at all is left out of the whitening.
     """
     scores = _as_floats(scores)
     total = (jnp.moveaxis(group_advantages(scores), 0, -1) * jnp.asarray(weights)).sum(-1)
@@ -41,7 +42,7 @@ def gdpo_advantages(
 def maxrl_advantages(rewards: Float[ArrayLike, "*groups group_size"], *, epsilon: float = 1e-6) -> Grouped:
     """MaxRL's `(r - mean) / (mean + epsilon)` (arXiv:2602.02710), for `rewards` of 0 or more.
 
-    With rewards of 0 and 1 it follows the logarithm of a prompt's pass rate, so hard prompts weigh more.
+    With rewards of 0 and 1 it maximises the logarithm of a prompt's pass rate, so hard prompts weigh more.
     """
     centred, count = _centre_groups(rewards)
     return centred / (jnp.nansum(_as_floats(rewards), -1, keepdims=True) / jnp.maximum(count, 1) + epsilon)
@@ -113,7 +114,7 @@ def _centre_groups(rewards: ArrayLike) -> tuple[Grouped, Int[Array, "*groups 1"]
 def _centre(
     values: Float[Array, "*shape"], scored: Bool[Array, "*shape"], axis: int | None
 ) -> tuple[Float[Array, "*shape"], Int[Array, "..."]]:
-    # The rounded mean of equal values need not equal them. Measured from one of them, a tie is exactly zero.
+    # The rounded mean of equal values may differ from them. Subtracting one of them first makes a tie exactly zero.
     pivot = jnp.where(scored, values, -jnp.inf).max(axis, keepdims=True)
     shifted = jnp.where(scored, values - pivot, 0.0)
     count = scored.sum(axis, keepdims=True)

@@ -29,10 +29,10 @@ def distillation_loss(
 
 
 def sampled_distillation_loss(inputs: LossInputs, teacher_logprobs: PerToken) -> PerToken:
-    """`ratio * stop_gradient(logprobs - teacher_logprobs)` for each token of `inputs`, and 0 where it is masked.
+    """Estimates KL(student || teacher) from the sampled tokens of `inputs` alone. It is 0 at masked tokens.
 
-    `ratio` is `exp(logprobs - old_logprobs)`. Over the tokens that the old policy samples, its mean and its mean
-    gradient are those of KL(student || teacher) at that position.
+    The loss is `ratio * stop_gradient(logprobs - teacher_logprobs)`, where `ratio` is `exp(logprobs - old_logprobs)`.
+    Over the tokens that the old policy samples, its mean and its mean gradient are those of the KL at that position.
     """
     check_same_shape(logprobs=inputs.logprobs, teacher_logprobs=teacher_logprobs)
     inputs = inputs.zero_masked()

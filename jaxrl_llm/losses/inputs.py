@@ -17,23 +17,24 @@ _MAX_LOG_RATIO = 20.0
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossInputs:
-    """One value per completion token. The trainer's arrays are flat, with sequences packed.
+    """The input of a policy loss, with one value for each completion token.
 
-    All have one shape, but the last two have another axis. A sequence is always whole. A group may be split between
-    calls.
+    The trainer's arrays are flat, with the sequences packed one after another. All have the same shape, except that the
+    last two have one more axis. A sequence is always whole, but a group may be split between calls.
 
     Attributes:
-        logprobs: Of the policy being trained. They carry the gradient.
-        old_logprobs: Of the policy before this step's first update.
-        sampler_logprobs: As the sampler reported them.
-        ref_logprobs: Of the reference model, when there is one.
-        entropy: Of the policy's whole next-token distribution. It carries the gradient.
-        advantages: Of each token.
+        logprobs: Each token's log-probability under the policy being trained. They carry the gradient.
+        old_logprobs: The same under the policy as it was before this step's first update.
+        sampler_logprobs: The same as the sampler reported them.
+        ref_logprobs: The same under the reference model, or None if there is none.
+        entropy: The entropy of the policy's next-token distribution. It carries the gradient.
+        advantages: Each token's advantage.
         mask: True where a token is scored.
-        sequence_ids: Which sequence a token is of, from 0 and below `mask.size`.
-        group_ids: Which group that sequence is of.
-        top_logprobs: For score centering: the policy's, of the sampler's likeliest tokens. They carry the gradient.
-        sampler_top_logprobs: The sampler's, of the same.
+        sequence_ids: The index of each token's sequence, from 0 to below `mask.size`.
+        group_ids: The group of each token's sequence.
+        top_logprobs: For score centering, the policy's log-probabilities of the sampler's likeliest tokens. They carry
+            the gradient.
+        sampler_top_logprobs: The sampler's log-probabilities of those same tokens.
     """
 
     logprobs: PerToken
@@ -61,10 +62,11 @@ class LossInputs:
         entropy: Float[ArrayLike, "sequences length"] | None = None,
         group_size: int = 1,
     ) -> Self:
-        """From `logprobs`, `mask` and any `ref_logprobs` and `entropy`, with one row for each sequence.
+        """Makes the inputs from padded arrays that have one row for each sequence.
 
-        `advantages` may have one value for each row, and each `group_size` rows are a group. Without `old_logprobs`
-        the batch is on-policy, and without `sampler_logprobs` the sampler agrees with the old policy.
+        `logprobs`, `mask` and the optional `ref_logprobs` and `entropy` have a value for each token. `advantages` has
+        one for each token or for each row. Every `group_size` rows form a group. Without `old_logprobs` the batch is
+        on-policy, and without `sampler_logprobs` the sampler is taken to agree with the old policy.
         """
         logprobs, advantages, mask = jnp.asarray(logprobs), jnp.asarray(advantages), jnp.asarray(mask, bool)
         if logprobs.ndim != 2 or advantages.shape not in (logprobs.shape, logprobs.shape[:1]):
@@ -87,7 +89,7 @@ class LossInputs:
         )
 
     def zero_masked(self) -> Self:
-        """Zeroes every masked value first: a NaN that is only multiplied by 0 later still poisons the gradient."""
+        """A copy with 0 at every masked token. A NaN there would reach the gradient, even if it is multiplied by 0."""
         given = {name: value for name, value in vars(self).items() if value is not None}
         check_same_shape(**{name: x[..., 0] if "top_" in name else x for name, x in given.items()})
         mask = jnp.asarray(self.mask)

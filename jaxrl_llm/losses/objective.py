@@ -8,13 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_llm.choices import Objective
-from jaxrl_llm.losses.centering import score_centering
-from jaxrl_llm.losses.correction import sampler_correction
+from jaxrl_llm.losses.correction import dppo_mask, sampler_correction, score_centering
 from jaxrl_llm.losses.inputs import LossInputs, Metrics, PerToken, bounded_exp
 from jaxrl_llm.losses.kl import kl_estimate, weighted_kl
 from jaxrl_llm.losses.reduction import sequence_length, sequence_mean, sequence_sum
 from jaxrl_llm.losses.surrogates import cispo_surrogate, clipped_surrogate
-from jaxrl_llm.losses.trust_region import dppo_mask
 
 Surrogate = Callable[[LossInputs], tuple[PerToken, Metrics]]
 
@@ -39,9 +37,9 @@ def grpo_loss(
     dppo_delta: float = Objective.dppo_delta,
     score_centering: int = Objective.score_centering,
 ) -> tuple[PerToken, Metrics]:
-    """GRPO (arXiv:2402.03300): the clipped surrogate of each token, and metrics. The keywords are `Objective`'s.
+    """GRPO's loss for each token (arXiv:2402.03300), and metrics. The keywords are those of `Objective`.
 
-    The advantages come in `inputs`, as from `group_advantages`, and `reduce_loss` makes one number of the result.
+    `inputs` holds the advantages, for example from `group_advantages`. Use `reduce_loss` to get one number.
     """
     objective = Objective(
         surrogate=surrogate,
@@ -74,9 +72,10 @@ def grpo_loss(
 def rloo_loss(
     inputs: LossInputs, *, ratio: str = "sequence_sum", kl_estimator: str = "k1", kl_in: str = "reward", **options: Any
 ) -> tuple[PerToken, Metrics]:
-    """RLOO (arXiv:2402.14740): the whole completion is one action. The other `options` are those of `grpo_loss`.
+    """RLOO's loss for each token (arXiv:2402.14740), and metrics. It treats the whole completion as one action.
 
-    The advantages come in `inputs`, as from `leave_one_out_advantages` of rewards that hold any KL penalty.
+    `inputs` holds the advantages, for example the `leave_one_out_advantages` of rewards that include any KL penalty.
+    The other `options` are those of `grpo_loss`.
     """
     return grpo_loss(inputs, ratio=ratio, kl_estimator=kl_estimator, kl_in=kl_in, **options)
 
@@ -84,14 +83,14 @@ def rloo_loss(
 def policy_loss(inputs: LossInputs, objective: Objective) -> tuple[PerToken, Metrics]:
     """`correction * surrogate + beta * KL - entropy_bonus * entropy` for each token of `inputs`, with metrics.
 
-    It is 0 where masked. An `objective` describes a whole method. Its `advantage` and any KL in the reward come before
-    this call, and its `reduction` after.
+    The loss is 0 at masked tokens. An `objective` describes a whole method, and three parts of it are left to the
+    caller: its `advantage` and any KL penalty in the reward come before this call, and its `reduction` comes after.
     """
     return compose(lambda inputs: _surrogate(inputs, objective), inputs, objective)
 
 
 def compose(surrogate: Surrogate, inputs: LossInputs, objective: Objective) -> tuple[PerToken, Metrics]:
-    """`policy_loss` around any surrogate."""
+    """Like `policy_loss`, with any function as the surrogate."""
     inputs = inputs.zero_masked()
     values, metrics = (_centered if objective.score_centering else _corrected)(surrogate, inputs, objective)
     penalty, penalty_metrics = _regularizers(inputs, objective)
@@ -104,12 +103,12 @@ def correction_of(inputs: LossInputs, objective: Objective) -> tuple[PerToken, M
 
 
 def _corrected(surrogate: Surrogate, inputs: LossInputs, objective: Objective) -> tuple[PerToken, Metrics]:
-    """A token's weight scales the gradient of its own logprob, also where a sequence ratio pools the tokens."""
+    """Weights the surrogate. A weight scales only its own token's gradient, even under a sequence-level ratio."""
     if objective.correction == objective.dppo_mask == "none":
         return surrogate(inputs)
     weights, weight_metrics = correction_of(inputs, objective)
     if objective.dppo_mask != "none":
-        inside = _inside(inputs.logprobs, inputs.sampler_logprobs, inputs.advantages, objective)
+        inside = _in_trust_region(inputs.logprobs, inputs.sampler_logprobs, inputs.advantages, objective)
         weights, weight_metrics = weights * inside, weight_metrics | {"dppo/masked": ~inside}
     stop = jax.lax.stop_gradient
     logprobs, entropy = jax.tree.map(lambda x: stop(x) + weights * (x - stop(x)), (inputs.logprobs, inputs.entropy))
@@ -118,19 +117,19 @@ def _corrected(surrogate: Surrogate, inputs: LossInputs, objective: Objective) -
 
 
 def _centered(surrogate: Surrogate, inputs: LossInputs, objective: Objective) -> tuple[PerToken, Metrics]:
-    """The correction is from the policy as it is now, so nothing is clipped: a clip would bring the pull back."""
+    """Adds score centering. The current policy serves as the old one, since clipping would undo the centering."""
     now = dataclasses.replace(inputs, old_logprobs=jax.lax.stop_gradient(inputs.logprobs))
     values, metrics = _corrected(surrogate, now, objective)
     options: dict[str, Any] = {"floor": objective.correction_floor, "cap": objective.correction_cap}
     if objective.dppo_mask != "none" and inputs.top_logprobs is not None:
         each: Any = inputs.top_logprobs, inputs.sampler_top_logprobs, inputs.advantages[..., None]
         own, sampled, advantages = jnp.broadcast_arrays(*each)
-        options["trained"] = _inside(own, sampled, advantages, objective)
+        options["trained"] = _in_trust_region(own, sampled, advantages, objective)
     centre, more = score_centering(inputs, objective.correction, **options)
     return values + centre, metrics | more
 
 
-def _inside(logprobs: PerToken, sampled: PerToken, advantages: PerToken, objective: Objective) -> PerToken:
+def _in_trust_region(logprobs: PerToken, sampled: PerToken, advantages: PerToken, objective: Objective) -> PerToken:
     return dppo_mask(logprobs, sampled, advantages, objective.dppo_mask, delta=objective.dppo_delta)
 
 

@@ -1,14 +1,15 @@
-"""Losses on pairs of completions. Every array has one value for each pair, and results are unreduced."""
+"""Losses on pairs of completions, and on completions that are labelled good or bad. The results are unreduced."""
 
 import jax
 import jax.numpy as jnp
 from jax.nn import log_sigmoid, sigmoid
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxrl_llm.choices import SMOOTHED, WITH_REFERENCE, WITHOUT_REFERENCE
 from jaxrl_llm.losses.inputs import check_same_shape, clip_value
 
 PerPair = Float[Array, "*pairs"]
+PerCompletion = Float[Array, "*completions"]
 _BY_LENGTH = ("ipo", "sigmoid_norm", "simpo", "orpo")
 _SIMPO_GAMMA = 0.5
 
@@ -92,10 +93,42 @@ def dpo_loss(
 def bradley_terry_loss(
     chosen: PerPair, rejected: PerPair, *, margin: PerPair | float = 0.0, center_weight: float = 0.0
 ) -> tuple[PerPair, dict[str, PerPair]]:
-    """`-log s(chosen - rejected - margin) + center_weight * (chosen + rejected) ** 2`, of a reward model's scores."""
+    """The loss of a reward model on each pair's scores, and metrics.
+
+    It is `-log sigmoid(chosen - rejected - margin) + center_weight * (chosen + rejected) ** 2`.
+    """
     check_same_shape(chosen=chosen, rejected=rejected, **({"margin": margin} if jnp.ndim(margin) else {}))
     loss = -log_sigmoid(chosen - rejected - margin) + center_weight * jnp.square(chosen + rejected)
     return loss, pair_metrics(chosen, rejected)
+
+
+def kto_loss(
+    logprobs: PerCompletion,
+    ref_logprobs: PerCompletion,
+    desirable: Bool[Array, "*completions"],
+    *,
+    baseline: PerCompletion | float = 0.0,
+    beta: float = 0.1,
+    loss_type: str = "kto",
+    desirable_weight: float = 1.0,
+    undesirable_weight: float = 1.0,
+) -> tuple[PerCompletion, dict[str, PerCompletion]]:
+    """KTO (arXiv:2402.01306) and BCO (arXiv:2404.04656), from each completion's summed logprobs.
+
+    With `z = beta * (logprobs - ref_logprobs - baseline)`, negated unless a completion is `desirable`, the `loss_type`
+    `kto` is `sigmoid(-z)` and `bco` is `-log sigmoid(z)`, times `desirable_weight` or `undesirable_weight`. KTO's
+    baseline estimates the KL from the reference; BCO's is midway between the two labels' mean log-ratios. It returns
+    the losses and metrics.
+    """
+    if loss_type not in ("kto", "bco"):
+        raise ValueError(f"Unknown loss_type {loss_type!r}; choose from ('kto', 'bco').")
+    per_completion = {"baseline": baseline} if jnp.ndim(baseline) else {}
+    check_same_shape(logprobs=logprobs, ref_logprobs=ref_logprobs, desirable=desirable, **per_completion)
+    log_ratio = logprobs - jax.lax.stop_gradient(ref_logprobs)
+    margin = jnp.where(desirable, beta, -beta) * (log_ratio - jax.lax.stop_gradient(baseline))
+    loss = jax.nn.sigmoid(-margin) if loss_type == "kto" else -jax.nn.log_sigmoid(margin)
+    metrics = {"accuracy": (margin > 0).astype(jnp.float32), "margin": margin}
+    return jnp.where(desirable, desirable_weight, undesirable_weight) * loss, metrics
 
 
 def binary_cross_entropy(logits: Float[Array, "*any"], label: Float[Array, "*any"] | float) -> Float[Array, "*any"]:

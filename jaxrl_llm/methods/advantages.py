@@ -25,8 +25,8 @@ _whitened_returns = jax.jit(losses.whitened_returns)
 _gdpo, _maxrl = jax.jit(losses.gdpo_advantages), jax.jit(losses.maxrl_advantages)
 
 
-class Rewarded(NamedTuple):
-    """What a step's advantages are made from. Tokens are the sampled ones alone, padded at the end."""
+class StepRewards(NamedTuple):
+    """The input of an advantage estimator. Per-token arrays hold only the sampled tokens, padded at the end."""
 
     groups: Sequence[Group]
     examples: Sequence[Example]
@@ -47,7 +47,7 @@ class Rewarded(NamedTuple):
         return (padded([np.ones(length) for length in self.lengths]) > 0) & self.trained[:, None]
 
     def by_token(self, shift: Callable[[np.ndarray], np.ndarray] = lambda x: x) -> Float[np.ndarray, "episodes length"]:
-        """What belongs to no single token goes, shifted, to the last."""
+        """Each token's reward less its KL penalty. The last also gets `shift` of the rest of the episode's reward."""
 
         def of(x: Episode) -> np.ndarray:
             return np.array(x.token_rewards or [0.0] * len(x.loss_mask))[np.bool_(x.loss_mask)]
@@ -61,13 +61,13 @@ class Rewarded(NamedTuple):
         return [row[:length] for row, length in zip(np.asarray(values), self.lengths, strict=True)]
 
 
-Estimator = Callable[[Rewarded, Context], Advantages]
+Estimator = Callable[[StepRewards, Context], Advantages]
 
 
 def by_group(function: Callable[[np.ndarray, Sequence[Group]], ArrayLike]) -> Estimator:
-    """One advantage for each episode, from the rewards less their penalties."""
+    """An estimator with one advantage for each episode. `function` gets the rewards less their KL penalties."""
 
-    def estimate(step: Rewarded, context: Context) -> Advantages:
+    def estimate(step: StepRewards, context: Context) -> Advantages:
         rewards = step.rewards - step.penalties.sum(-1).reshape(step.rewards.shape)
         advantages = np.asarray(function(rewards, step.groups))
         return [np.full(length, value, np.float32) for value, length in zip(advantages.flat, step.lengths, strict=True)]
@@ -76,7 +76,7 @@ def by_group(function: Callable[[np.ndarray, Sequence[Group]], ArrayLike]) -> Es
 
 
 def users_estimator(function: AdvantageFunction) -> Estimator:
-    """It also gets those of `scores`, `rows` and `groups` that it names."""
+    """Wraps a user's function of the rewards. It also gets `scores`, `rows` or `groups` if it has such a parameter."""
     parameters = list(inspect.signature(function).parameters) if callable(function) else []
     named = {"scores", "rows", "groups"}.intersection(parameters[1:])
     unbound = functools.partial(function, **dict.fromkeys(named)) if named else function
@@ -98,7 +98,7 @@ def users_estimator(function: AdvantageFunction) -> Estimator:
             raise UserError(f"{blame} returned NaN or infinity. A missing reward is NaN, and a tied group's std is 0.")
         return advantages.tolist()
 
-    # It may be random, and the hosts have to agree.
+    # Only the leader calls it, since it may be random and the hosts have to agree.
     return by_group(lambda rewards, groups: np.array(hosts.on_leader(lambda: call(rewards, groups))))
 
 
@@ -107,8 +107,8 @@ def gdpo(weights: Sequence[float] = ()) -> Estimator:
 
     def estimate(rewards: np.ndarray, groups: Sequence[Group]) -> np.ndarray:
         scores = np.where(np.isnan(rewards), np.nan, [_scores(groups, name) for name in groups[0][0].scores])
-        found = np.asarray(_gdpo(_from_pivot(scores), np.array([*weights, *[1.0] * (len(scores) - len(weights))])))
-        # As in its total reward, a completion gains nothing by making a reward fail.
+        found = np.asarray(_gdpo(_shifted(scores), np.array([*weights, *[1.0] * (len(scores) - len(weights))])))
+        # A completion that makes a reward fail gets its group's lowest advantage, so that it gains nothing by it.
         is_blamed = [[any(score.is_blamed for score in x.scores.values()) for x in group] for group in groups]
         return np.where(is_blamed & ~np.isnan(rewards), found.min(-1, keepdims=True), found)
 
@@ -133,14 +133,17 @@ def padded(rows: Sequence[np.ndarray]) -> Float[np.ndarray, "rows length"]:
     return np.stack([np.pad(row, (0, length - len(row))) for row in rows])
 
 
-def _from_pivot(rewards: np.ndarray) -> np.ndarray:
-    """The built-in estimators ignore a shift. Made in float64, it keeps differences that float32 would round away."""
+def _shifted(rewards: np.ndarray) -> np.ndarray:
+    """Subtracts each group's best reward in float64, which keeps differences that float32 would round away.
+
+    The estimators that use this ignore a shift.
+    """
     return rewards - np.fmax.reduce(rewards, axis=-1, keepdims=True)
 
 
 def _built_in(function: AdvantageFunction) -> Estimator:
     compiled = jax.jit(function)
-    return by_group(lambda rewards, _: compiled(_from_pivot(rewards)))
+    return by_group(lambda rewards, _: compiled(_shifted(rewards)))
 
 
 ESTIMATORS: dict[str, Estimator] = {
@@ -148,6 +151,6 @@ ESTIMATORS: dict[str, Estimator] = {
     "centered": _built_in(functools.partial(losses.group_advantages, scale=False)),
     "leave_one_out": _built_in(losses.leave_one_out_advantages),
     "maxrl": by_group(_checked_maxrl),
-    "whitened_returns": lambda step, _: step.unpadded(_whitened_returns(step.by_token(_from_pivot), step.mask)),
+    "whitened_returns": lambda step, _: step.unpadded(_whitened_returns(step.by_token(_shifted), step.mask)),
     "none": by_group(lambda rewards, _: np.zeros_like(rewards)),
 }

@@ -20,8 +20,8 @@ def distill(*, loss_type: str, reduce: Reduction, temperature: float = 1.0, sft_
 
 
 def teacher_kl(student: Forward, teacher: Forward, loss_type: str, temperature: float) -> PerToken:
-    """Over the whole vocabulary, a chunk of tokens at a time."""
-    vocab = min(x.decoder.arch.vocab_size for x in (student, teacher))  # sizes of one family pad theirs differently
+    """The KL at each scored token, over the whole vocabulary. It is computed a chunk of tokens at a time."""
+    vocab = min(x.decoder.arch.vocab_size for x in (student, teacher))  # a family's models differ in their padding
 
     def compare(own: Logits, other: Logits) -> PerToken:
         own, other = (capped(x[..., :vocab], y.decoder.arch.logit_cap) for x, y in ((own, student), (other, teacher)))

@@ -17,7 +17,8 @@ def kto(
 ) -> Method:
     def prepare(examples: Sequence[Example], context: Context) -> list[Example]:
         examples = with_reference(examples, context)
-        return with_values(examples, baseline=(_kl if loss_type == "kto" else _midpoint)(examples, context))
+        baseline = _kto_baseline if loss_type == "kto" else _bco_baseline
+        return with_values(examples, baseline=baseline(examples, context))
 
     def loss(outputs: Outputs, batch: Batch, counts: Counts) -> tuple[Scalar, Metrics]:
         rows = batch.groups(counts)
@@ -38,8 +39,8 @@ def kto(
     return Method(rows="labels", prepare=prepare, loss=loss, needs=("reference",))
 
 
-def _kl(examples: Sequence[Example], context: Context) -> float:
-    """The mean log-ratio of each prompt with the completion of the row before, and at least 0."""
+def _kto_baseline(examples: Sequence[Example], context: Context) -> float:
+    """KTO's baseline: the mean log-ratio of each prompt with the previous row's completion, and at least 0."""
     rows = list({example.group: example for example in reversed(examples)}.values())[::-1]
     mismatched = [
         Example(
@@ -53,8 +54,8 @@ def _kl(examples: Sequence[Example], context: Context) -> float:
     return max(statistics.fmean((p - r).sum() for p, r in zip(policy, reference, strict=True)), 0.0)
 
 
-def _midpoint(examples: Sequence[Example], context: Context) -> float:
-    """Between the mean log-ratios of the step's good and bad completions."""
+def _bco_baseline(examples: Sequence[Example], context: Context) -> float:
+    """BCO's baseline: midway between the mean log-ratios of the step's good and bad completions."""
     by_label: dict[float, dict[int, float]] = collections.defaultdict(lambda: collections.defaultdict(float))
     for x, logprobs in zip(examples, context.logprobs("policy", examples), strict=True):
         by_label[x.values["label"][0]][x.group] += float((logprobs - x.values["ref_logprobs"]).sum())

@@ -14,13 +14,14 @@ from jaxrl_llm.training.logprobs import Logprobs
 
 @dataclasses.dataclass
 class Context:
-    """What a method's `prepare` can use, and change.
+    """What a method's `prepare` can use and change.
 
     Attributes:
-        logprobs: `logprobs(role, examples)` scores examples under `policy`, or under a model that the method needs.
-        carry: Numbers that last from one step to the next, and are in checkpoints. It starts empty.
+        logprobs: `logprobs(role, examples)` scores examples under the role `policy`, or under a model in the method's
+            `needs`.
+        carry: Numbers that last from one step to the next, and are saved in checkpoints. It starts empty.
         metrics: Whatever is put here is logged with the step.
-        resting: The roles that are put here are only measured in this step, and not updated.
+        resting: Add a role to this set to skip its update in this step. Its metrics are still computed.
     """
 
     logprobs: Callable[[str, Sequence[Example]], Logprobs]
@@ -31,19 +32,19 @@ class Context:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Method:
-    """A way to train, for `fit(config, method=...)`. Its options are the arguments of whatever makes it.
+    """A training method, for `fit(config, method=...)`. To give it options, write a function that makes it.
 
     Attributes:
         loss: `loss(outputs, batch, counts)`, as for `make_grad_fn`.
-        prepare: `prepare(data, context)` runs on the host, once a step, and returns the step's examples. It is the
-            place for whatever needs the whole step, such as advantages or a reference's logprobs. `data` is a list of
-            groups of episodes, or with `rows` a list of examples. `context` is a `Context`.
-        rows: For an offline method, the kind of its rows: `demonstrations`, `pairs` or `labels`. Without it, the method
+        prepare: `prepare(data, context)` runs on the host once a step, and returns the step's examples. Compute here
+            whatever needs the whole step, such as advantages or a reference's logprobs. `data` is a list of groups of
+            episodes, or a list of examples if `rows` is set. `context` is a `Context`.
+        rows: For an offline method, the kind of its data: `demonstrations`, `pairs` or `labels`. Without it, the method
             learns from its own completions and their rewards.
         needs: The models that it reads beside the policy: `reference`, `teacher`, or both.
-        outputs: As for `make_grad_fn`. It gets the teacher's `Forward` as `teacher`, if the method needs one.
-        trains: By role, what is trained beside the policy on the same examples. The one role is `critic`, whose
-            `prepare` gets the policy's examples, and whose `loss` gets its values as `outputs`.
+        outputs: As for `make_grad_fn`. If the method needs a teacher, it gets that model's `Forward` as `teacher`.
+        trains: A method for each other model that is trained on the same examples, by its role. The only role is
+            `critic`. Its `prepare` gets the policy's examples, and its `loss` gets the critic's values as `outputs`.
     """
 
     loss: LossFn
@@ -72,7 +73,7 @@ class Method:
 
 
 class Reduction(NamedTuple):
-    """From a loss for each token to a row's share of the update's."""
+    """`Batch.reduce` with its options: turns per-token losses into a row's share of the update's loss."""
 
     kind: str = "token"
     constant_length: int = 0

@@ -1,4 +1,4 @@
-"""On-policy distillation (arXiv:2306.13649): a policy gradient, plus the KL to a teacher where the policy went."""
+"""On-policy distillation (arXiv:2306.13649): a policy gradient, plus the KL to a teacher on the sampled tokens."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -21,8 +21,8 @@ def on_policy_distill(
     *,
     objective: losses.Objective,  # the policy's, for its sampler correction
     reduce: Reduction,
-    teachers: Sequence[str] = ("teacher",),  # their roles
-    choose: Callable[[Row], int] = lambda row: 0,
+    teachers: Sequence[str] = ("teacher",),  # the teachers' roles
+    choose: Callable[[Row], int] = lambda row: 0,  # the index in `teachers` of a row's teacher
     add_hint: Callable[[list[Example], Row], list[Example]] | None = None,
     loss_type: str = "sampled",
     weight: float = 1.0,
@@ -39,7 +39,7 @@ def on_policy_distill(
             if add_hint:
                 shown = [x for group, some in taught.items() for x in add_hint(some, rows[group])]
             if loss_type == "sampled":
-                # Truncated, the teacher's distribution would depend on which token was drawn.
+                # The teacher's distribution isn't truncated, or it would depend on which token was drawn.
                 shown = [dataclasses.replace(x, kept=None) for x in shown]
                 examples += with_values(own, teacher_logprobs=context.logprobs(role, shown))
             else:

@@ -11,10 +11,10 @@ from jaxrl_llm.training.outputs import Outputs
 
 
 def online_dpo(*, pairs: Method, mask_truncated: bool = False, several_updates: bool = False) -> Method:
-    """`pairs` has the loss of a pair."""
+    """`pairs` is the offline method whose loss is used, such as `dpo()`."""
 
     def prepare(groups: Sequence[Group], context: Context) -> list[Example]:
-        """A tied group gives no pair. Of equals, the first is taken, and they were sampled alike."""
+        """A tied group gives no pair. Among equal rewards the first is taken, which is as good as a random one."""
         examples = []
         for group in groups:
             usable = [x for x in group if x.reward is not None and not (mask_truncated and x.finish_reason == "length")]

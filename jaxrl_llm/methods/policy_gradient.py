@@ -1,4 +1,4 @@
-"""GRPO, RLOO and their kin: one method, set apart by an `Objective`."""
+"""GRPO, RLOO and their variants. They are one method, and differ only in their `Objective`."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from jaxrl_llm import losses
 from jaxrl_llm.data.batch import Batch, Counts, Example, Metrics, Scalar
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.losses.objective import Surrogate, compose
-from jaxrl_llm.methods.advantages import Estimator, Rewarded, padded
+from jaxrl_llm.methods.advantages import Estimator, StepRewards, padded
 from jaxrl_llm.methods.method import Context, Method, Reduction
 from jaxrl_llm.rollouts.examples import Group, as_example
 from jaxrl_llm.training.outputs import Outputs
@@ -23,15 +23,15 @@ def policy_gradient(
     reduce: Reduction,
     surrogate: Surrogate | None = None,  # in place of the objective's
     mask_truncated: bool = False,
-    needs_reward: bool = False,  # an episode without one is then left out
+    needs_reward: bool = False,  # leave out the episodes that have no reward
     keep_reference: bool = False,
     several_updates: bool = False,
-    kl_target: float = 0.0,  # for an episode's summed KL, which the penalty's weight then adapts to
+    kl_target: float = 0.0,  # if set, the penalty's weight adapts to keep an episode's summed KL near this
     kl_horizon: int = 10_000,  # in episodes
 ) -> Method:
     needs_reference = objective.beta > 0 or keep_reference
     kl_in_reward = objective.beta > 0 and objective.kl_in == "reward"
-    only_surrogate = not (surrogate or objective.entropy_bonus or (objective.beta and not kl_in_reward))
+    is_flat_without_advantage = not (surrogate or objective.entropy_bonus or (objective.beta and not kl_in_reward))
 
     def prepare(groups: Sequence[Group], context: Context) -> list[Example]:
         """Also writes each episode's advantage into it. A masked completion's reward stays in its group's baseline."""
@@ -54,16 +54,16 @@ def policy_gradient(
             add_logprobs("old_logprobs", "policy")
         beta = objective.beta * context.carry.get("kl_scale", 1.0)
         penalties = beta * kl(examples) if kl_in_reward else np.zeros((len(examples), 1))
-        advantages = estimator(Rewarded(groups, examples, penalties, trained), context)
+        advantages = estimator(StepRewards(groups, examples, penalties, trained), context)
         for episode, example, advantage in zip(episodes, examples, advantages, strict=True):
             episode.advantage = float(advantage[0])
             example.values["advantages"] = advantage
-            example.needs_gradient = bool(advantage.any()) or not only_surrogate
+            example.needs_gradient = bool(advantage.any()) or not is_flat_without_advantage
         if kl_target and kept:
-            adapt(kept, context)
+            adapt_beta(kept, context)
         return kept
 
-    def adapt(examples: Sequence[Example], context: Context) -> None:
+    def adapt_beta(examples: Sequence[Example], context: Context) -> None:
         """The controller of Ziegler et al. (arXiv:1909.08593), for the weight of a KL penalty in the reward."""
         scale, found = context.carry.get("kl_scale", 1.0), float(kl(examples).sum(-1).mean())
         context.metrics |= {"kl/beta": scale * objective.beta, "kl/episode": found}

@@ -46,11 +46,11 @@ def reward_model(*, scorer: Scorer, reduce: Reduction, center_weight: float = 0.
 
 
 def read_at(ids: Sequence[int], positions: Sequence[int]) -> Example:
-    """A Batch gives the output of the token before a scored one, so those after `positions` are marked."""
+    """An example whose outputs are read at `positions`. It marks the tokens after those, which they would predict."""
     return Example(np.array([*ids, 0], np.int32), np.isin(np.arange(len(ids) + 1) - 1, positions))
 
 
 def read_at_end(ids: Sequence[int], scorer: Scorer) -> Example:
-    """transformers takes trailing pad tokens for padding, even where the pad token is the one that ends a reply."""
+    """Reads at the last token that isn't the pad token, as transformers does even if that token ends a reply."""
     padding = scorer.token_id if scorer.kind == "sequence" else None
     return read_at(ids, [max((n for n, token in enumerate(ids) if token != padding), default=0)])

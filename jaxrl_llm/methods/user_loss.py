@@ -17,7 +17,7 @@ LossFunction = Surrogate
 
 
 def with_user_loss(method: Method, function: LossFunction, reduce: Reduction, has_reference: bool) -> Method:
-    """The advantage is 1 for a completion that is chosen, good or demonstrated, and else -1."""
+    """Replaces the method's loss. The advantage is 1 for a chosen, good or demonstrated completion, and else -1."""
     check_loss(function, has_reference)
 
     def loss(outputs: Outputs, batch: Batch, counts: Counts) -> tuple[Scalar, Metrics]:

@@ -29,10 +29,10 @@ class Scorer:
 
 @dataclasses.dataclass(frozen=True)
 class Experts:
-    """Each is an MLP of the architecture's `intermediate_size`."""
+    """A mixture of experts. Each expert is an MLP of the model's `intermediate_size`."""
 
     count: int
-    active: int  # for each token
+    active: int  # how many each token uses
     normalize: bool  # a token's weights are scaled to sum to 1
 
     @property
@@ -42,41 +42,41 @@ class Experts:
 
 @dataclasses.dataclass(frozen=True)
 class SigmoidRouter:
-    """DeepSeek-V3's (arXiv:2412.19437). A bias helps to choose the experts, from a token's best groups of them."""
+    """DeepSeek-V3's router (arXiv:2412.19437). It chooses from a token's best groups of experts, with a bias."""
 
     groups: int
     kept_groups: int
-    scale: float  # of the chosen experts' weights
+    scale: float  # multiplies the chosen experts' weights
 
 
 @dataclasses.dataclass(frozen=True)
 class Delta:
-    """A gated delta net, in place of attention."""
+    """The sizes of a gated delta net, which is a recurrent layer in place of attention."""
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    taps: int  # of the convolution
+    taps: int  # the convolution's kernel size
     max_beta: float = 1.0
     is_split: bool = False  # its queries, keys and values each have a projection and a convolution
 
     @property
     def channels(self) -> int:
-        """Of a key head: its query, its key and its values."""
+        """The size of one key head's query, key and values together."""
         return 2 * self.key_dim + self.value_heads // self.key_heads * self.value_dim
 
 
 @dataclasses.dataclass(frozen=True)
 class Latent:
-    """Attention whose keys and values all come from one short vector for each token."""
+    """The sizes of multi-head latent attention, whose keys and values come from one short vector for each token."""
 
     query_rank: int  # 0 is a plain projection
     kv_rank: int
-    plain_dim: int  # of a query or key, beside its rotary part
+    plain_dim: int  # the part of a query or key that RoPE leaves alone
     rotary_dim: int
     value_dim: int
-    is_interleaved: bool  # RoPE turns neighbours together, and not the two halves
+    is_interleaved: bool  # RoPE pairs neighbouring dimensions, and not the two halves
 
 
 class Override(NamedTuple):
@@ -91,7 +91,7 @@ def override(layers: Iterable[int], **fields: Any) -> tuple[Override, ...]:
 
 
 class Stack(NamedTuple):
-    """The layers whose weights have the same names and shapes. Each of those weights is one array for them all."""
+    """The layers whose weights have the same names and shapes. Each weight is one array for all these layers."""
 
     layers: tuple[int, ...]
     config: "ModelConfig"  # with their overrides, and with their count as `num_layers`
@@ -117,52 +117,48 @@ class ModelConfig:
     norm_epsilon: float
     activation: str
     tied_head: bool
-    rope: Rope | None  # of the layers that see everything, if there are any
+    rope: Rope | None  # for the layers with full attention
     sliding_rope: Rope | None = None
     sliding_layers: tuple[int, ...] = ()
-    window: int = 0  # the tokens that a query sees in those, itself included
+    window: int = 0  # how many tokens a query sees in a sliding layer, including itself
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: Literal["", "head", "whole"] = ""  # over each head, or over all of them together
-    norms: Literal["before", "after", "both"] = "before"  # attention and the MLP
+    norms: Literal["before", "after", "both"] = "before"  # where they are, around attention and the MLP
     norm_offset: float = 0.0  # added to a norm's weight
     embedding_scale: float = 1.0
-    query_scale: float = 1.0  # beside the usual 1 / sqrt(head_dim)
-    rotary_share: float = 1.0  # of a head that RoPE turns, from its start
-    output_gate: bool = False  # on each head of attention
+    query_scale: float = 1.0  # in addition to the usual 1 / sqrt(head_dim)
+    rotary_share: float = 1.0  # the fraction of a head that RoPE rotates, from its start
+    output_gate: bool = False  # a sigmoid gate on each attention head's output
     sinks: bool = False  # each head has a learnt score, which takes part in its softmax and has no value
-    value_norm: bool = False  # with no weight
+    value_norm: bool = False  # the values get an RMS norm that has no weight
     keys_as_values: bool = False  # one projection makes both
-    kv_group: str = ""  # layers that borrow have no keys or values, and read those of their group's last that has
-    borrows_kv: bool = False
+    kv_group: str = ""  # names the layers that share keys and values
+    borrows_kv: bool = False  # it has no keys or values, and reads those of the last layer in its group that has them
     latent: Latent | None = None
     delta: Delta | None = None
     experts: Experts | None = None
     sigmoid_router: SigmoidRouter | None = None
-    shared_expert_size: int = 0  # of one that every token goes through
+    shared_expert_size: int = 0  # the size of an expert that every token goes through
     shared_expert_gate: bool = False
-    clamped_experts: tuple[float, float] | None = None  # gpt-oss's, with the slope and the limit of their SwiGLU
+    clamped_experts: tuple[float, float] | None = None  # the slope and the limit of gpt-oss's SwiGLU
     parallel_mlp_size: int = 0  # Gemma 4's experts are beside an MLP of this size, and not in its place
-    per_layer_size: int = 0  # of a token's embedding for each layer
-    layer_scalar: bool = False  # on a layer's whole output
+    per_layer_size: int = 0  # the size of a token's extra embedding for each layer
+    layer_scalar: bool = False  # a stored number multiplies each layer's whole output
     logit_cap: float = 0.0
-    overrides: tuple[Override, ...] = ()  # so `delta` and `experts` say what any layer has, and these take them away
+    overrides: tuple[Override, ...] = ()  # `delta` and `experts` are set if any layer has them, and these unset them
     scorer: Scorer | None = None
 
     @functools.cached_property
     def stacks(self) -> dict[str, Stack]:
-        """By how their weights' names begin. Where there are several, each is named after its first layer."""
+        """By the prefix of their weights' names. If there are several, each is named after its first layer."""
         kinds: dict[ModelConfig, list[int]] = {}
         for n in range(self.num_layers):
             fields = dict(field for each in self.overrides if n in each.layers for field in each.fields)
             kinds.setdefault(dataclasses.replace(self, **fields, overrides=()), []).append(n)
-        return {
-            f"layers.like_{own[0]}" if len(kinds) > 1 else "layers": Stack(
-                tuple(own), dataclasses.replace(kind, num_layers=len(own))
-            )
-            for kind, own in kinds.items()
-        }
+        stacks = [Stack(tuple(own), dataclasses.replace(kind, num_layers=len(own))) for kind, own in kinds.items()]
+        return {f"layers.like_{x.layers[0]}" if len(stacks) > 1 else "layers": x for x in stacks}
 
     @functools.cached_property
     def layers(self) -> list[LayerSpec]:
@@ -175,7 +171,7 @@ class ModelConfig:
 
     @functools.cached_property
     def cache_owners(self) -> list[int]:
-        """For each layer, the one whose keys and values, or state, it reads."""
+        """For each layer, the number of the layer whose cache it reads. That is itself, unless it borrows."""
         lenders = {x.config.kv_group: n for n, x in enumerate(self.layers) if not x.config.borrows_kv}
         return [lenders[x.config.kv_group] if x.config.borrows_kv else n for n, x in enumerate(self.layers)]
 
@@ -189,7 +185,7 @@ class ModelConfig:
         return bool(self.clamped_experts or self.parallel_mlp_size)
 
     def differences(self, expected: "ModelConfig") -> list[str]:
-        """In anything that changes a result."""
+        """Describes each field that differs from `expected` and changes the model's results."""
         ours, theirs = flat(self), flat(expected)
         names = (name for name in ours if name in theirs and name != "max_positions")
         return [f"{name} is {ours[name]}, not {theirs[name]}" for name in names if ours[name] != theirs[name]]
@@ -224,7 +220,7 @@ class ModelConfig:
 
 
 def flat(arch: ModelConfig) -> dict[str, Any]:
-    """A part such as `rope` is there or not, and its fields are named as `rope_theta`."""
+    """The fields by name. A nested part such as `rope` becomes "set", and its fields get names like `rope_theta`."""
     fields: dict[str, Any] = {}
     for name, value in dataclasses.asdict(arch).items():
         parts = value if isinstance(value, dict) else {}

@@ -63,10 +63,10 @@ def packed_attention(
 
 
 def _by_heads(attend: Callable[..., Heads], ring: Ring, q: Heads, k: Heads, v: Heads, sinks: Sinks) -> Heads:
-    """One exchange gives each device a stripe of the row, for one of `ring.stride` runs of the heads.
+    """An all-to-all gives each device a stripe of the row, for one of `ring.stride` blocks of heads.
 
-    For splash, key heads are repeated until they divide. The copies share out their query heads, which are
-    padded to divide.
+    For splash, key heads are repeated until the devices divide them. The copies share out their query heads, which are
+    padded to divide too.
     """
     tokens, kv_heads, head = k.shape
     copies, by_key_head = ring.stride // math.gcd(ring.stride, kv_heads), (tokens, kv_heads, -1, head)

@@ -1,6 +1,6 @@
-"""The decoder, of every family.
+"""The one decoder that serves every model family.
 
-Calling it runs packed rows. A sampler calls the same layers itself, with mixers that read its caches.
+Calling it runs packed rows, for training. The sampler calls the same layers itself, with functions that use its caches.
 """
 
 import functools
@@ -31,7 +31,7 @@ from jaxrl_llm.parallel.mesh import constrain, platform
 Tokens = Int[Array, "shard token"]
 PerLayer = Float[Array, "layer shard token per_layer"]
 Replayed = Int[Array, "shard token layer active"] | None  # experts, in place of the routers' own choices
-Lent = dict[str, tuple[Heads, Heads]]  # each group's latest keys and values, for the layers that borrow them
+SharedKV = dict[str, tuple[Heads, Heads]]  # each group's latest keys and values, for the layers that borrow them
 
 REMAT_POLICIES = {
     "none": jax.checkpoint_policies.everything_saveable,
@@ -76,13 +76,16 @@ class Decoder(nnx.Module):
     def __call__(
         self, tokens: Tokens, positions: Tokens, span_end: Tokens, uses: Tokens | None = None, experts: Replayed = None
     ) -> Decoded:
-        """Rows are forests, as for `packed_attention`. With each token's `uses`, it counts the experts' load."""
+        """Runs packed rows, as described in `attention.py`.
+
+        `uses` says how many sequences share each token. With it, the experts' load is counted too.
+        """
         arch, rotations = self.arch, self.rotations(positions)
         attend = functools.partial(packed_attention, span_end=span_end, kernel=self.attention, positions=positions)
         recur: Any = delta_net.packed(positions, span_end) if arch.delta else None
         # A stack's layers may differ in their window and RoPE, and choose theirs as they run.
         variants = {name: [x for x in rotations if x.stack == name] for name in arch.stacks}
-        # With no remat, the backward pass would keep a copy of each layer that is taken by its index.
+        # Indexing is quicker on a GPU (see `_layer`), but without remat the backward pass would keep each layer's copy.
         by_index = len(variants) > 1 or (platform() == "gpu" and self.remat != "none" and not self.offloaded)
 
         def apply(stack: str, x: Hidden, borrowed: Any, inputs: Any) -> tuple[Hidden, Any, Load | None]:
@@ -93,19 +96,21 @@ class Decoder(nnx.Module):
             (layer, variant, *own), config = inputs, arch.stacks[stack].config
             layer = self._layer(stack, layer) if by_index else layer
             layer = jax.device_put(layer, jax.memory.Space.Device) if self.offloaded else layer
-            x, kept, routing = layer(x, recur if config.delta else mix, *own)
+            x, keys_values, routing = layer(x, recur if config.delta else mix, *own)
             load = count_load(routing, uses) if routing and uses is not None else None
-            return x, {config.kv_group: kept} if config.kv_group and not borrowed else {}, load
+            return x, {config.kv_group: keys_values} if config.kv_group and not borrowed else {}, load
 
-        def step(stack: str, carry: tuple[Hidden, Lent], inputs: Any) -> tuple[tuple[Hidden, Lent], Load | None]:
-            (x, lent), config = carry, arch.stacks[stack].config
+        def step(
+            stack: str, carry: tuple[Hidden, SharedKV], inputs: Any
+        ) -> tuple[tuple[Hidden, SharedKV], Load | None]:
+            (x, shared), config = carry, arch.stacks[stack].config
             body = jax.checkpoint(functools.partial(apply, stack), policy=REMAT_POLICIES[self.remat], prevent_cse=False)
-            x, new, load = body(x, lent[config.kv_group] if config.borrows_kv else None, inputs)
-            # Copies, or the scan would take them for constants, whose gradients JAX 0.10 confuses with the weights'.
-            return (x, jax.tree.map(jnp.copy, lent) | new), load
+            x, new, load = body(x, shared[config.kv_group] if config.borrows_kv else None, inputs)
+            # Copied, or the scan would treat them as constants, whose gradients JAX 0.10 confuses with the weights'.
+            return (x, jax.tree.map(jnp.copy, shared) | new), load
 
         x, embeddings = self.embed(tokens, _look_up)
-        lent = {
+        shared = {
             own.kv_group: (jnp.zeros((*tokens.shape, own.num_kv_heads, own.head_dim), self.dtype),) * 2
             for _, own in arch.stacks.values()
             if own.kv_group
@@ -113,11 +118,11 @@ class Decoder(nnx.Module):
         numbers = np.array([variants[layer.stack].index(layer) for layer in arch.layers], np.int32)
         replayed = None if experts is None else constrain(jnp.moveaxis(experts, 2, 0), None, "batch", "tokens")
         inputs = jnp.arange(arch.num_layers) if by_index else self.layers, numbers, embeddings, replayed
-        (x, _), load = scan_layers(step, [layer.stack for layer in arch.layers], (x, lent), inputs)
+        (x, _), load = scan_layers(step, [layer.stack for layer in arch.layers], (x, shared), inputs)
         return Decoded(self.norm(x), load)
 
     def embed(self, tokens: Tokens, look_up: Callable[..., Hidden]) -> tuple[Hidden, PerLayer | None]:
-        """With `look_up(table, tokens, dtype)`. A scale is rounded to that type, as in transformers."""
+        """Embeds with `look_up(table, tokens, dtype)`. The scale is rounded to that type, as in transformers."""
         x = look_up(self.embed_tokens.weight[...], tokens, self.dtype) * self.arch.embedding_scale
         return x, self.per_layer(x, lambda table: look_up(table, tokens, self.dtype)) if self.per_layer else None
 
@@ -143,7 +148,10 @@ class Decoder(nnx.Module):
         return logits[..., 0] if logits.shape[-1] == 1 else logits[..., 1] - logits[..., 0]
 
     def _layer(self, stack: str, number: Int[Array, ""]) -> Layer:
-        """A GPU adds to a layer's gradient in place only if its index is opaque. With a scan's own it copies it."""
+        """Takes one layer out of its stack.
+
+        A GPU adds to a layer's gradient in place only if XLA can't see through the index. With a scan's own, it copies.
+        """
         number, own = jax.lax.optimization_barrier(number), self.arch.stacks[stack].layers
         place = number if len(own) == self.arch.num_layers else jnp.sum(np.array(own) < number)
         take = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
@@ -168,7 +176,10 @@ class _LayerEmbeddings(nnx.Module):
 
 
 def _look_up(table: Float[Array, "vocab size"], tokens: Tokens, dtype: jnp.dtype) -> Hidden:
-    """Each device looks up its own columns for all rows. XLA can trade those for tokens only an axis at a time."""
+    """Each device looks up its own columns for all tokens, and then exchanges those for whole rows.
+
+    XLA can do that exchange only one mesh axis at a time, hence the chain of constraints.
+    """
     replicas = jax.sharding.get_abstract_mesh().shape.get("data", 1)  # each sums its own gradient first
     take, tokens = functools.partial(take_rows, table, dtype=dtype), constrain(tokens, "replica")
     x = jax.vmap(take)(tokens.reshape(replicas, -1)) if replicas > 1 else take(tokens.ravel())

@@ -33,18 +33,19 @@ def checked_processor(processor: LogitsProcessor | None, vocab_size: int) -> Log
     return processor
 
 
-def cutoff(scores: Scores, wanted: Array | int, worth: Scores | int = 1) -> Float[Array, ""]:
-    """The lowest of the fewest highest scores whose `worth` adds up to `wanted`, or else the lowest that is finite.
+def cutoff(scores: Scores, wanted: Array | int, weights: Scores | int = 1) -> Float[Array, ""]:
+    """The threshold for top-k or top-p: the score at which `weights`, summed from the top down, reach `wanted`.
 
-    A bisection, since a sort is slow and needs the whole vocabulary on one device. Its bounds move on to the nearest
-    score, so it takes few passes where the scores are far apart, as the highest are.
+    If they never do, it is the lowest finite score. This is a bisection, since a sort is slow and needs the whole
+    vocabulary on one device. Its bounds jump to the nearest score, so it takes few passes among the highest scores,
+    which are far apart.
     """
 
     def narrow(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
         middle = low / 2 + high / 2
         is_above = scores >= jnp.where(middle > low, middle, high)
-        is_enough = jnp.where(is_above, worth, 0).sum() >= wanted
+        is_enough = jnp.where(is_above, weights, 0).sum() >= wanted
         above, below = jnp.where(is_above, scores, high).min(), jnp.where(is_above, low, scores).max()
         return jnp.where(is_enough, above, low), jnp.where(is_enough, high, below)
 
@@ -54,7 +55,7 @@ def cutoff(scores: Scores, wanted: Array | int, worth: Scores | int = 1) -> Floa
 
 
 def boundary(scores: Scores, count: Int[Array, ""]) -> Float[Array, ""]:
-    """What the `count` highest scores reach, and no others. Midway, so that it holds if they are rounded otherwise."""
+    """A threshold that only the `count` highest scores reach. It is midway between two scores, to survive rounding."""
     last = cutoff(scores, count)
     following = jnp.where(scores < last, scores, -jnp.inf).max()
     middle = last / 2 + following / 2

@@ -21,29 +21,29 @@ from jaxrl_llm.models.ops import contract, pad_to_multiple
 from jaxrl_llm.parallel.mesh import MESH_AXES, spec
 
 Chosen = Int[Array, "shard token active"] | None
-Glu = Callable[[Array, Array], Array]  # of the gate's and the up matrix's results
+Glu = Callable[[Array, Array], Array]  # combines the outputs of the gate and up matrices
 
 
 class Weights(NamedTuple):
     gate: Stack
     up: Stack
     down: Stack
-    biases: tuple[Float[Array, "expert wide"], ...] = ()  # of the first two
+    biases: tuple[Float[Array, "expert wide"], ...] = ()  # of the gate and up matrices
 
 
 class Routing(NamedTuple):
     probabilities: Float[Array, "shard token expert"]
     chosen: Int[Array, "shard token active"]
     weights: Float[Array, "shard token active"]
-    preferred: Chosen  # by the router, if others were chosen for it
+    preferred: Chosen  # the router's own choices, if `chosen` was replayed
 
 
 class Load(NamedTuple):
-    """Sums over tokens, so those of micro-batches add up."""
+    """How much each expert was used. These are sums over tokens, so those of micro-batches add up."""
 
     counts: Float[ArrayLike, "*layer expert"]
     probabilities: Float[ArrayLike, "*layer expert"]
-    overruled: Float[ArrayLike, "*layer"] | None = None  # of replayed choices, those that the router wouldn't make
+    overruled: Float[ArrayLike, "*layer"] | None = None  # replayed choices that the router wouldn't have made
 
 
 def route(
@@ -53,7 +53,10 @@ def route(
     bias: Float[ArrayLike, " expert"] = 0.0,
     replayed: Chosen = None,
 ) -> Routing:
-    """`replayed` choices stand in for the router's (arXiv:2510.11370). It still weights them, and so still learns."""
+    """Chooses and weights each token's experts.
+
+    `replayed` choices replace the router's own (arXiv:2510.11370). The router still weights them, and so still learns.
+    """
     scores = jax.nn.sigmoid(logits) if sigmoid else jax.nn.softmax(logits)
     ranked = jax.lax.stop_gradient(_in_best_groups(scores + bias, sigmoid) if sigmoid else scores)
     own = jax.lax.top_k(ranked, experts.active)[1]
@@ -64,7 +67,7 @@ def route(
 
 
 def of_chosen(values: Float[Array, "*token expert"], chosen: Array) -> Float[Array, "shard token active"]:
-    """Not a gather, whose gradient a GPU would add up in any order."""
+    """The values of the chosen experts. It avoids a gather, whose gradient a GPU would sum in a varying order."""
     return jnp.where(chosen[..., None] == jnp.arange(values.shape[-1]), values, 0).sum(-1)
 
 
@@ -79,7 +82,7 @@ def _in_best_groups(scores: Float[Array, "*token expert"], router: SigmoidRouter
 
 
 def _shares(x: Array) -> Array:
-    return x / jnp.maximum(x.sum(-1, keepdims=True), 1e-18)  # its square, in the gradient, is still a float32
+    return x / jnp.maximum(x.sum(-1, keepdims=True), 1e-18)  # the gradient squares this floor, which still fits float32
 
 
 def weighted_biases(routing: Routing, biases: Float[Array, "expert hidden"]) -> Float[Array, "shard token hidden"]:
@@ -98,10 +101,11 @@ def count_load(routing: Routing, uses: Int[Array, "shard token"]) -> Load:
 
 
 def balance_weights(counts: Float[ArrayLike, "layer expert"], active: int) -> Float[np.ndarray, "layer expert"]:
-    """Times a Load's probabilities, these sum to the balance loss of Switch Transformers (arXiv:2101.03961).
+    """Coefficients of a Load's probabilities, in the balance loss of Switch Transformers (arXiv:2101.03961).
 
-    That is the mean over layers of `E sum(f p)`, where f is the share of tokens that chose an expert and p is its mean
-    probability. Given a whole update's counts it is linear, so each micro-batch can add its own part.
+    That loss is the mean over layers of `E sum(f p)`, where E is the number of experts, f is the share of tokens that
+    chose an expert, and p is its mean probability. Given a whole update's counts it is linear, so each micro-batch can
+    add its own part.
     """
     counts = np.asarray(counts, np.float64)
     (layers, experts), tokens = counts.shape, counts.sum(-1, keepdims=True) / active
@@ -124,14 +128,14 @@ def apply(
 ) -> Float[Array, "shard token hidden"]:
     mesh, inputs = jax.sharding.get_abstract_mesh(), (x, routing.chosen, routing.weights)
     devices = 1 if mesh.empty else mesh.shape["expert"]
-    through = functools.partial(_through, kernel, devices, glu)
+    through = functools.partial(_apply_local, kernel, devices, glu)
     if mesh.empty:
         return through(*inputs, stacks)
     rows, layout = spec("batch", "tokens"), layout_of(stacks, None)
     local = jax.shard_map(
         functools.partial(_on_a_device, through), in_specs=(rows, rows, rows, layout), out_specs=rows, check_vma=False
     )
-    # As values: JAX 0.12 can't add a gradient in place through this, and would try to for weights that aren't cast.
+    # Without this, JAX 0.12 tries to add the gradient of uncast weights in place through the shard_map, and fails.
     stacks = jax.lax.with_sharding_constraint(stacks, layout)
     padded, chosen, weights = (pad_to_multiple(y, mesh.shape["context"], axis=1) for y in inputs)
     return local(padded, chosen, weights, stacks)[:, : x.shape[1]]
@@ -149,8 +153,10 @@ def _on_a_device(through: Callable[..., Array], x: Array, chosen: Array, weights
     return jax.lax.psum(jax.lax.psum_scatter(own, axis, tiled=True), MESH_AXES["mlp"])
 
 
-def _through(kernel: str, devices: int, glu: Glu, x: Array, chosen: Array, weights: Array, stacks: Weights) -> Array:
-    """A choice that is none of these experts adds nothing."""
+def _apply_local(
+    kernel: str, devices: int, glu: Glu, x: Array, chosen: Array, weights: Array, stacks: Weights
+) -> Array:
+    """Applies the experts that this device holds. A choice of any other expert adds nothing."""
     groups = Groups.of(chosen.ravel(), len(stacks.gate))
     multiply = functools.partial(groups.multiply, kernel, devices=devices)
     rows = groups.sort(x.reshape(-1, x.shape[-1]).repeat(chosen.shape[-1], axis=0))

@@ -26,7 +26,10 @@ class Piece(NamedTuple):
 
 
 def cut(spec: ModelSpec, dtype: jnp.dtype) -> list[Piece]:
-    """Along the leading axis, unless that is sharded. So the largest is one layer's matrix, or the embedding."""
+    """Cuts each weight along its leading axis, unless that is sharded.
+
+    So the largest piece is one layer's matrix, or the embedding.
+    """
     pieces = []
     for name, leaf in spec.plain.abstract.items():
         own = kept_dtype(name, dtype)
@@ -39,7 +42,10 @@ def cut(spec: ModelSpec, dtype: jnp.dtype) -> list[Piece]:
 
 
 def gather(model: Model, pieces: Sequence[Piece], own: Container[Piece]) -> Iterator[np.ndarray]:
-    """The devices convert one piece while the last is copied. Every host takes part, and gets only its `own` values."""
+    """Yields each piece on the host. The devices convert the next piece while one is being copied.
+
+    Every host takes part, but gets zeros for the pieces that are not its `own`.
+    """
     spec = model.spec
     scale = spec.lora.scale if spec.lora else 0.0
 
@@ -60,7 +66,7 @@ def gather(model: Model, pieces: Sequence[Piece], own: Container[Piece]) -> Iter
 
 @functools.partial(jax.jit, static_argnames=("count", "scale", "dtype"))
 def _convert(parts: Parts, first: int, count: int, scale: float, dtype: jnp.dtype) -> jax.Array:
-    """Always a new buffer: on a CPU the host would else still be reading the one that the next update overwrites."""
+    """Always makes a new buffer. On a CPU the host would otherwise read memory that the next update overwrites."""
     if count < len(parts.weight):
         parts = jax.tree.map(lambda part: jax.lax.dynamic_slice_in_dim(part, first, count), parts)
     return jnp.array(merge(parts, scale, dtype), copy=True)

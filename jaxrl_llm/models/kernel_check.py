@@ -27,9 +27,9 @@ _TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}  # of a row's error, relative t
 
 
 def checked(spec: ModelSpec, asked: str) -> ModelSpec:
-    """`spec`, with the next best in place of a kernel that fails on any host, unless it is the attention `asked` for.
+    """Returns `spec`, with the next best kernel in place of any that fails on some host. Every host calls this.
 
-    Every host calls this.
+    If the user `asked` for an attention kernel by name, its failure is an error.
     """
     arch, tensor, place = spec.arch, spec.mesh.shape["tensor"], (spec.mesh.local_devices[0], spec.dtype)
     faults = {}
@@ -55,7 +55,7 @@ def checked(spec: ModelSpec, asked: str) -> ModelSpec:
 
 
 def checked_for_paging(spec: ModelSpec) -> ModelSpec:
-    """`spec`, with XLA's attention if the sampler's kernels that go with its own fail. Every host calls this."""
+    """Returns `spec`, with XLA's attention if the sampler's paged kernel fails. Every host calls this."""
     tensor = spec.mesh.shape["tensor"]
     for layer in dict.fromkeys(x for x in spec.arch.layers if not x.config.delta):
         if (kernel := best_paged(spec.attention, spec.dtype, layer.config, tensor)) != "xla":
@@ -93,7 +93,7 @@ def attention_fault(
 
 @functools.cache
 def experts_fault(kernel: str, device: jax.Device, dtype: jnp.dtype, wide: int, hidden: int) -> str:
-    """With an idle expert, some of under a tile and of several, and rows that belong to none."""
+    """The trial has an idle expert, one with less than a tile of rows, two with several, and rows of no expert."""
     chosen = np.random.default_rng(0).permutation(np.repeat([0, 2, 3, 4], [1, 700, 300, 99]))
 
     def multiply(kernel: str, x: Array, stack: Array) -> Array:
@@ -108,7 +108,7 @@ def experts_fault(kernel: str, device: jax.Device, dtype: jnp.dtype, wide: int, 
 def paged_fault(
     kernel: str, device: jax.Device, dtype: jnp.dtype, heads: int, kv_heads: int, head: int, slides: bool
 ) -> str:
-    """A chunk of a prompt, three sequences' single tokens and an idle slot, over shuffled pages."""
+    """The trial has a chunk of a prompt, three sequences' single tokens and an idle slot, over shuffled pages."""
     positions, rows = np.array([98, 99, 100, 101, 0, 16, 300, -1]), np.array([0, 0, 0, 0, 1, 2, 3, 0])
     slots = np.array([[0, 1, 2, 3], *([n, -1, -1, -1] for n in (4, 5, 6, -1))])
     levels = [Segments(slots, np.array([0, 1, 2, 3, 0]), *np.zeros((2, 5), int))]
@@ -134,9 +134,9 @@ def _fault(
     shapes: Any,
     has_gradient: bool = True,
 ) -> str:
-    """Compares `function(kernel, *inputs)` and its gradients with XLA's, row by row.
+    """Compares `function(kernel, *inputs)` and its gradients with XLA's. Returns what is wrong, or an empty string.
 
-    On one device, so that a host that fails leaves no other waiting.
+    It runs on one device, so that a host that fails leaves no other waiting.
     """
 
     def results(kernel: str) -> list[Array]:

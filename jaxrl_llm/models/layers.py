@@ -1,4 +1,4 @@
-"""A decoder's layer: a mixer and an MLP, with their norms."""
+"""A decoder layer: a mixer, which is attention or a recurrence, and an MLP, with their norms."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ from jaxrl_llm.models.modules import Hidden, Linear, hidden_norm, placeholder
 from jaxrl_llm.models.ops import ACTIVATIONS
 from jaxrl_llm.parallel.mesh import constrain
 
-OwnEmbeddings = Float[Array, "shard token per_layer"] | None
+LayerEmbeddings = Float[Array, "shard token per_layer"] | None
 # The norms before and after the mixer, and before and after the MLP.
 _NORMS = {
     "before": ("input_layernorm", "", "post_attention_layernorm", ""),
@@ -45,30 +45,30 @@ class Layer(nnx.Module):
         self.layer_scalar = placeholder((arch.num_layers, 1)) if arch.layer_scalar else None
 
     def __call__(
-        self, x: Hidden, mix: Callable[..., Any], own: OwnEmbeddings, replayed: Chosen = None
+        self, x: Hidden, mix: Callable[..., Any], embeddings: LayerEmbeddings, replayed: Chosen = None
     ) -> tuple[Hidden, Any, Routing | None]:
-        """`mix` is what its mixer takes."""
+        """`mix` is passed to the mixer, and says how tokens see each other. `replayed` overrides the router."""
         norms = [getattr(self, name) if name else lambda x: x for name in self.norms]
-        mixed, kept = getattr(self, self.mixer)(norms[0](x), mix)
+        mixed, cache = getattr(self, self.mixer)(norms[0](x), mix)
         x = constrain(x + norms[1](mixed), "batch", "tokens")
-        fed, routing = self.mlp(norms[2](x), replayed)
-        fed, routing = self.mixture(x, fed, replayed) if self.mixture else (fed, routing)
-        x = x + norms[3](fed)
-        x = x + self.per_layer(x, own) if self.per_layer else x
+        out, routing = self.mlp(norms[2](x), replayed)
+        out, routing = self.mixture(x, out, replayed) if self.mixture else (out, routing)
+        x = x + norms[3](out)
+        x = x + self.per_layer(x, embeddings) if self.per_layer else x
         x = x if self.layer_scalar is None else x * self.layer_scalar[...].astype(x.dtype)
-        return constrain(x, "batch", "tokens"), kept, routing
+        return constrain(x, "batch", "tokens"), cache, routing
 
     def for_decoding(self, shards: int, is_gathered: bool) -> None:
-        """Rearranges one layer with no adapter, in place, so that nothing is done again for each token.
+        """Rearranges a layer without an adapter in place, so that decoding doesn't redo it for each token.
 
-        `shards` devices split its heads, and `is_gathered` says that none split its hidden size.
+        `shards` is the number of devices that split its heads. `is_gathered` says that its hidden size isn't split.
         """
         for part in filter(None, (getattr(self, self.mixer), self.mlp, self.mixture)):
             part.for_decoding(shards, is_gathered)
 
 
 class _EmbeddingGate(nnx.Module):
-    """Lets in the token's embedding for this layer."""
+    """Gemma 4's gate, which mixes in the token's embedding for this layer."""
 
     def __init__(self, arch: ModelConfig, lora: Lora | None) -> None:
         layers, hidden, size, self.activation = arch.num_layers, arch.hidden_size, arch.per_layer_size, arch.activation
@@ -80,7 +80,7 @@ class _EmbeddingGate(nnx.Module):
         )
         self.post_per_layer_input_norm = hidden_norm(arch)
 
-    def __call__(self, x: Hidden, own: OwnEmbeddings) -> Hidden:
-        assert own is not None
-        gated = ACTIVATIONS[self.activation](self.per_layer_input_gate(x)) * own
+    def __call__(self, x: Hidden, embeddings: LayerEmbeddings) -> Hidden:
+        assert embeddings is not None
+        gated = ACTIVATIONS[self.activation](self.per_layer_input_gate(x)) * embeddings
         return self.post_per_layer_input_norm(self.per_layer_projection(gated))

@@ -37,10 +37,10 @@ def _backward(dtype: jnp.dtype, saved: tuple[Table, Indices], d_rows: Rows) -> t
 
 
 def _totals(keys: Int[Array, "tile row"], rows: Float[Array, "tile row size"]) -> Rows:
-    """The keys are sorted. The last row of each gets the sum of them all, in float32."""
+    """For sorted keys, gives the last row of each key the float32 sum of all the rows with that key."""
     within = contract("tij,tjs->tis", (keys[:, :, None] == keys[:, None]).astype(rows.dtype), rows, jnp.float32)
-    goes_on = jnp.tril(keys[:, :1] == keys[:, -1], -1)  # a tile's first key, from the end of an earlier tile
-    earlier = contract("tu,us->ts", goes_on.astype(jnp.float32), within[:, -1])
+    continues = jnp.tril(keys[:, :1] == keys[:, -1], -1)  # a tile's first key, from the end of an earlier tile
+    earlier = contract("tu,us->ts", continues.astype(jnp.float32), within[:, -1])
     return (within + jnp.where((keys == keys[:, :1])[..., None], earlier[:, None], 0)).reshape(keys.size, -1)
 
 

@@ -22,7 +22,7 @@ class Lora:
     rank: int
     alpha: float
     targets: tuple[str, ...] = PROJECTIONS
-    base_bits: int = 0  # of every projection's frozen weight; 0 is not quantised
+    base_bits: int = 0  # the bits that frozen projections are quantised to; 0 leaves them as they are
 
     @property
     def scale(self) -> float:
@@ -50,12 +50,12 @@ def merge(parts: Parts, scale: float, dtype: jnp.dtype) -> Float[Array, "*layers
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def project_merged(x: Float[Array, "*tokens in"], parts: Parts, scale: float) -> Float[Array, "*tokens out"]:
-    """The merged weight is made again for the backward pass, not kept, and its own gradient is never formed."""
+    """Projects by the merged weight. The backward pass merges it again, and never forms its gradient."""
     return project(x, merge(parts, scale, x.dtype))
 
 
 def _forward(x: Array, parts: Parts, scale: float) -> tuple[Array, tuple[Array, Parts]]:
-    """Without the wrapper, which would hide the matmul from a remat policy."""
+    """It doesn't call `project_merged`, which would hide the matmul from a remat policy."""
     return project(x, merge(parts, scale, x.dtype)), (x, parts)
 
 

@@ -17,7 +17,7 @@ from jaxrl_llm.parallel.mesh import constrain
 
 
 class MLP(Projecting):
-    """Or several experts, stacked on the next axis."""
+    """A gated MLP. With `experts` it is that many, stacked on the axis after the layers."""
 
     inputs = "gate_proj", "up_proj"
 
@@ -39,7 +39,7 @@ class MLP(Projecting):
 
 
 class SparseMLP(nnx.Module):
-    """Qwen's and DeepSeek's: each expert has tensors of its own, and one more may be shared by all tokens."""
+    """Qwen's and DeepSeek's mixture: each expert has tensors of its own, and one more may be shared by all tokens."""
 
     def __init__(self, arch: ModelConfig, lora: Lora | None, kernel: str) -> None:
         assert arch.experts
@@ -56,12 +56,12 @@ class SparseMLP(nnx.Module):
         stacks = experts.Weights(
             own.gate_proj.merged(x.dtype), own.up_proj.merged(x.dtype), own.down_proj.merged(x.dtype)
         )
-        fed = experts.apply(self.kernel, functools.partial(_glu, arch.activation), x, routing, stacks)
+        out = experts.apply(self.kernel, functools.partial(_glu, arch.activation), x, routing, stacks)
         if arch.shared_expert_gate:
-            fed += jax.nn.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)[0]
+            out += jax.nn.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)[0]
         elif arch.shared_expert_size:
-            fed += self.shared_experts(x)[0]
-        return fed, routing
+            out += self.shared_experts(x)[0]
+        return out, routing
 
     def for_decoding(self, shards: int, is_gathered: bool) -> None:
         if self.arch.shared_expert_size:
@@ -70,7 +70,7 @@ class SparseMLP(nnx.Module):
 
 
 class ClampedMLP(nnx.Module):
-    """gpt-oss's: the router and the experts have biases, and the SwiGLU's inputs are limited."""
+    """gpt-oss's mixture: the router and the experts have biases, and the SwiGLU's inputs are clamped."""
 
     def __init__(self, arch: ModelConfig, lora: Lora | None, kernel: str) -> None:
         assert arch.clamped_experts
@@ -83,15 +83,15 @@ class ClampedMLP(nnx.Module):
             return gate * jax.nn.sigmoid(self.slope * gate) * (jnp.clip(up, -self.limit, self.limit) + 1)
 
         routing = self.router.route(x, replayed)
-        fed = experts.apply(self.kernel, glu, x, routing, self.experts.stacks(x.dtype))
-        return fed + experts.weighted_biases(routing, self.experts.down_proj_bias[...].astype(x.dtype)), routing
+        out = experts.apply(self.kernel, glu, x, routing, self.experts.stacks(x.dtype))
+        return out + experts.weighted_biases(routing, self.experts.down_proj_bias[...].astype(x.dtype)), routing
 
     def for_decoding(self, shards: int, is_gathered: bool) -> None:
         self.experts.for_decoding(is_gathered)
 
 
 class ParallelMixture(nnx.Module):
-    """Gemma 4's, which adds to the result of a dense MLP. It takes the layer's stream, and has norms of its own."""
+    """Gemma 4's mixture, which adds to a dense MLP's output. It reads the residual stream, through its own norms."""
 
     def __init__(self, arch: ModelConfig, lora: Lora | None, kernel: str) -> None:
         self.arch, self.kernel = arch, kernel
@@ -103,8 +103,8 @@ class ParallelMixture(nnx.Module):
     def __call__(self, x: Hidden, dense: Hidden, replayed: Chosen) -> tuple[Hidden, experts.Routing]:
         routing, stacks = self.router.route(x, replayed), self.experts.stacks(x.dtype)
         glu = functools.partial(_glu, self.arch.activation)
-        fed = experts.apply(self.kernel, glu, self.pre_feedforward_layernorm_2(x), routing, stacks)
-        return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(fed), routing
+        out = experts.apply(self.kernel, glu, self.pre_feedforward_layernorm_2(x), routing, stacks)
+        return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(out), routing
 
     def for_decoding(self, shards: int, is_gathered: bool) -> None:
         self.experts.for_decoding(is_gathered)
@@ -118,7 +118,7 @@ class _Router(Linear):
         self.e_score_correction_bias = placeholder((arch.num_layers, arch.experts.count)) if self.sigmoid else None
 
     def route(self, x: Hidden, replayed: Chosen) -> experts.Routing:
-        """In float32, so that rounding seldom changes a choice."""
+        """The logits are float32, so that rounding seldom changes a choice."""
         logits = project(x, self.merged(x.dtype), jnp.float32)
         logits = logits if self.bias is None else logits + self.bias[...].astype(x.dtype)
         correction = 0.0 if self.e_score_correction_bias is None else self.e_score_correction_bias[...]
@@ -139,7 +139,10 @@ class _ScaledRouter(nnx.Module):
 
 
 class _FusedExperts(nnx.Module):
-    """As in their files. Gemma 4's gate is followed by its up matrix. gpt-oss's alternate, and all are `[in, out]`."""
+    """Experts whose gate and up matrices are one tensor, as in their files.
+
+    In Gemma 4 the up matrix follows the gate. In gpt-oss their columns alternate, and all matrices are `[in, out]`.
+    """
 
     def __init__(self, arch: ModelConfig, lora: Lora | None) -> None:
         assert arch.experts
@@ -174,7 +177,7 @@ class _FusedExperts(nnx.Module):
 
 
 def _alternate(x: Array) -> tuple[Array, ...]:
-    """Not by slices, whose gradients JAX 0.10 can't add in place."""
+    """Splits the even from the odd columns. It avoids slices, whose gradients JAX 0.10 can't add in place."""
     return jnp.unstack(x.reshape(*x.shape[:-1], -1, 2), axis=-1)
 
 

@@ -1,4 +1,4 @@
-"""The decoder in functional form: its structure and layout, apart from any weights."""
+"""The decoder in functional form: a `ModelSpec` holds its structure and sharding, and a `Model` adds the weights."""
 
 import dataclasses
 import functools
@@ -29,16 +29,16 @@ Params = dict[str, jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class ModelSpec:
-    """All of a model but its weights' values."""
+    """Everything about a model except the values of its weights."""
 
     arch: ModelConfig
     mesh: Mesh
     dtype: jnp.dtype
     remat: str
     lora: Lora | None
-    attention: str  # the kernel
+    attention: str  # the name of the attention kernel
     offloaded: bool  # its weights are in the hosts' memory, and are only read
-    experts: str  # the kernel
+    experts: str  # the name of the kernel for the experts' matmuls
     router_replay: bool  # its samplers record each token's experts, and it uses those that an example has
     graph: nnx.GraphDef = dataclasses.field(compare=False, repr=False)
     # Shapes and shardings; float32 unless quantised.
@@ -66,14 +66,11 @@ class ModelSpec:
 
     @functools.cached_property
     def plain(self) -> "ModelSpec":
-        """The model that `merged` gives the weights of: Hugging Face's."""
-        return self.with_lora(None)
-
-    def with_lora(self, lora: Lora | None) -> "ModelSpec":
-        return self.replace(lora=lora)
+        """The same model without an adapter or quantisation, whose weights are Hugging Face's. `merged` makes them."""
+        return self.replace(lora=None)
 
     def replace(self, **changes: Any) -> "ModelSpec":
-        """Built again with other arguments of `make_spec`, such as `remat`."""
+        """Builds it again with other arguments of `make_spec`, such as `remat`."""
         own = {name: getattr(self, name) for name in inspect.signature(make_spec).parameters}
         return self if own | changes == own else make_spec(**own | changes)
 
@@ -99,11 +96,11 @@ class Model:
     """A model with its weights. It is a pytree.
 
     Attributes:
-        spec: Its structure, its mesh and how it computes.
-        params: Its weights by name, such as `layers.mlp.up_proj.weight`. The layers' are stacked along a first
-            axis, and a matrix is `[out, in]`. Where layers differ, each kind has its own stacks, which are named after
-            its first layer, as in `layers.like_3.mlp.up_proj.weight`.
-        source: The files that it came from, whose config an export gets.
+        spec: Its structure, its mesh, and settings such as its compute type.
+        params: Its weights by name, such as `layers.mlp.up_proj.weight`. Each is stacked over the layers along its
+            first axis, and a matrix is `[out, in]`. If the layers are of several kinds, each kind has its own stacks,
+            which are named after its first layer, as in `layers.like_3.mlp.up_proj.weight`.
+        source: The files that it was loaded from. An export gets their config.
     """
 
     spec: ModelSpec = dataclasses.field(metadata={"static": True})
@@ -112,7 +109,7 @@ class Model:
 
     @property
     def trainable(self) -> Params:
-        """The weights that get gradients: all but a few constants, or with LoRA the adapter and any head."""
+        """The weights that get gradients: all except a few constants, or with LoRA the adapter and any score head."""
         return {name: self.params[name] for name in self.spec.trainable}
 
     def with_params(self, params: Params) -> "Model":
@@ -120,14 +117,14 @@ class Model:
         return dataclasses.replace(self, params=self.params | params)
 
     def without_adapter(self) -> "Model":
-        """The frozen model under a LoRA adapter, in the same memory. It is the usual reference, at no cost."""
+        """The frozen model under a LoRA adapter. It shares this one's memory, so it is a reference at no cost."""
         if not self.spec.lora or "score.weight" in self.spec.trainable:
             raise UserError("Only a language model that was loaded with a lora_rank has a frozen model under it.")
         spec = self.spec.replace(lora=dataclasses.replace(self.spec.lora, targets=()), router_replay=False)
         return Model(spec, {name: self.params[name] for name in spec.abstract}, self.source)
 
     def for_jit(self) -> "Model":
-        """With what a TrainState has offloaded fetched, and without a source, which compiled programs would keep."""
+        """Fetches the weights that a TrainState has offloaded, and drops `source`, which programs would keep alive."""
         return Model(self.spec, self.params if self.spec.offloaded else in_memory(self.params, on_host=False))
 
     def bind(self) -> Decoder:
@@ -150,10 +147,10 @@ def make_spec(
     _check_divisible(arch, mesh)
     attention = best_attention(mesh.devices.flat[0], dtype, arch.head_dim) if attention == "auto" else attention
     experts = best_experts(mesh.devices.flat[0], dtype) if experts == "auto" else experts
-    graph, weights = _outline(arch, dtype, remat, lora, attention, offloaded, experts)
+    graph, weights = _structure(arch, dtype, remat, lora, attention, offloaded, experts)
     abstract = {}
     for name, weight in weights.items():
-        # Kept whole where it doesn't divide: a vocabulary with a few added tokens, or a row's few scales.
+        # An axis that the mesh doesn't divide stays unsharded, such as a vocabulary with a few added tokens.
         axes = (
             None if size % shards(mesh, axis) else axis
             for axis, size in zip(weight.logical_axes, weight.shape, strict=True)
@@ -164,17 +161,17 @@ def make_spec(
 
 
 def weight_shapes(arch: ModelConfig, lora: Lora | None = None) -> dict[str, tuple[int, ...]]:
-    return {name: weight.shape for name, weight in _outline(arch, jnp.dtype("float32"), "none", lora)[1].items()}
+    return {name: weight.shape for name, weight in _structure(arch, jnp.dtype("float32"), "none", lora)[1].items()}
 
 
 def projections(arch: ModelConfig) -> tuple[str, ...]:
-    """That LoRA can adapt."""
+    """The names of the projections that LoRA can adapt in this model."""
     adapted = {name.split(".")[-2] for name in weight_shapes(arch, Lora(1, 1.0)) if name.endswith(".lora_A")}
     return tuple(name for name in PROJECTIONS if name in adapted)
 
 
 @functools.lru_cache(maxsize=32)
-def _outline(*arguments: Any) -> tuple[nnx.GraphDef, dict]:
+def _structure(*arguments: Any) -> tuple[nnx.GraphDef, dict]:
     graph, state = nnx.split(nnx.eval_shape(lambda: Decoder(*arguments)))
     return graph, {".".join(map(str, path)): weight for path, weight in nnx.to_flat_state(state)}
 

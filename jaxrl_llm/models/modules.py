@@ -1,4 +1,4 @@
-"""What layers are made of. Attributes and weight layouts are Hugging Face's, with the layers stacked on a leading axis.
+"""The building blocks of layers. Names and layouts are Hugging Face's, with the layers stacked on a leading axis.
 
 Activations are [data shard, token, ...].
 """
@@ -22,7 +22,7 @@ Heads = Float[Array, "shard token heads head"]
 
 
 def placeholder(shape: tuple[int, ...], *logical_axes: str | None, dtype: Any = jnp.float32) -> nnx.Param:
-    """A placeholder: a model is built abstractly, then filled shard by shard. Axes left unnamed are the leading."""
+    """A weight to be filled later, shard by shard. `logical_axes` names its last axes, for sharding."""
     return nnx.Param(jnp.zeros(shape, dtype), logical_axes=(None,) * (len(shape) - len(logical_axes)) + logical_axes)
 
 
@@ -30,7 +30,7 @@ class Linear(nnx.Module):
     def __init__(
         self, shape: tuple[int, ...], *axes: str | None, bias: bool = False, name: str = "", lora: Lora | None = None
     ) -> None:
-        """`axes` are the logical names of the last of `shape`, which ends with the output's and the input's size."""
+        """`shape` ends with the output's and the input's size, and `axes` are the logical names of its last axes."""
         self.lora, (*stack, out_axis, in_axis) = lora, axes
         codes, scales = placeholders(shape, lora.base_bits) if lora and lora.base_bits else (jnp.zeros(shape), None)
         self.weight = placeholder(codes.shape, *axes, dtype=codes.dtype)
@@ -53,7 +53,7 @@ class Linear(nnx.Module):
 
 
 class Fused(nnx.Module):
-    """One layer's projections of one input, as one product. Each of `shards` devices keeps its own rows of each."""
+    """Several projections of one input, as one matmul. Each of `shards` devices keeps its own rows of each."""
 
     def __init__(self, linears: Sequence[Linear], shards: int, embed_axis: str | None) -> None:
         def joined(arrays: list[Array], *axes: str | None) -> nnx.Param:
@@ -72,7 +72,7 @@ class Fused(nnx.Module):
 
 
 class Projecting(nnx.Module):
-    """It begins with several projections of its input."""
+    """A module that starts with several projections of its input, named in `inputs`. Decoding fuses them."""
 
     inputs: tuple[str, ...]
 
@@ -86,7 +86,7 @@ class Projecting(nnx.Module):
 
 
 def rms_normed(x: Float[Array, "*batch size"], epsilon: float) -> Float[Array, "*batch size"]:
-    """In float32."""
+    """RMS normalisation without a weight, in float32."""
     wide = x.astype(jnp.float32)
     return wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + epsilon)
 
@@ -98,7 +98,7 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
         normed, weight = rms_normed(x, self.epsilon), self.weight[...].astype(x.dtype)
-        if self.offset:  # which would swallow a small weight in bfloat16
+        if self.offset:  # added in float32, since in bfloat16 it would round a small weight away
             return (normed * (self.offset + weight.astype(jnp.float32))).astype(x.dtype)
         return normed.astype(x.dtype) * weight
 

@@ -26,10 +26,10 @@ class Layout(NamedTuple):
     """Where a batch's tokens are in the cache."""
 
     positions: Int[ArrayLike, "*shard slot"]  # -1 where a slot is idle
-    rows: Int[ArrayLike, "*shard slot"]  # of the table
-    table: Int[ArrayLike, "*shard row column"]
+    rows: Int[ArrayLike, "*shard slot"]  # each slot's row in the table
+    table: Int[ArrayLike, "*shard row column"]  # each sequence's pages
     segments: tuple[Segments, ...]  # a slot is at most once in each
-    states: Int[ArrayLike, "*shard row"] | None = None  # each one's slot in the recurrent layers' caches
+    states: Int[ArrayLike, "*shard row"] | None = None  # each sequence's slot in the recurrent layers' caches
 
 
 def paged_kernel(name: str) -> Kernel:
@@ -78,7 +78,7 @@ def paged_attention(
 
 
 def record(layout: Layout, cache: Cache, values: Shaped[Array, "shard slot size"]) -> Cache:
-    """Keeps anything else about each token, in a cache with one head for each device of `tensor`."""
+    """Stores other data about each token in pages. The cache has one head for each tensor-parallel device."""
 
     def on_a_device(cache: Cache, *inputs: Any) -> Cache:
         layout, values = jax.tree.map(lambda x: x[0], inputs)
@@ -90,7 +90,7 @@ def record(layout: Layout, cache: Cache, values: Shaped[Array, "shard slot size"
 
 
 def recorded(cache: Cache, pages: Int[Array, "shard column"]) -> Shaped[Array, "shard token size"]:
-    """For a sequence of each shard."""
+    """Reads what `record` stored, for one sequence of each shard."""
 
     def on_a_device(cache: Cache, pages: Array) -> Array:
         return cache[pages[0]].reshape(1, -1, cache.shape[-1])
@@ -100,7 +100,7 @@ def recorded(cache: Cache, pages: Int[Array, "shard column"]) -> Shaped[Array, "
 
 
 def copy_pages(caches: Any, copies: Int[Array, "shard copy 2"]) -> Any:
-    """Each copy is from a page and to a page, or -1 for none. Recurrent layers' slots are copied alike."""
+    """Each copy is a (source, target) pair of pages, or -1 for none. Recurrent layers' slots are copied alike."""
 
     def on_a_device(cache: Cache, copies: Array) -> Cache:
         return cache.at[copies[0, :, 1]].set(cache[copies[0, :, 0]], mode="drop", wrap_negative_indices=False)
@@ -119,7 +119,7 @@ def _stored(cache: Cache, layout: Any, parts: list[Array]) -> Cache:
 
 
 def _merged(outs: list[Array], log_totals: list[Array]) -> Array:
-    """Written out, so that it is one elementwise kernel."""
+    """Merges attention over separate sets of keys. It is written out so that it compiles to one elementwise kernel."""
     peak = functools.reduce(jnp.maximum, log_totals)
     weights = [jnp.exp(x - peak)[..., None] for x in log_totals]
     return functools.reduce(jnp.add, map(jnp.multiply, weights, outs)) / functools.reduce(jnp.add, weights)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 
 def scan_layers(step: Callable[[str, Any, Any], Any], kinds: Sequence[str], carry: Any, inputs: Any) -> tuple[Any, Any]:
-    """`lax.scan`, where `step(kind, carry, input)` also gets its layer's kind. It may give None in place of an output.
+    """Like `lax.scan`, but `step(kind, carry, input)` also gets its layer's kind, and may give None as its output.
 
-    Each stretch that repeats a pattern is one scan, and so is each such stretch within that pattern.
+    Each stretch of layers that repeats a pattern is one scan, and so is each such stretch within that pattern.
     """
     outputs = []
     for start, pattern, count in repeats(kinds):
@@ -28,7 +28,7 @@ def scan_layers(step: Callable[[str, Any, Any], Any], kinds: Sequence[str], carr
 
 
 def repeats(kinds: Sequence[str]) -> Iterator[tuple[int, Sequence[str], int]]:
-    """Cuts them into stretches, each as long as it can be: where it starts, its pattern, and how often that comes."""
+    """Cuts `kinds` into the longest stretches that repeat a pattern. Yields each one's start, pattern and count."""
     start = 0
     while rest := kinds[start:]:
         size, count = 1, 1

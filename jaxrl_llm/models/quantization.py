@@ -18,8 +18,8 @@ def placeholders(shape: tuple[int, ...], bits: int) -> tuple[Codes, Scales]:
 
 
 def quantize(weight: Float[Array, "layers *rows in"], bits: int) -> tuple[Codes, Scales]:
-    """A layer at a time, which bounds the temporaries."""
-    import qwix  # half a second
+    """Quantises one layer at a time, which bounds the temporary memory."""
+    import qwix  # imported late, since it takes half a second
 
     def block(values: Array) -> tuple[Array, Array]:
         quantized = qwix.quantize(values.astype(jnp.float32), jnp.int8 if bits == 8 else "nf4")

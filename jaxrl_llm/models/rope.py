@@ -12,8 +12,11 @@ Rotation = tuple[Float[Array, "*tokens 1 half_head"], Float[Array, "*tokens 1 ha
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """A wave that turns under `slow_turns` times in `original_length` is slowed by `factor`, one over `fast_turns` is
-    kept, and those between are blended: by their turns for `llama3`, and by their index for `yarn` (arXiv:2309.00071).
+    """RoPE's frequencies, and their scaling for a longer context.
+
+    A frequency that makes fewer than `slow_turns` rotations in `original_length` tokens is divided by `factor`. One
+    that makes more than `fast_turns` is kept. Those between are interpolated: by their rotations for `llama3`, and by
+    their index for `yarn` (arXiv:2309.00071).
     """
 
     theta: float
@@ -49,7 +52,7 @@ class Rope:
 
 @dataclasses.dataclass(frozen=True)
 class ProportionalRope(Rope):
-    """Only the fastest `share` of the waves turn (arXiv:2410.06205)."""
+    """Only the highest `share` of the frequencies rotate (arXiv:2410.06205)."""
 
     share: float = 1.0
 

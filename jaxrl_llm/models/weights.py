@@ -36,7 +36,7 @@ def hf_shapes(arch: ModelConfig, lora: Lora | None = None) -> dict[str, tuple[in
 
 
 def load_weights(source: Pretrained, spec: ModelSpec, wanted: Mapping[str, Any], seed: int = 0) -> Params:
-    """Into the types and shardings of `wanted`. Quantisation goes a stack at a time, to bound memory."""
+    """Loads weights with the types and shardings of `wanted`. It quantises one stack at a time, to bound memory."""
     if not wanted:
         return {}
     params = {}
@@ -53,7 +53,7 @@ def load_weights(source: Pretrained, spec: ModelSpec, wanted: Mapping[str, Any],
 
 
 def lossless_dtype(source: Pretrained) -> jnp.dtype:
-    """For all the weights but those that are always held in float32."""
+    """A type that holds the stored weights exactly, leaving aside those that are always kept in float32."""
     with open_tensors(source) as tensors:
         stored = {
             DTYPES.get(tensor.get_dtype(), "float32") for name, tensor in tensors.items() if not may_be_float32(name)
@@ -64,13 +64,17 @@ def lossless_dtype(source: Pretrained) -> jnp.dtype:
 
 def stored_dtype(source: Pretrained) -> jnp.dtype:
     with open_tensors(source) as tensors:
-        _check(source, tensors)
+        _check_tensors(source, tensors)
         return jnp.dtype(DTYPES[tensors[EMBEDDING].get_dtype()])
 
 
 @contextlib.contextmanager
 def reading(source: Pretrained, arch: ModelConfig, lora: Lora | None = None, seed: int = 0) -> Iterator[Read]:
-    """Without `lora`, the source's adapter is merged in. A head or adapter that the source lacks is drawn anew."""
+    """Checks the source's files, and yields a function that reads parts of our weights from them.
+
+    Without `lora`, the source's adapter is merged in. A head or an adapter that the source lacks is initialised from
+    `seed`.
+    """
     shapes, added = hf_shapes(arch, lora), source.adapter.tensors if source.adapter else {}
     scale = source.adapter.lora.scale if source.adapter and not lora else 0.0
     has_head = bool(arch.scorer and source.arch.scorer and arch.scorer.kind == source.arch.scorer.kind)
@@ -96,7 +100,7 @@ def reading(source: Pretrained, arch: ModelConfig, lora: Lora | None = None, see
         return stack.reshape(*names.shape, *first.shape)
 
     with open_tensors(source) as tensors:
-        _check(source, tensors)
+        _check_tensors(source, tensors)
         _check_base(source)
         if source.stored.tied_head:
             tensors[HEAD] = tensors[EMBEDDING]
@@ -130,9 +134,9 @@ def _sharded(read: Read, name: str, leaf: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 def _initial(name: str, shape: tuple[int, ...], seed: int, is_transposed: bool = False) -> np.ndarray:
-    """As torch starts a linear layer, but for biases and an adapter's second matrix, whose zeros change nothing.
+    """Initialises a weight as torch does a linear layer's. Biases and an adapter's second matrix start at zero.
 
-    That is B, or A where the weight is `[in, out]`.
+    The second matrix is B, or A where the weight is `[in, out]`.
     """
     if name.endswith(("lora_A" if is_transposed else "lora_B", "bias")):
         return np.zeros(shape, np.float32)
@@ -140,7 +144,7 @@ def _initial(name: str, shape: tuple[int, ...], seed: int, is_transposed: bool =
     return (random.uniform(-1, 1, shape) / math.sqrt(shape[-1 - is_transposed])).astype(np.float32)
 
 
-def _check(source: Pretrained, tensors: Mapping[str, Any]) -> None:
+def _check_tensors(source: Pretrained, tensors: Mapping[str, Any]) -> None:
     found = {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
     problems = []
     stored_twice = source.stored.tied_head and {HEAD, EMBEDDING} <= found.keys()
@@ -154,11 +158,13 @@ def _check(source: Pretrained, tensors: Mapping[str, Any]) -> None:
     ]
     _refuse(f"{source.key}: {source.name} doesn't match its config.json", problems)
     if adapter := source.adapter:
-        _refuse(f"{source.key}: the adapter {adapter.name} doesn't fit {source.name}", _misfits(adapter, source))
+        _refuse(
+            f"{source.key}: the adapter {adapter.name} doesn't fit {source.name}", _adapter_problems(adapter, source)
+        )
 
 
-def _misfits(adapter: Adapter, source: Pretrained) -> list[str]:
-    """An adapter may leave out layers, but not half of a pair, nor the head of a vocabulary that it has resized."""
+def _adapter_problems(adapter: Adapter, source: Pretrained) -> list[str]:
+    """Lists an adapter's problems. It may skip layers, but not one of A and B, nor the head of a resized vocabulary."""
     arch, found = source.arch, {name: value.shape for name, value in adapter.tensors.items()}
     adapted, shapes = {name.rpartition(".")[0] for name in found}, hf_shapes(arch, adapter.lora)
     adapted |= {"lm_head"} if (is_resized := arch.vocab_size != source.stored.vocab_size) else set()
@@ -168,13 +174,14 @@ def _misfits(adapter: Adapter, source: Pretrained) -> list[str]:
         if name.rpartition(".")[0] in adapted
         and (".lora_" in name or name.startswith("score.") or is_replaceable(name))
     }
-    problems = ["it resizes the vocabulary, but not the layers' own embeddings"] * bool(
-        is_resized and arch.per_layer_size
-    )
+    problems = []
+    if is_resized and arch.per_layer_size:
+        problems.append("it resizes the vocabulary, but not the layers' own embeddings")
     for table in (EMBEDDING, HEAD):
         if (ids := adapter.tensors.get(table + ROW_IDS)) is not None:
             expected |= {table + ROW_IDS: ids.shape, table + ROWS: (len(ids), arch.hidden_size)}
-            problems += ["trainable_token_indices go past the vocabulary"] * bool((ids >= arch.vocab_size).any())
+            if (ids >= arch.vocab_size).any():
+                problems.append("trainable_token_indices go past the vocabulary")
     for name in [name for name in found if name not in expected]:
         problems.append(f"{name} is not supported, only LoRA on projections, and whole embeddings, norms and heads")
         del found[name]
@@ -182,13 +189,13 @@ def _misfits(adapter: Adapter, source: Pretrained) -> list[str]:
 
 
 def _mismatches(expected: Mapping[str, tuple[int, ...]], found: Mapping[str, tuple[int, ...]]) -> list[str]:
-    return [f"{name} is missing" for name in expected if name not in found] + [
-        f"{name} has shape {shape}, not {expected[name]}"
-        if name in expected
-        else f"{name} is not part of this architecture"
-        for name, shape in found.items()
-        if shape != expected.get(name)
-    ]
+    problems = [f"{name} is missing" for name in expected if name not in found]
+    for name, shape in found.items():
+        if name not in expected:
+            problems.append(f"{name} is not part of this architecture")
+        elif shape != expected[name]:
+            problems.append(f"{name} has shape {shape}, not {expected[name]}")
+    return problems
 
 
 def _refuse(summary: str, problems: list[str]) -> None:

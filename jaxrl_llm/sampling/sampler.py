@@ -21,11 +21,11 @@ T = TypeVar("T")
 
 
 class StopRule(Protocol):
-    """Pure, hashable and cheap. `rollouts/stops.py` has the one for stop strings."""
+    """Finds where a stop string ends a completion. It has to be pure, hashable and cheap: see `rollouts/stops.py`."""
 
     @property
     def strings(self) -> tuple[str, ...]:
-        """For a server, which stops by itself. The rule still decides."""
+        """The stop strings, for a server that can stop by itself. The rule still decides where the completion ends."""
 
     def __call__(self, ids: list[int], checked: int) -> int:
         """As `SamplingParams.stop_at`."""
@@ -45,7 +45,7 @@ class SamplingParams:
     top_logprobs: int = 0
     stop_ids: tuple[int, ...] = ()
     stop: StopRule | None = None
-    is_turn: bool = False  # of an episode, which asks again whenever its tools have ended
+    is_turn: bool = False  # the requests are turns of episodes, which arrive whenever a tool has ended
 
     def __post_init__(self) -> None:
         if min(self.samples, self.max_new_tokens) < 1:
@@ -68,7 +68,10 @@ class SamplingParams:
         return dataclasses.replace(self, max_new_tokens=request.max_tokens or self.max_new_tokens, stop=stop)
 
     def stop_at(self, ids: list[int], checked: int) -> int:
-        """The length at which a stop id or string ends a completion, or 0. None did in its first `checked` ids."""
+        """The length at which a stop id or string ends the completion, or 0 if none does.
+
+        The first `checked` ids are already known to hold no stop.
+        """
         new = ids[checked:]
         ends = [checked + new.index(token) + 1 for token in self.stop_ids if token in new]
         if self.stop and (end := self.stop(ids, checked)):
@@ -77,25 +80,25 @@ class SamplingParams:
 
 
 class DrawKey(NamedTuple):
-    """With the position, everything that a draw depends on. Batching changes none of it."""
+    """Together with a token's position, it seeds that token's draw. So batching changes no draw."""
 
     seed: int
     stream: int  # keeps evaluation apart from training
-    cursor: int
+    cursor: int  # the row's position in the stream of data
     turn: int = 0
-    sample: int = 0  # the place in its group of the request's first completion
+    sample: int = 0  # the index in its group of the request's first completion
 
     @property
     def group_seed(self) -> int:
-        """For what a group's episodes draw alike, such as their task."""
+        """A seed for whatever a group's episodes have in common, such as their task."""
         return int.from_bytes(hashlib.sha256(str([*map(int, self[:4])]).encode()).digest()[:4]) >> 1
 
 
 class Request(NamedTuple):
     prompt_ids: Sequence[int]
     key: DrawKey
-    max_tokens: int = 0  # of a turn, which may have less room than `max_new_tokens`
-    stop: Sequence[str] = ()  # for the sampling's stop rule to add to its own
+    max_tokens: int = 0  # this request's own limit; 0 takes `max_new_tokens`
+    stop: Sequence[str] = ()  # stop strings, in addition to those of the SamplingParams
 
 
 class Completion(NamedTuple):
@@ -104,17 +107,20 @@ class Completion(NamedTuple):
     policy_versions: list[int]
     finish_reason: str  # "stop", or "length": at the cap with no stop token or string
     kept: Sequence[int] = ()  # if the sampling truncates: how many of the likeliest tokens each was drawn from
-    # With router replay, of the prompt and of all its ids but the last, which was never read. 0 in a layer with none.
+    # For router replay: the experts of the prompt and of all `ids` but the last. They are 0 in a dense layer.
     experts: Int[np.ndarray, "token layer active"] | None = None
-    top: Sequence[list[float]] = ()  # for each, the ids of the `top_logprobs` likeliest, and then their logprobs
+    top: Sequence[list[float]] = ()  # for each token, the `top_logprobs` likeliest ids, followed by their logprobs
 
 
-Generate = Callable[[Request], Awaitable[list[Completion]]]  # `samples` of them. A turn may be cancelled
-Agent = Callable[[Generate], Coroutine[Any, Any, T]]  # it doesn't block its event loop
+Generate = Callable[[Request], Awaitable[list[Completion]]]  # returns `samples` completions, and may be cancelled
+Agent = Callable[[Generate], Coroutine[Any, Any, T]]  # it must not block its event loop
 
 
 class Sampler(Protocol):
-    """Only the loop's thread calls it. A model may be overwritten as soon as the calls for their version return."""
+    """Only the training loop's thread calls a sampler.
+
+    The trainer may overwrite a model's weights as soon as the calls for their version have returned.
+    """
 
     runs_ahead: bool  # `run` returns at once, and the work goes on elsewhere
 
@@ -127,21 +133,21 @@ class Sampler(Protocol):
         """Later agents sample from `model`, the weights after `version` steps. Earlier ones keep theirs."""
 
     def run(self, agents: Sequence[Agent[T]], sampling: SamplingParams, concurrency: int = 0) -> Future[list[T]]:
-        """What each agent returns. They run on the leader, `concurrency` at a time or else all at once.
+        """Runs the agents on the leader host, `concurrency` at a time or else all at once, and gives their results.
 
-        The leader's future always ends, if only in an error. Other hosts learn of that through `wait_for`.
+        The leader's future always ends, if only in an error. The other hosts learn of that through `wait_for`.
         """
 
     @property
     def is_stranded(self) -> bool:
-        """Whether it has work and, for now, nothing to do it with."""
+        """Whether it has work, and for now no server to do it."""
 
     def take_metrics(self) -> dict[str, float]:
-        """Of the syncs that have ended since the last call."""
+        """The metrics of the weight syncs that have ended since the last call."""
 
 
 async def run_agents(agents: Sequence[Callable[[], Awaitable[T]]], concurrency: int) -> list[T]:
-    """Begins them in order, each with its `generate` bound. The first error cancels the rest."""
+    """Starts the agents in order, `concurrency` at a time. The first error cancels the rest."""
     waiting, results = enumerate(agents), {}
 
     async def run_in_turn() -> None:
@@ -159,7 +165,7 @@ def finished(result: T) -> Future[T]:
 
 
 def wait_for(future: Future[T], share: Callable[[T], Any] = lambda result: result) -> Any:
-    """Every host gets `share` of the leader's result."""
+    """Waits for the leader's future, and returns `share(result)` on every host."""
     while hosts.on_leader(lambda: not main_thread.wait(future, 0.1)):
         interrupts.check()
     return hosts.on_leader(lambda: share(future.result()))

@@ -23,22 +23,22 @@ from jaxrl_llm.training import microbatches
 from jaxrl_llm.training.outputs import Forward
 
 LossFn = Callable[[Any, Batch, Counts], tuple[Scalar, Metrics]]
-OutputsFn = Callable[..., Any]  # of a Forward, and other models' by keyword
-_Measured = tuple[Metrics, Load | None]  # of a micro-batch
+OutputsFn = Callable[..., Any]  # takes the model's Forward, and those of other models by keyword
+_Measured = tuple[Metrics, Load | None]  # a micro-batch's metrics, and its experts' load
 _norm = jax.jit(lambda grads: optax.tree.norm(optax.tree.cast(grads, jnp.float32)))
 
 
 class Fixed(NamedTuple):
-    """What is the same in all the micro-batches of an update, and has no gradient."""
+    """The inputs that are the same in all the micro-batches of an update, and have no gradient."""
 
     base: Params  # the weights that LoRA leaves frozen
     others: Mapping[str, Model]
     counts: Counts
-    balance: Float[ArrayLike, "layer expert"] | None = None  # the loss of each unit of a router's probability
+    balance: Float[ArrayLike, "layer expert"] | None = None  # the balance loss for a unit of router probability
 
 
 class Programs(NamedTuple):
-    """Each compiles once for each size of row."""
+    """The jitted functions for one model. Each compiles once for each length of row."""
 
     zeros: jax.stages.Wrapped
     load: jax.stages.Wrapped
@@ -57,20 +57,23 @@ def make_grad_fn(
     """Turns a loss on one micro-batch into the gradient over all of a step's examples.
 
     Args:
-        loss_fn: `loss_fn(outputs, batch, counts)` returns the micro-batch's share of the loss, and a dict of its shares
-            of any metrics. It is a pure function, traced by `jax.jit`. `outputs` has `logprobs` and `entropy`, with a
-            value for each of `batch.targets`; for a model with a head it is that head's values. Divide by `counts`, as
-            `batch.reduce` and `batch.means` do, and the result doesn't depend on how the step is split.
-        micro_tokens: Tokens in a micro-batch, for each data shard. It changes memory and speed, not the gradient. A
-            longer sequence gets a larger micro-batch of its own.
-        outputs: For a loss that needs more, such as whole distributions. It gets the model's `Forward`, and by keyword
-            those of any other models that are passed to the result. What it returns is the loss's `outputs`.
-        accumulate_dtype: That the gradients are summed in. `bfloat16` halves their memory, and rounds.
-        balance_weight: Of a mixture of experts' balance loss.
+        loss_fn: A pure function `loss_fn(outputs, batch, counts)`, which `jax.jit` traces. It returns the micro-batch's
+            share of the loss, and a dict with its share of each metric. `outputs` has `logprobs` and `entropy`, with a
+            value for each of `batch.targets`. For a reward model or a critic, `outputs` is the array of its scores.
+            Divide by `counts`, as `batch.reduce` and `batch.means` do, so that the result doesn't depend on how the
+            step is split.
+        micro_tokens: The tokens in a micro-batch, for each data shard. It changes memory and speed, but not the
+            gradient. A longer sequence gets a larger micro-batch of its own.
+        outputs: A function that makes the loss's `outputs`, for a loss that needs more than logprobs, such as whole
+            distributions. It gets the model's `Forward`. Other models that are passed to `grad_fn` by keyword reach it
+            as `Forward`s under the same keywords.
+        accumulate_dtype: The type that gradients are summed in. `bfloat16` halves their memory, but rounds the sums.
+        balance_weight: The weight of the load-balancing loss, for a mixture of experts.
 
     Returns:
-        `grad_fn(model, examples)`, which returns the gradients of `model.trainable`, and the metrics as floats, with
-        `loss` and `grad_norm`. `grad_fn.evaluate(model, examples)` returns the metrics alone, without a backward pass.
+        `grad_fn(model, examples)`, which returns the gradients of `model.trainable`, and a dict of metrics that
+        includes `loss` and `grad_norm`. `grad_fn.evaluate(model, examples)` returns only the metrics, and makes no
+        backward pass.
     """
     if micro_tokens < 1:
         raise UserError(f"micro_tokens should be at least 1, not {micro_tokens}.")
@@ -84,11 +87,12 @@ class GradFn:
     outputs: OutputsFn
     dtype: jnp.dtype
     balance_weight: float
-    full_remat_above: float = math.inf  # tokens of a row
+    full_remat_above: float = math.inf  # a row of more tokens recomputes all activations, so that it fits
     _programs: dict[ModelSpec, Programs] = dataclasses.field(default_factory=dict)
 
     def __call__(self, model: Model, examples: Sequence[Example], **others: Model) -> tuple[Params, dict[str, float]]:
-        spec, params, programs = model.spec, (model := model.for_jit()).trainable, self.programs(model.spec)
+        model = model.for_jit()
+        spec, params, programs = model.spec, model.trainable, self.programs(model.spec)
         if not examples:
             return programs.zeros(), {"loss": 0.0, "grad_norm": 0.0}
         fixed = fixed_of(model, examples, others)._replace(balance=self._balance(model, examples))
@@ -101,14 +105,11 @@ class GradFn:
             grads, found = self.programs(own).accumulate(grads, params, fixed, batch)
             return found
 
-        groups = {x.group for x in examples if x.keeps_group and x.needs_gradient}  # which two passes would split
-        learns = [
-            x.needs_gradient or (x.keeps_group and x.group in groups) or fixed.balance is not None for x in examples
-        ]
-        flat, rest = ([x for x, flag in zip(examples, learns, strict=True) if flag == side] for side in (False, True))
+        with_gradient, without = (examples, []) if fixed.balance is not None else _by_need_of_gradient(examples)
         try:
-            results = self._run(lambda batch: programs.measure(params, fixed, batch)[1], flat, spec, fixed)
-            results += self._run(accumulate, rest, spec, fixed, passes=2 if spec.lora else 3)  # LoRA saves a pass
+            results = self._run(lambda batch: programs.measure(params, fixed, batch)[1], without, spec, fixed)
+            passes = 2 if spec.lora else 3  # for counting FLOPs: frozen weights halve the backward pass
+            results += self._run(accumulate, with_gradient, spec, fixed, passes)
             return grads, _merged(results, spec) | {"grad_norm": float(_norm(grads))}
         except BaseException:
             delete(grads)
@@ -117,7 +118,8 @@ class GradFn:
     def evaluate(self, model: Model, examples: Sequence[Example], **others: Model) -> dict[str, float]:
         if not examples:
             return {}
-        fixed, measure = fixed_of(model := model.for_jit(), examples, others), self.programs(model.spec).measure
+        model = model.for_jit()
+        fixed, measure = fixed_of(model, examples, others), self.programs(model.spec).measure
         results = self._run(lambda batch: measure(model.trainable, fixed, batch)[1], examples, model.spec, fixed)
         return _merged(results, model.spec)
 
@@ -127,7 +129,7 @@ class GradFn:
         return self._programs[spec]
 
     def _balance(self, model: Model, examples: Sequence[Example]) -> np.ndarray | None:
-        """It takes a pass of its own, so that the loss is that of the whole update, however that is split."""
+        """Counts the experts' load in a pass of its own, so that the balance loss is that of the whole update."""
         if not (self.balance_weight and (experts := model.spec.arch.experts)):
             return None
         loads = self._run(functools.partial(self.programs(model.spec).load, model), examples, model.spec)
@@ -145,9 +147,19 @@ class GradFn:
         return [result for _, result in microbatches.run(function, examples, spec.mesh, self.micro_tokens, costs)]
 
 
+def _by_need_of_gradient(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
+    """The examples that need a backward pass, and the rest. A group that has to be whole is not split between them."""
+    groups = {x.group for x in examples if x.keeps_group and x.needs_gradient}
+    with_gradient: list[Example] = []
+    without: list[Example] = []
+    for x in examples:
+        (with_gradient if x.needs_gradient or (x.keeps_group and x.group in groups) else without).append(x)
+    return with_gradient, without
+
+
 def fixed_of(model: Model, examples: Sequence[Example], others: Mapping[str, Model]) -> Fixed:
     arch, tokens = model.spec.arch, np.concatenate([example.tokens for example in examples])
-    # XLA would clamp them. A critic may meet ids that only the policy's larger padding has.
+    # XLA would silently clamp such ids. A critic is exempt, since the policy's vocabulary may have more padding.
     if not arch.scorer and (odd := [x for x in (tokens.min(), tokens.max()) if not 0 <= x < arch.vocab_size]):
         raise UserError(f"An example has the token id {odd[0]}, and the model's vocab_size is {arch.vocab_size}.")
     base = {name: weight for name, weight in model.params.items() if name not in model.spec.trainable}
@@ -197,10 +209,10 @@ def _make_programs(spec: ModelSpec, loss_fn: LossFn, outputs: OutputsFn, dtype: 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Narrowed:
-    """Reads as `weight`, but its gradient goes to `total`, in that one's type.
+    """Reads as `weight`, but sends its gradient to `total`, which has a narrower type such as bfloat16.
 
-    A gradient has the type of what it belongs to. A cast would round the weights, and one made outside the scan over
-    layers would leave a whole float32 gradient. This is read inside it, by the decoder's `weight[...]`.
+    JAX gives a gradient the type of its input. Casting the weights would round them, and casting the gradient after the
+    scan over layers would first store all of it in float32. The decoder's `weight[...]` reads this inside the scan.
     """
 
     weight: Array
@@ -215,7 +227,7 @@ _first.defjvps(None, lambda d_total, weight, *_: d_total.astype(weight.dtype))
 
 
 def combine(parts: Sequence[Mapping[str, Any]], otherwise: str = "sum") -> dict[str, float]:
-    """Merges metrics by name: the extreme for one that ends in /min or /max, else the sum or mean of its values."""
+    """Merges metrics by name. One that ends in /min or /max gets that extreme, and the rest their sum or mean."""
     names = dict.fromkeys(name for part in parts for name in part)
     return {
         name: float(_merger(name, np, otherwise)([float(part[name]) for part in parts if name in part]))
@@ -225,10 +237,9 @@ def combine(parts: Sequence[Mapping[str, Any]], otherwise: str = "sum") -> dict[
 
 def _merged(results: Sequence[_Measured], spec: ModelSpec) -> dict[str, float]:
     metrics, loads = zip(*results, strict=True)
-    experts = spec.arch.experts
-    return combine(metrics) | (
-        load_metrics(jax.tree.map(lambda *x: np.sum(x, axis=0), *loads), experts.active) if experts else {}
-    )
+    if not (experts := spec.arch.experts):
+        return combine(metrics)
+    return combine(metrics) | load_metrics(jax.tree.map(lambda *x: np.sum(x, axis=0), *loads), experts.active)
 
 
 def _merger(name: str, library: Any, otherwise: str = "sum") -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""One model's logprobs, by the tokens that they are of. The order, seed and name of the data then don't matter."""
+"""Caches one model's logprobs by a hash of the tokens, so the data's order, seed and name don't matter."""
 
 import hashlib
 import logging
@@ -44,7 +44,7 @@ class LogprobCache:
         return [self._known[_key(example)] for example in examples]
 
     def fill(self, examples: Sequence[Example], compute: Callable[[Sequence[Example]], Logprobs]) -> Logprobs:
-        """Computes only those that it lacks."""
+        """Returns the examples' logprobs, and computes only those that are missing."""
         missing = {key: example for example in examples if (key := _key(example)) not in self._known}
         if missing:
             # Copies, since each is a view that would keep its whole micro-batch alive.

@@ -1,4 +1,4 @@
-"""A pass without gradients."""
+"""Scores examples in a forward pass, without gradients."""
 
 import dataclasses
 import functools
@@ -21,11 +21,11 @@ def logprobs(model: Model, examples: Sequence[Example], *, micro_tokens: int = 4
     """Scores examples under a model, such as a reference, without gradients.
 
     Args:
-        model: From `load_model`, or a `TrainState`'s. One with a head, such as a reward model or a critic, gives that
-            head's value before each token instead.
-        examples: From `to_examples` or `load_examples`. Each is scored at its own temperature.
-        micro_tokens: Tokens in a micro-batch, for each data shard. With the same as the gradient's, the two passes
-            round alike, so that a log-ratio starts at 0.
+        model: A model from `load_model`, or that of a `TrainState`. A reward model or a critic gives its score before
+            each token, in place of a logprob.
+        examples: Examples from `to_examples` or `load_examples`. Each is scored at its own temperature.
+        micro_tokens: The tokens in a micro-batch, for each data shard. Use the same as in `make_grad_fn`: the two
+            passes then round alike, so that a log-ratio starts at 0.
 
     Returns:
         For each example, a float32 array with a value for each token of its loss mask.

@@ -16,7 +16,7 @@ from jaxrl_llm.parallel.arrays import readable, to_devices
 from jaxrl_llm.parallel.compilation import compiler_options
 from jaxrl_llm.parallel.mesh import data_shards, sharding
 
-flops = 0  # of all the passes so far, on real tokens: no padding and no recomputation
+flops = 0  # the total of all passes so far, without padding and recomputation
 
 
 def jit(function: Callable[..., Any], mesh: Mesh, **options: Any) -> jax.stages.Wrapped:
@@ -30,10 +30,11 @@ def run(
     micro_tokens: int,
     costs: Sequence[ModelConfig],
 ) -> list[tuple[Places, Any]]:
-    """Each micro-batch's result, on the host. `costs` are the forward passes that `function` amounts to.
+    """Packs the examples, calls `function` on each micro-batch, and returns the results on the host.
 
-    A result is read only once the next micro-batch is queued behind it. So the devices never idle, and the host is
-    never so far ahead that an interrupt is late.
+    A result is read only once the next micro-batch is queued behind it. So the devices are never idle, and the host is
+    never so far ahead that an interrupt is late. `costs` lists the forward passes that one call is worth, to count
+    FLOPs.
     """
     global flops
     all_places, results = [], []
@@ -45,7 +46,7 @@ def run(
             depths = np.asarray(batch.positions, np.int64)[np.asarray(batch.span_end) > 0] + 1
             counts = len(depths), int(depths.sum()), int(np.sum(batch.mask))
             done = sum(arch.forward_flops(*counts, int(depths.clip(max=arch.window).sum())) for arch in costs)
-            flops += done  # in one step, since another mesh's thread adds too
+            flops += done  # a statement of its own, since the critic's thread adds to it too
             results[-2:-1] = jax.device_get(results[-2:-1])
     results[-1:] = jax.device_get(results[-1:])
     return list(zip(all_places, results, strict=True))

@@ -1,4 +1,4 @@
-"""The built-in optimizers, and what suits an optax transformation to stacked layers."""
+"""The built-in optimizers, and wrappers that adapt an optax transformation to stacked layers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from optax import contrib
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.models.hf.names import is_norm, stacked_axes
 
-_ADAMS_RMS = 0.2  # of a typical update
+_ADAMS_RMS = 0.2  # the root mean square of a typical update of Adam
 
 
 def make_schedule(kind: str, peak: float, updates: int, warmup: int = 0) -> optax.Schedule:
@@ -35,11 +35,11 @@ def make_optimizer(
     b2: float = 0.999,
     eps: float = 1e-8,
 ) -> optax.GradientTransformation:
-    """The names of its parts are in checkpoints. Those without a state leave no trace, so a fork may change them."""
+    """Checkpoints hold the names of its parts. Parts without a state leave no trace, so a fork may change those."""
     parts: dict[str, Any] = {"clip": _clip(clip_norm) if clip_norm else optax.identity()}
     if name == "muon":
         parts["muon"] = muon(1.0, adam_b1=b1, adam_b2=b2, eps=eps)
-        parts["sign"] = optax.scale(-1.0)  # it has turned the direction round, as the schedule will
+        parts["sign"] = optax.scale(-1.0)  # Muon has negated the update, which the schedule does again
     elif name == "adamw":
         parts["adam"] = optax.scale_by_adam(b1, b2, eps)
     parts["decay"] = optax.add_decayed_weights(weight_decay, _is_decayed)
@@ -53,7 +53,7 @@ def muon(learning_rate: optax.ScalarOrSchedule, **options: Any) -> optax.Gradien
 
     Args:
         learning_rate: A number or an optax schedule.
-        **options: For `optax.contrib.muon`, such as `beta` and `weight_decay`.
+        **options: Passed to `optax.contrib.muon`, such as `beta` and `weight_decay`.
 
     Returns:
         An optax transformation.
@@ -70,13 +70,14 @@ def muon(learning_rate: optax.ScalarOrSchedule, **options: Any) -> optax.Gradien
 
 
 def per_layer(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Shows an optimizer each layer's weights apart, where it would else see one stack of them for each name.
+    """Makes an optimizer see each layer's weights separately, and not one stacked array for all the layers.
 
-    That matters only to one that looks at a weight's shape or its norm, such as LAMB, Adafactor, or a mask by `ndim`.
-    It takes longer to compile.
+    This matters only to an optimizer that looks at a weight's shape or norm, such as LAMB, Adafactor, or a mask by
+    `ndim`. It takes longer to compile.
 
     Args:
-        optimizer: It sees a dict by name, which holds a list of the layers' weights in place of each stack.
+        optimizer: An optax transformation. It gets a dict by name, with a list of the layers' weights in place of each
+            stacked array.
 
     Returns:
         An optax transformation.
@@ -94,7 +95,7 @@ def per_layer(optimizer: optax.GradientTransformation) -> optax.GradientTransfor
 
 
 def with_keywords(optimizer: Any) -> optax.GradientTransformationExtraArgs:
-    """It ignores those that it has no use for. MultiSteps passes them on, but isn't of the class that says so."""
+    """Makes `update` accept extra keywords. MultiSteps already passes them on, though its class doesn't say so."""
     if isinstance(optimizer, optax.MultiSteps):
         return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
     return optax.with_extra_args_support(optimizer)
@@ -109,7 +110,10 @@ def checked_optimizer(given: Any) -> optax.GradientTransformation:
 def suited_to_stacks(
     optimizer: optax.GradientTransformation, params: Mapping[str, Any]
 ) -> optax.GradientTransformation:
-    """optax's own Muon takes whatever has two axes for a matrix: a stack of norms, and none of the projections."""
+    """Wraps optax's own Muon in `per_layer`.
+
+    Muon takes every array of two axes for a matrix. Here those are the stacked norms, and none of the projections.
+    """
     states = jax.tree.leaves(jax.eval_shape(optimizer.init, params), lambda x: isinstance(x, contrib.MuonState))
     moments = [leaf for x in states if isinstance(x, contrib.MuonState) for leaf in jax.tree.leaves_with_path(x.mu)]
     are_matrices = [leaf.ndim > 2 or len(path) > 1 for path, leaf in moments]
@@ -118,7 +122,7 @@ def suited_to_stacks(
 
 
 def _clip(limit: float) -> optax.GradientTransformation:
-    """optax's own divides each gradient, which XLA keeps a copy of. A product is fused into the update."""
+    """Clips by the global norm. optax's version divides, and XLA then copies each gradient. A product is fused."""
     return optax.stateless(lambda grads, _: optax.tree.scale(jnp.minimum(1.0, limit / optax.tree.norm(grads)), grads))
 
 

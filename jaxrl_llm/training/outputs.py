@@ -17,12 +17,14 @@ from jaxrl_llm.models.modules import Hidden
 
 
 class Outputs(NamedTuple):
-    """What a loss gets from a language model, with a value for each of `batch.targets`. They carry the gradient.
+    """What a loss gets from a language model. Each array has a value for each of `batch.targets`, and a gradient.
 
     Attributes:
-        logprobs: Of those tokens.
-        entropy: Of the next-token distribution at each, after any logits processor, top-k, top-p and min-p.
-        top_logprobs: If the examples have the value `top_ids`, as with `top_logprobs` in `Rollouts`: of those tokens.
+        logprobs: The log-probability of each target.
+        entropy: The entropy of the distribution that predicts each target, after any logits processor, top-k, top-p and
+            min-p.
+        top_logprobs: The log-probabilities of the tokens in the examples' value `top_ids`, if they have it. `Rollouts`
+            records those with `top_logprobs`.
     """
 
     logprobs: Float[Array, "*shard size"]
@@ -31,10 +33,10 @@ class Outputs(NamedTuple):
 
 
 class Forward:
-    """A model's pass over a Batch, under jit. It is traced at most once, whatever is asked of it.
+    """A model's forward pass over a `Batch`. The model is traced at most once, however much is asked of it.
 
-    An `outputs` function gets it, and may ask for more than a loss usually gets. Its arrays have a first axis for the
-    data shards, which the loss doesn't see.
+    An `outputs` function gets this, and can read more from it than logprobs. Its arrays have a first axis for the data
+    shards, which the loss doesn't see.
     """
 
     def __init__(self, model: Model, batch: Batch) -> None:
@@ -42,9 +44,9 @@ class Forward:
 
     @functools.cached_property
     def decoder(self) -> Decoder:
-        """The Flax module, with the weights. Its `head()` is the LM head's matrix, `[vocab, hidden]`.
+        """The Flax module, with its weights. Its `head()` is the LM head's matrix, of shape `[vocab, hidden]`.
 
-        Gemma 4 then squashes a logit x to `c tanh(x / c)`, where c is its `arch.logit_cap`.
+        Gemma 4 also caps each logit x at `c tanh(x / c)`, where c is the module's `arch.logit_cap`.
         """
         return self._model.bind()
 
@@ -57,13 +59,13 @@ class Forward:
 
     @functools.cached_property
     def hidden(self) -> Hidden:
-        """The states that predict the scored tokens."""
+        """The final hidden states that predict `batch.targets`."""
         take = jax.vmap(functools.partial(take_rows, dtype=self.decoded.hidden.dtype))
         return split_hidden(take(split_hidden(self.decoded.hidden), jnp.asarray(self._batch.sources)))
 
     @property
     def scored_count(self) -> Int[Array, ""]:
-        """In the fullest row. The head stops there."""
+        """The number of targets in the fullest row. The LM head stops there."""
         return jnp.sum(self._batch.mask, -1).max()
 
     def outputs(self, **others: "Forward") -> Outputs | Float[Array, "shard size"]:
@@ -71,7 +73,7 @@ class Forward:
         return self.scores() if self._model.spec.arch.scorer else self.logprobs()
 
     def logprobs(self) -> Outputs:
-        """Of a language model, computed a chunk of tokens at a time."""
+        """A language model's logprobs and entropy, computed a chunk of tokens at a time."""
         batch, kept = self._batch, self._batch.kept
         context = self._processor_context() if batch.logits_processor else ()
         kept = None if kept is None else jnp.asarray(kept)
@@ -86,8 +88,8 @@ class Forward:
         return self.decoder.reward(self.hidden)
 
     def _processor_context(self) -> tuple[Int[Array, "shard size"], ...]:
-        """Each target's previous token, and its place in its turn, which is a run of scored tokens."""
+        """Each target's previous token, and its position in its turn. A turn is a run of scored tokens."""
         batch, index = self._batch, jnp.arange(self.hidden.shape[1])
         previous, at = (jnp.take_along_axis(x, batch.sources, axis=1) for x in (batch.tokens, batch.positions))
-        goes_on = (jnp.diff(at, prepend=0) == 1) & (jnp.diff(batch.sequence_ids, prepend=-1) == 0)
-        return previous, index - jax.lax.cummax(jnp.where(goes_on, 0, index), axis=1)
+        is_same_turn = (jnp.diff(at, prepend=0) == 1) & (jnp.diff(batch.sequence_ids, prepend=-1) == 0)
+        return previous, index - jax.lax.cummax(jnp.where(is_same_turn, 0, index), axis=1)

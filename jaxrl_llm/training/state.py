@@ -24,9 +24,9 @@ class TrainState:
     """A model in training, and its optimizer's state.
 
     Attributes:
-        model: With the newest weights. Those that are trained are float32, so that small updates add up.
-        opt_state: The optax state. Whatever has a weight's name and shape is sharded like that weight.
-        step: How many updates were applied.
+        model: The model, with the newest weights. The trained weights are float32, so that small updates add up.
+        opt_state: The optax state. An array that has a weight's name and shape is sharded like that weight.
+        step: How many updates have been applied.
     """
 
     model: Model
@@ -41,14 +41,14 @@ class TrainState:
         """Starts training a model.
 
         Args:
-            model: From `load_model`. The state takes over its weights, which the first update overwrites.
-            optimizer: Any optax transformation, with its learning rate, such as `optax.adamw(1e-6)`. It sees a dict by
-                name in which the layers' weights are stacked: see `per_layer`.
-            offload: What is kept in the hosts' memory, and copied to the devices as it is used: `optimizer` for its
-                state, and `weights` for those that are trained.
+            model: A model from `load_model`. The state takes over its weights, and the first update overwrites them.
+            optimizer: Any optax transformation that includes its learning rate, such as `optax.adamw(1e-6)`. It gets
+                the weights as a dict by name, with all the layers stacked in one array: see `per_layer`.
+            offload: What to keep in host memory, and copy to the devices only while it is used. It may hold `optimizer`
+                for the optimizer's state, and `weights` for the trained weights.
 
         Returns:
-            The state before any update. It is only shapes, if the model's trained weights are.
+            The state before any update. If the model's trained weights are only shapes, so is the state.
         """
         spec, params, offload = model.spec, model.trainable, {offload} if isinstance(offload, str) else set(offload)
         if offload - {"optimizer", "weights"}:
@@ -69,11 +69,11 @@ class TrainState:
         return cls(model.with_params(in_memory(params, "weights" in offload)), opt_state, step, update)
 
     def apply_gradients(self, grads: Params, *, value: float | None = None) -> "TrainState":
-        """Makes one update, in this state's own memory, so that only the new state can be used afterwards.
+        """Makes one update. It overwrites this state's memory, so use only the returned state afterwards.
 
         Args:
-            grads: From a `grad_fn`. They are applied as they are: to skip those that aren't finite, wrap the optimizer
-                in `optax.apply_if_finite`.
+            grads: Gradients from a `grad_fn`. They are applied as they are. To skip those that aren't finite, wrap the
+                optimizer in `optax.apply_if_finite`.
             value: The loss, for an optimizer that needs it, such as one with `optax.contrib.reduce_on_plateau`.
 
         Returns:
@@ -86,20 +86,19 @@ class TrainState:
         return dataclasses.replace(self, model=model, opt_state=opt_state, step=self.step + 1)
 
     def at_step(self, step: Int[Array, ""]) -> "TrainState":
-        """With `make_optimizer`'s schedule moved there too."""
+        """The same state at another step. The schedule of a built-in optimizer moves there too."""
         opt_state: Any = self.opt_state
         if isinstance(opt_state, dict) and isinstance(opt_state.get("schedule"), optax.ScaleByScheduleState):
-            opt_state = opt_state | {
-                "schedule": optax.ScaleByScheduleState(step + 0)
-            }  # a copy, which updates overwrite
+            count = step + 0  # a copy, since an update overwrites the optimizer's state
+            opt_state = opt_state | {"schedule": optax.ScaleByScheduleState(count)}
         return dataclasses.replace(self, opt_state=opt_state, step=step)
 
 
 def _lay_out(spec: ModelSpec, offload: bool, path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """Chooses the sharding and the memory of one array of the optimizer's state."""
     weight, layout = spec.trainable.get(weight_of(path, spec.trainable)), sharding(spec.mesh)
-    if (
-        weight and leaf.shape and leaf.shape == weight.shape[weight.ndim - leaf.ndim :]
-    ):  # or one layer's, by `per_layer`
+    # The leaf has its weight's shape, or under `per_layer` that of one layer of it.
+    if weight and leaf.shape and leaf.shape == weight.shape[weight.ndim - leaf.ndim :]:
         axes = [*weight.sharding.spec, *[None] * weight.ndim][weight.ndim - leaf.ndim : weight.ndim]
         layout = weight.sharding if leaf.ndim == weight.ndim else layout.update(spec=jax.P(*axes))
     if offload and weight and leaf.ndim:

@@ -1,4 +1,4 @@
-"""An optimizer's update, compiled to work in place, also where its state is in the hosts' memory."""
+"""An optimizer's update, compiled to work in place, even if its state is offloaded to host memory."""
 
 import functools
 from collections.abc import Collection, Mapping
@@ -11,7 +11,7 @@ from jax.interpreters import partial_eval
 
 from jaxrl_llm.models.model import Params
 
-_Leaves = dict[int, Any]  # of the weights and then of the optimizer's state, by their place
+_Leaves = dict[int, Any]  # by index: the weights, and then the arrays of the optimizer's state
 _ANY_LOSS = {"value": 0.0}
 
 
@@ -21,7 +21,10 @@ def weight_of(path: Any, names: Collection[str]) -> str:
 
 
 class Update:
-    """Mostly one program. An offloaded state gets one for each weight, or XLA would fetch all of it at once."""
+    """Usually one program. An offloaded state gets one for each weight, or XLA would fetch all of it at once.
+
+    A part is the set of leaves that one program updates.
+    """
 
     def __init__(
         self,
@@ -36,17 +39,7 @@ class Update:
         parts = [{n for n, owner in enumerate(owners) if owner == name} for name in (*params, "")]
         if not (self._on_host and self._are_independent(parts, params)):
             parts = [set(self._shapes)]
-        self._programs = [
-            (
-                part,
-                jax.jit(
-                    functools.partial(self._updated, part),
-                    donate_argnums=0,
-                    out_shardings={n: self._shapes[n].sharding for n in part},
-                ),
-            )
-            for part in filter(None, parts)
-        ]
+        self._programs = [(part, self._jit(part)) for part in parts if part]
 
     def __call__(self, params: Params, opt_state: Any, grads: Params, extra: Mapping[str, Any]) -> tuple[Params, Any]:
         leaves = dict(enumerate(jax.tree.leaves((params, opt_state))))
@@ -58,19 +51,23 @@ class Update:
         return jax.tree.unflatten(self._tree, leaves.values())
 
     def lower(self, grads: Mapping[str, Any]) -> jax.stages.Lowered:
-        """The largest of its programs."""
+        """Lowers the largest of its programs, to measure its memory."""
         part, program = max(self._programs, key=lambda each: sum(self._shapes[n].size for n in each[0]))
         return program.lower(*self._split(part, self._shapes), grads, _ANY_LOSS)
 
+    def _jit(self, part: set[int]) -> jax.stages.Wrapped:
+        shardings = {n: self._shapes[n].sharding for n in part}
+        return jax.jit(functools.partial(self._updated, part), donate_argnums=0, out_shardings=shardings)
+
     def _split(self, part: set[int], leaves: _Leaves) -> tuple[_Leaves, _Leaves]:
-        """What is overwritten, and the rest. Not host memory: a checkpoint may still be reading that in place."""
+        """The leaves to donate, and the rest. Host memory is never donated, since a checkpoint may be reading it."""
         donated = part - self._on_host
         return {n: leaves[n] for n in donated}, {n: leaf for n, leaf in leaves.items() if n not in donated}
 
     def _updated(
         self, part: set[int], donated: _Leaves, rest: _Leaves, grads: Params, extra: Mapping[str, Any]
     ) -> _Leaves:
-        """Written as the whole update. JAX drops what `part` doesn't need."""
+        """Traces the whole update, and returns only `part`. JAX drops the computation of the rest."""
         leaves = donated | rest
         leaves |= {n: jax.device_put(leaves[n], jax.memory.Space.Device) for n in self._on_host}
         params, opt_state = jax.tree.unflatten(self._tree, [leaves[n] for n in sorted(leaves)])

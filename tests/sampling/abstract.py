@@ -25,7 +25,7 @@ def trace_sampler(spec, part, requests=32, samples=8, longest=2048, cache_tokens
     arch = spec.arch
     sizes = choose_sizes(spec, cache_tokens, sampling, requests, longest, longest // 2)
     programs = Programs(spec, True)
-    ends = results(lambda x: weights.ends(spec, True, x), spec.abstract)
+    decoder = results(lambda x: weights.without_layers(spec, True, x), spec.abstract)
     layers, caches = {}, {}
     for stack in arch.stacks:
         layers[stack] = results(lambda x, stack=stack: weights.layer(spec, True, stack, x, 0), spec.abstract)
@@ -33,7 +33,7 @@ def trace_sampler(spec, part, requests=32, samples=8, longest=2048, cache_tokens
         cache = jax.eval_shape(functools.partial(empty_cache, spec, stack, *counts))
         caches[stack] = jax.tree.map(lambda x: x.update(sharding=sharding(spec.mesh, *CACHE_AXES)), cache)
     owned = {n: caches[arch.layers[n].stack] for n in arch.cache_owners}
-    state = weights.Weights(ends, [layers[x.stack] for x in arch.layers]), owned
+    state = weights.Weights(decoder, [layers[x.stack] for x in arch.layers]), owned
     shape = sizes.prefill if part == "prefill" else sizes.decode[0]
     idle = Scheduler(1, sizes.states).batch(shape, sizes.columns)
     packed = Packed.of(jax.tree.map(lambda x: np.stack([x] * programs.shards), idle))

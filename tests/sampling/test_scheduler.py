@@ -47,7 +47,7 @@ class Machine:
         for to, state in [(to, self.states[source]) for source, to in scheduler.states.end_batch()]:
             self.states[to] = state
         self.batches.append(batch)
-        self.check_holders()
+        self.check_ref_counts()
         drawn, counts = np.zeros((shape.slots, shape.steps + 1), int), np.zeros(shape.slots, int)
         live, tokens = np.flatnonzero(batch.layout.positions >= 0).tolist(), batch.tokens.tolist()
         for n in range(max(1, min(steps, shape.steps))):
@@ -67,7 +67,7 @@ class Machine:
             counts[live], self.computed = n + 1, self.computed + len(live)
             live = [slot for slot in live if n + 1 < batch.budgets[slot] and tokens[slot] != STOP]
         ended = [sample for sample, *_, has_ended in scheduler.commit(drawn, counts) if has_ended]
-        self.check_holders()
+        self.check_ref_counts()
         return ended
 
     def run(self, *shapes):
@@ -90,10 +90,10 @@ class Machine:
         assert seen == [seen[-1][: n + 1] for n in range(position + 1)]
         return seen[-1]
 
-    def check_holders(self):
+    def check_ref_counts(self):
         pool, held = self.scheduler.pool, [page for sample in self.scheduler.queue for page in sample.pages]
-        assert pool.holders == np.bincount(held, minlength=len(self.cells)).tolist()
-        assert pool.free == pool.holders.count(0)
+        assert pool.ref_counts == np.bincount(held, minlength=len(self.cells)).tolist()
+        assert pool.free == pool.ref_counts.count(0)
 
 
 def alone(sample):

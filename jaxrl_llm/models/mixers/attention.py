@@ -1,4 +1,4 @@
-"""Attention's projections. Which keys a query sees is the caller's `mix`: a packed row's, or a paged cache's."""
+"""Attention's projections and norms. The caller's `mix` does the attending, over a packed row or a paged cache."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,11 @@ Mix = Callable[[Heads, Heads | None, Heads | None, Sinks], tuple[Heads, Any]]
 
 
 def rotated(attend: Callable[..., Any], layer: LayerSpec, rotation: Rotation | None) -> Callable[..., Any]:
-    """`attend` scales the scores by the size of the heads that it gets, which latent attention changes to decode."""
+    """Makes a `Mix` that applies RoPE and the query's scale, and then calls `attend`.
+
+    `attend` scales scores by the size of the heads that it gets. Latent attention decodes with another size, so the
+    query makes up for that.
+    """
 
     def mix(q: Heads, k: Heads | None, v: Heads | None, sinks: Sinks) -> Any:
         q = rotate(q, rotation, layer.config.query_scale * (q.shape[-1] / layer.config.head_dim) ** 0.5)
@@ -61,6 +65,6 @@ class Attention(Projecting):
             k, v = heads(own[0], self.k_norm), heads(own[-1])
             v = rms_normed(v, arch.norm_epsilon).astype(x.dtype) if arch.value_norm else v
         sinks = None if self.sinks is None else self.sinks[...].astype(x.dtype).astype(jnp.float32)
-        mixed, kept = mix(heads(q, self.q_norm), k, v, sinks)
+        mixed, cache = mix(heads(q, self.q_norm), k, v, sinks)
         mixed = mixed * jax.nn.sigmoid(gate) if arch.output_gate else mixed
-        return self.o_proj(mixed.reshape(*x.shape[:2], -1)), kept
+        return self.o_proj(mixed.reshape(*x.shape[:2], -1)), cache

@@ -36,7 +36,7 @@ class States(NamedTuple):
     tails: Float[Array, "slot tap key_heads channel"]  # the last tokens' channels, the latest first
 
 
-Taps = Float[Array, "tap key_heads channel"]  # of the convolution, from a token's own back
+Taps = Float[Array, "tap key_heads channel"]  # the convolution's weights, from the current token backwards
 Recur = Callable[[Delta, Taps, Inputs], tuple[Heads, Any]]
 
 
@@ -69,7 +69,7 @@ class GatedDeltaNet(Projecting):
 
     def __call__(self, x: Hidden, recur: Recur) -> tuple[Hidden, Any]:
         def wide(value: Array) -> Array:
-            """Through the compute type, which is all that a sampler and an export have of most weights."""
+            """Float32, rounded to the compute type, which is all that a sampler or an export has of most weights."""
             limits = jnp.finfo(x.dtype)
             return jax.lax.reduce_precision(value.astype(jnp.float32), limits.nexp, limits.nmant)
 
@@ -77,8 +77,8 @@ class GatedDeltaNet(Projecting):
         log_decay = -jnp.exp(self.A_log[...]) * jax.nn.softplus(wide(a) + wide(self.dt_bias[...]))
         taps = self._by_head([wide(getattr(self, name).weight[...])[:, 0, ::-1].T for name in self.convolutions])
         inputs = Inputs(self._by_head(channels), log_decay, self.sizes.max_beta * jax.nn.sigmoid(wide(b)))
-        out, kept = recur(self.sizes, taps, jax.tree.map(lambda y: constrain(y, "batch", "tokens", "heads"), inputs))
-        return project((norm(out).reshape(gate.shape) * jax.nn.silu(wide(gate))).astype(x.dtype)), kept
+        out, cache = recur(self.sizes, taps, jax.tree.map(lambda y: constrain(y, "batch", "tokens", "heads"), inputs))
+        return project((norm(out).reshape(gate.shape) * jax.nn.silu(wide(gate))).astype(x.dtype)), cache
 
     def _by_head(self, parts: list[Array]) -> Array:
         """Hugging Face has all the queries, then the keys, then the values."""
@@ -88,7 +88,7 @@ class GatedDeltaNet(Projecting):
 
 
 def packed(positions: Int[Array, "row token"], span_end: Int[Array, "row token"]) -> Recur:
-    """Over forests, as for `packed_attention`. The convolution and the state follow a token's ancestors."""
+    """The recurrence over packed rows. The convolution and the state follow a token's ancestors in the tree."""
 
     def of_row(sizes: Delta, taps: Taps, inputs: Inputs, parent: Array, span_end: Array) -> Array:
         earlier, mixed = inputs.channels, inputs.channels * taps[0]
@@ -123,7 +123,7 @@ def empty_states(sizes: Delta, slots: int, dtype: jnp.dtype) -> States:
 
 
 def cached(layout: Layout, states: States, sizes: Delta, taps: Taps, inputs: Inputs) -> tuple[Heads, States]:
-    """A token at a time, so that no result depends on how a sequence was cut into batches."""
+    """The recurrence for sampling. It goes token by token, so that results don't depend on where batches were cut."""
     slots, heads = spec(*CACHE_AXES), spec("batch", None, "heads")
     specs = slots, spec(None, "heads"), spec("batch"), heads
     local = functools.partial(_cached_on_a_device, sizes)
@@ -132,14 +132,14 @@ def cached(layout: Layout, states: States, sizes: Delta, taps: Taps, inputs: Inp
 
 def _cached_on_a_device(sizes: Delta, states: States, taps: Taps, *shard: Any) -> tuple[Array, States]:
     layout, inputs = jax.tree.map(lambda x: x[0], shard)
-    index, is_drawing = jnp.arange(count := len(layout.rows)), len(layout.table) == len(layout.rows)
-    each = min(count, 1 if platform() == "cpu" else AT_ONCE if is_drawing else 8)  # sequences at a time
+    index, is_decoding = jnp.arange(count := len(layout.rows)), len(layout.table) == len(layout.rows)
+    each = min(count, 1 if platform() == "cpu" else AT_ONCE if is_decoding else 8)  # sequences at a time
     # A sequence's tokens are side by side. Every sequence's first goes before any one's second.
     turns = index - jax.lax.cummax(jnp.where(jnp.diff(layout.rows, prepend=-1) != 0, index, 0))
     turns, order = jax.lax.sort_key_val(jnp.where(layout.positions < 0, count, turns), index)
     turns, order = (jnp.pad(x, (0, each), constant_values=count) for x in (turns, order))
 
-    def some(carry: tuple[Array, Array, States]) -> tuple[Array, Array, States]:
+    def step(carry: tuple[Array, Array, States]) -> tuple[Array, Array, States]:
         done, out, states = carry
         is_taken = jax.lax.dynamic_slice_in_dim(turns, done, each) == turns[done]
         chosen = jnp.where(is_taken, jax.lax.dynamic_slice_in_dim(order, done, each), count)
@@ -156,7 +156,7 @@ def _cached_on_a_device(sizes: Delta, states: States, taps: Taps, *shard: Any) -
         return done + is_taken.sum(), out.at[chosen].set(read, mode="drop"), states
 
     out = jnp.zeros((*inputs.beta.shape, sizes.value_dim), inputs.channels.dtype)
-    _, out, states = jax.lax.while_loop(lambda carry: turns[carry[0]] < count, some, (jnp.int32(0), out, states))
+    _, out, states = jax.lax.while_loop(lambda carry: turns[carry[0]] < count, step, (jnp.int32(0), out, states))
     return out[None], states
 
 

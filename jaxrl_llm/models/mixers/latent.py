@@ -52,14 +52,14 @@ class LatentAttention(nnx.Module):
             q_rotary, k_rotary = (_joined(y[..., ::2], y[..., 1::2]) for y in (q_rotary, k_rotary))
         if self.is_absorbed:
             q = _joined(q_rotary, contract("sthk,hkr->sthr", q_plain, self.to_keys[...]))
-            mixed, kept = mix(q, _joined(k_rotary, latent), None, None)
+            mixed, cache = mix(q, _joined(k_rotary, latent), None, None)
             mixed = contract("sthr,hvr->sthv", mixed[..., sizes.rotary_dim :], self.to_values[...])
         else:
             k_plain, v = jnp.split(self._by_head(self.kv_b_proj(latent)), [sizes.plain_dim], axis=-1)
             parts = _joined(q_rotary, q_plain), _joined(k_rotary.repeat(self.heads, axis=2), k_plain), v
             q, k, v = (pad_to_multiple(y, self.head_dim, axis=3) for y in parts)  # the kernels take one size
-            mixed, kept = mix(q, k, v, None)
-        return self.o_proj(mixed[..., : sizes.value_dim].reshape(*x.shape[:2], -1)), kept
+            mixed, cache = mix(q, k, v, None)
+        return self.o_proj(mixed[..., : sizes.value_dim].reshape(*x.shape[:2], -1)), cache
 
     def for_decoding(self, shards: int, is_gathered: bool) -> None:
         by_head = self.kv_b_proj.weight[...].reshape(self.heads, -1, self.sizes.kv_rank)

@@ -1,4 +1,4 @@
-"""A batch's pass through the model, and the loop that draws tokens, as pure functions."""
+"""The forward pass over a paged cache, and the loop that draws tokens, as pure functions."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -12,7 +12,7 @@ from jaxrl_llm.models import head
 from jaxrl_llm.models.architecture import LayerSpec
 from jaxrl_llm.models.decoder import Decoder
 from jaxrl_llm.models.experts import Chosen
-from jaxrl_llm.models.layers import Layer, OwnEmbeddings
+from jaxrl_llm.models.layers import Layer, LayerEmbeddings
 from jaxrl_llm.models.mixers import delta_net
 from jaxrl_llm.models.mixers.attention import rotated
 from jaxrl_llm.models.modules import Hidden
@@ -26,56 +26,62 @@ from jaxrl_llm.sampling.jax.weights import Weights
 from jaxrl_llm.sampling.sampler import SamplingParams
 
 Cache = Any  # one layer's pages, or its `delta_net.States`
-Caches = dict[int, Cache]  # by the layer that writes it
-EXPERTS = -1  # among those, for router replay: each token's experts, which so are shared and copied with its keys
+Caches = dict[int, Cache]  # by the number of the layer that writes it
+EXPERTS = -1  # router replay keeps each token's experts under this key, in pages that are shared like the others
 
 
-class Fixed(NamedTuple):
-    """What the loop doesn't change. Inside it, XLA would compute the sines again for every head of every layer."""
+class LoopConstants(NamedTuple):
+    """Computed before the loop. Inside it, XLA would compute RoPE's sines again for every head of every layer."""
 
     batch: Batch
     rotations: list[Rotation | None]  # for each kind of layer, at each step
     keys: Key[Array, "shard slot"]
 
 
-class State(NamedTuple):
+class LoopState(NamedTuple):
     step: Int[Array, ""]
-    goes_on: Bool[Array, ""]
+    is_running: Bool[Array, ""]
     tokens: Int[Array, "shard slot"]
     is_live: Bool[Array, "shard slot"]
-    counts: Int[Array, "shard slot"]  # of draws
+    counts: Int[Array, "shard slot"]  # how many tokens each has drawn
     drawn: Drawn | None  # [shard, slot, step]
 
 
 class Stages:
-    """Each is compiled by `jit`, so a layer is traced once. Under another jit they are parts of its one program."""
+    """Prefill and decoding, in stages that are each wrapped in `jit`, so that a layer is traced only once.
+
+    Under an outer jit, the stages become one program.
+    """
 
     def __init__(self, kernels: Mapping[str, str], jit: Callable[..., Any], while_loop: Callable[..., Any]) -> None:
-        """`kernels` has the paged attention of each stack."""
-        # Partials, so that their programs are freed with the sampler.
+        """`kernels` names the paged attention kernel of each stack of layers."""
+        # JAX caches programs by function. A partial is a new one, whose programs are freed with the sampler.
         self._begin = jit(functools.partial(_begin), static_argnums=(0, 1))
         self._embed, self._draw = jit(functools.partial(_embed)), jit(functools.partial(_draw), static_argnums=0)
         self._layer = jit(functools.partial(_layer, kernels), static_argnums=0, donate_argnames="cache")
         self._record, self._while_loop = jit(functools.partial(_record), donate_argnums=1), while_loop
 
     def prefill(self, weights: Weights, caches: Caches, packed: Packed) -> Caches:
-        return self._through(weights, caches, *self._begin(None, 1, weights.ends, packed))[1]
+        return self._forward(weights, caches, *self._begin(None, 1, weights.decoder, packed))[1]
 
     def decode(
-        self, sampling: SamplingParams, steps: int, weights: Weights, caches: Caches, fewest: Any, packed: Packed
+        self, sampling: SamplingParams, steps: int, weights: Weights, caches: Caches, min_live: Any, packed: Packed
     ) -> tuple[Caches, tuple[Drawn, Array]]:
-        """Computes a batch's tokens, and then up to `steps` that are drawn, while at least `fewest` sequences go on."""
-        fixed, state = self._begin(sampling, steps, weights.ends, packed)
+        """Runs the batch's tokens, then draws up to `steps` tokens while at least `min_live` sequences are running."""
+        constants, state = self._begin(sampling, steps, weights.decoder, packed)
 
-        def step(carry: tuple[Caches, State]) -> tuple[Caches, State]:
-            hidden, caches = self._through(weights, carry[0], fixed, carry[1])
-            return caches, self._draw(sampling, weights.ends, fixed, carry[1], hidden, fewest)
+        def step(carry: tuple[Caches, LoopState]) -> tuple[Caches, LoopState]:
+            hidden, caches = self._forward(weights, carry[0], constants, carry[1])
+            return caches, self._draw(sampling, weights.decoder, constants, carry[1], hidden, min_live)
 
-        caches, state = self._while_loop(lambda carry: carry[1].goes_on, step, (caches, state))
+        caches, state = self._while_loop(lambda carry: carry[1].is_running, step, (caches, state))
         return caches, (state.drawn, state.counts)
 
-    def _through(self, weights: Weights, caches: Caches, fixed: Fixed, state: State) -> tuple[Hidden, Caches]:
-        (x, embeddings, rotations, layout), arch = self._embed(weights.ends, fixed, state), weights.ends.arch
+    def _forward(
+        self, weights: Weights, caches: Caches, constants: LoopConstants, state: LoopState
+    ) -> tuple[Hidden, Caches]:
+        arch = weights.decoder.arch
+        x, embeddings, rotations, layout = self._embed(weights.decoder, constants, state)
         by_kind, caches = dict(zip(dict.fromkeys(arch.layers), rotations, strict=True)), dict(caches)
         chosen = [None] * arch.num_layers
         for n, (spec, layer, owner) in enumerate(zip(arch.layers, weights.layers, arch.cache_owners, strict=True)):
@@ -87,7 +93,9 @@ class Stages:
         return x, caches
 
 
-def _begin(sampling: SamplingParams | None, steps: int, decoder: Decoder, packed: Packed) -> tuple[Fixed, State]:
+def _begin(
+    sampling: SamplingParams | None, steps: int, decoder: Decoder, packed: Packed
+) -> tuple[LoopConstants, LoopState]:
     batch, drawn = packed.unpacked(), None
     starts, keys = batch.layout.positions, jax.vmap(jax.vmap(_sample_key))(batch.keys)
     rotations = decoder.rotations(starts + jnp.arange(steps)[:, None, None])
@@ -95,16 +103,18 @@ def _begin(sampling: SamplingParams | None, steps: int, decoder: Decoder, packed
         logits = jax.ShapeDtypeStruct((*starts.shape, decoder.arch.vocab_size), jnp.float32)
         one = jax.eval_shape(functools.partial(_draw_each, sampling), keys, logits, starts, starts)
         drawn = jax.tree.map(lambda x: jnp.zeros((*x.shape[:2], steps, *x.shape[2:]), x.dtype), one)
-    state = State(jnp.int32(0), jnp.bool(True), batch.tokens, starts >= 0, jnp.zeros_like(starts), drawn)
-    return Fixed(batch, list(rotations.values()), keys), state
+    state = LoopState(jnp.int32(0), jnp.bool(True), batch.tokens, starts >= 0, jnp.zeros_like(starts), drawn)
+    return LoopConstants(batch, list(rotations.values()), keys), state
 
 
-def _embed(decoder: Decoder, fixed: Fixed, state: State) -> tuple[Hidden, list[OwnEmbeddings], list[Rotation], Layout]:
-    positions = jnp.where(state.is_live, fixed.batch.layout.positions + state.step, -1)
+def _embed(
+    decoder: Decoder, constants: LoopConstants, state: LoopState
+) -> tuple[Hidden, list[LayerEmbeddings], list[Rotation], Layout]:
+    positions = jnp.where(state.is_live, constants.batch.layout.positions + state.step, -1)
     x, per_layer = decoder.embed(state.tokens, lambda table, ids, dtype: constrain(table[ids].astype(dtype), "batch"))
     own = [None if per_layer is None else per_layer[n] for n in range(decoder.arch.num_layers)]
-    rotations = jax.tree.map(lambda x: x[state.step], fixed.rotations)
-    return x, own, rotations, fixed.batch.layout._replace(positions=positions)
+    rotations = jax.tree.map(lambda x: x[state.step], constants.rotations)
+    return x, own, rotations, constants.batch.layout._replace(positions=positions)
 
 
 def _layer(
@@ -114,7 +124,7 @@ def _layer(
     rotation: Rotation | None,
     layout: Layout,
     x: Hidden,
-    own: OwnEmbeddings,
+    own: LayerEmbeddings,
     cache: Cache,
 ) -> tuple[Hidden, Cache, Chosen]:
     attend = rotated(functools.partial(paged_attention, kernels[spec.stack], layout, cache), spec, rotation)
@@ -129,13 +139,15 @@ def _record(layout: Layout, cache: Cache, by_layer: list[Chosen]) -> Cache:
     return record(layout, cache, jnp.concatenate([none if x is None else x for x in by_layer], axis=-1))
 
 
-def _draw(sampling: SamplingParams, decoder: Decoder, fixed: Fixed, state: State, x: Hidden, fewest: Array) -> State:
+def _draw(
+    sampling: SamplingParams, decoder: Decoder, constants: LoopConstants, state: LoopState, x: Hidden, min_live: Array
+) -> LoopState:
     n, logits = state.step, head.capped(head.logits(decoder.norm(x), decoder.head()), decoder.arch.logit_cap)
-    new = _draw_each(sampling, fixed.keys, logits, state.tokens, fixed.batch.drawn + n)
+    new = _draw_each(sampling, constants.keys, logits, state.tokens, constants.batch.drawn + n)
     drawn = jax.tree.map(lambda whole, one: jax.lax.dynamic_update_index_in_dim(whole, one, n, 2), state.drawn, new)
     has_stopped = (new.tokens[..., None] == jnp.array(sampling.stop_ids, jnp.int32)).any(-1)
-    is_live = state.is_live & (n + 1 < fixed.batch.budgets) & ~has_stopped
-    return State(n + 1, is_live.sum() >= fewest, new.tokens, is_live, state.counts + state.is_live, drawn)
+    is_live = state.is_live & (n + 1 < constants.batch.budgets) & ~has_stopped
+    return LoopState(n + 1, is_live.sum() >= min_live, new.tokens, is_live, state.counts + state.is_live, drawn)
 
 
 def _draw_each(sampling: SamplingParams, *by_slot: Any) -> Drawn:

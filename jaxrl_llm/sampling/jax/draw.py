@@ -12,11 +12,11 @@ from jaxrl_llm.models.distribution import Scores, cutoff, processed
 from jaxrl_llm.sampling.sampler import Completion, SamplingParams
 
 _BLOCK = 256
-_NEVER = -9999.0  # a logprob that JSON can hold, and vLLM's too
+_NEVER = -9999.0  # stands for a logprob of -inf, which JSON can't hold. vLLM uses the same
 
 
 class Drawn(NamedTuple):
-    """As in a `Completion`."""
+    """Arrays with the meanings of `Completion`'s fields."""
 
     tokens: Int[Array, "*token"]
     logprobs: Float[Array, "*token"]
@@ -62,7 +62,7 @@ def as_completion(drawn: Drawn, version: int, sampling: SamplingParams, has_stop
 
 
 def _truncated(scores: Scores, sampling: SamplingParams) -> Scores:
-    """In vLLM's order, and each rule keeps what ties with its last token. The highest score is 0."""
+    """Applies min-p, top-k and top-p, in vLLM's order, to scores whose highest is 0. Ties at a cutoff are kept."""
 
     def without_those_below(lowest: Array | float) -> Scores:
         return jnp.where(scores < lowest, -jnp.inf, scores)

@@ -1,4 +1,4 @@
-"""Takes requests at any time, and samples them a batch at a time. Every host does the same."""
+"""Takes requests at any time, and samples them a batch at a time. Every host runs the same steps."""
 
 import collections
 import itertools
@@ -21,12 +21,12 @@ from jaxrl_llm.sampling.jax.sizes import Sizes
 from jaxrl_llm.sampling.jax.weights import Weights
 from jaxrl_llm.sampling.sampler import Completion, Request, SamplingParams
 
-_REFILL_SHARE = 0.75  # of a batch's sequences go on, or else it ends early to take others
-_TOKENS_WORTH_A_PROGRAM = 64  # still to be drawn, before a smaller batch is compiled
+_REFILL_SHARE = 0.75  # a batch ends early, to take in waiting sequences, once less than this share of it is running
+_TOKENS_WORTH_A_PROGRAM = 64  # a smaller batch is compiled only if some sequence may still draw this many
 
 
 class Engine:
-    """For one version of the weights, so whatever is in its cache can be used again."""
+    """It lives for one version of the weights, so everything in its cache can be reused."""
 
     def __init__(
         self,
@@ -34,16 +34,17 @@ class Engine:
         weights: Weights,
         version: int,
         sampling: SamplingParams,
-        sizes: Callable[[int], Sizes],
+        sizes_for: Callable[[int], Sizes],
     ) -> None:
-        """`sizes` gets the length of the longest prompt."""
+        """`sizes_for` gets the length of the longest prompt."""
         self._programs, self._weights, self._version, self._sampling = programs, weights, version, sampling
-        self._sizes_for, self._sizes, self._prompt = sizes, sizes(0), 0
+        self._sizes_for, self._sizes, self._longest_prompt = sizes_for, sizes_for(0), 0
         self._schedulers = [Scheduler(self._sizes.pages, self._sizes.states) for _ in range(programs.shards)]
         self._caches: Caches = {}
-        self._homes: dict[tuple[int, ...], Scheduler] = {}  # of each episode, whose earlier turns are there
-        self._ended: dict[int, dict[int, Completion]] = collections.defaultdict(dict)
-        self._smallest, self.longest = self._sizes.decode[0].slots, 0  # the tokens that it has had to grow for
+        self._homes: dict[tuple[int, ...], Scheduler] = {}  # an episode stays on the shard that has its earlier turns
+        self._ended: dict[int, dict[int, Completion]] = collections.defaultdict(dict)  # by request, then by sample
+        self._smallest_used = self._sizes.decode[0].slots
+        self.longest = 0  # the length of sequence that it has had to grow for, if any
         self.counts: collections.Counter[str] = collections.Counter()
 
     @property
@@ -55,34 +56,40 @@ class Engine:
         max_tokens = (sampling := self._sampling.of(request)).max_new_tokens
         if not prompt:
             raise UserError("Can't sample from a prompt with no tokens.")
-        self._prompt = max(self._prompt, len(prompt) + max(0, max_tokens - self._sampling.max_new_tokens))
+        extra = max(0, max_tokens - self._sampling.max_new_tokens)
+        self._longest_prompt = max(self._longest_prompt, len(prompt) + extra)
         if pages_for(len(prompt) + max_tokens) > min(self._sizes.columns, self._sizes.pages):
-            self._resize(self._sizes_for(self._prompt))
-            self.longest = self._sizes.columns * PAGE_TOKENS
+            self._resize(self._sizes_for(self._longest_prompt))
         home = self._homes.setdefault(key._replace(turn=0), min(self._schedulers, key=lambda x: len(x.queue)))
-        own: dict[str, Any] = {"request": number, "prompt_tokens": len(prompt), "max_tokens": max_tokens}
         keys = (key._replace(sample=key.sample + n) for n in range(self._sampling.samples))
-        home.queue += (Sample(list(prompt), key=key, stop_at=sampling.stop_at, **own) for key in keys)
+        home.queue += (
+            Sample(list(prompt), len(prompt), request=number, key=own, max_tokens=max_tokens, stop_at=sampling.stop_at)
+            for own in keys
+        )
 
     def drop(self, number: int) -> None:
-        """A request that is no longer wanted, if it is still here."""
+        """Cancels a request, if it is still here."""
         self._ended.pop(number, None)
         for scheduler in self._schedulers:
             scheduler.drop(number)
 
     def step(self) -> Iterator[tuple[int, list[Completion]]]:
-        """Runs a batch, and yields the requests that it has made whole."""
+        """Runs one batch, and yields each request whose samples have now all ended."""
         self._caches = self._caches or self._programs.empty(self._sizes.pages, self._sizes.states)
         prefill, largest = self._sizes.prefill, self._sizes.decode[0]
         if prefill and self._plan(prefill, first=largest.slots):
-            self._caches = self._programs.prefill(self._weights, self._copied(), self._batch(prefill))
+            self._caches = self._programs.prefill(self._weights, self._caches_after_copies(), self._batch(prefill))
             return
-        shape = self._smaller(self._plan(largest))
-        batch, has_others = self._batch(shape), any(len(x.queue) > shape.slots for x in self._schedulers)
-        live, drawing = (batch.layout.positions >= 0).sum(), (batch.budgets > 0).sum()
-        # Only one step if it has a prompt's tokens, since their slots would then stand idle.
-        fewest = live if live > drawing else max(1, _REFILL_SHARE * live * (has_others or self._sampling.is_turn))
-        arguments = self._sampling, shape.steps, self._weights, self._copied(), int(fewest), batch
+        shape = self._decode_shape(self._plan(largest))
+        batch = self._batch(shape)
+        live, drawing = int((batch.layout.positions >= 0).sum()), int((batch.budgets > 0).sum())
+        if live > drawing:  # it has a prompt's tokens, whose slots would be idle after one step
+            min_live = live
+        elif self._sampling.is_turn or any(len(x.queue) > shape.slots for x in self._schedulers):
+            min_live = max(1, int(_REFILL_SHARE * live))
+        else:
+            min_live = 1
+        arguments = self._sampling, shape.steps, self._weights, self._caches_after_copies(), min_live, batch
         self._caches, (drawn, counts) = self._programs.decode(*arguments)
         self.counts["computed"] += int(counts.sum() - live)
         ended: list[dict[Sample, np.ndarray]] = [{} for _ in self._schedulers]  # with the pages that each had
@@ -97,39 +104,37 @@ class Engine:
 
     def close(self) -> None:
         self.counts["preemptions"] = sum(scheduler.preemptions for scheduler in self._schedulers)
-        delete([self._caches, self._weights.layers])  # the ends may be the trainer's own arrays
+        delete([self._caches, self._weights.layers])  # the other weights may be the trainer's own arrays
 
     def _plan(self, shape: Shape, first: int = 0) -> int:
         tokens = [scheduler.plan(shape, first) for scheduler in self._schedulers]
         self.counts["computed"] += sum(tokens)
         return max(tokens)
 
-    def _smaller(self, tokens: int) -> Shape:
+    def _decode_shape(self, tokens: int) -> Shape:
+        """The smallest shape for so many tokens. Near the end, no shape is compiled that hasn't been used yet."""
         to_go = (x.max_tokens - len(x.completion) for scheduler in self._schedulers for x in scheduler.queue)
-        least = 0 if any(count >= _TOKENS_WORTH_A_PROGRAM for count in to_go) else self._smallest
+        least = 0 if any(count >= _TOKENS_WORTH_A_PROGRAM for count in to_go) else self._smallest_used
         shape = min(shape for shape in self._sizes.decode if shape.slots >= max(tokens, least))
-        self._smallest = min(self._smallest, shape.slots)
+        self._smallest_used = min(self._smallest_used, shape.slots)
         return shape
 
     def _batch(self, shape: Shape) -> Any:
         return jax.tree.map(lambda *x: np.stack(x), *(x.batch(shape, self._sizes.columns) for x in self._schedulers))
 
-    def _copied(self) -> Caches:
-        """The caches, with the pages and states copied that the planned batch needs."""
+    def _caches_after_copies(self) -> Caches:
+        """Copies the pages and states that the planned batch needs, and returns the caches."""
         most = max(shape.segments for shape in (self._sizes.prefill, *self._sizes.decode) if shape)
         pages, states = [x.pool.end_batch() for x in self._schedulers], [x.states.end_batch() for x in self._schedulers]
-        for by_shard in pages, states:
-            if count := max(map(len, by_shard)):  # a state is large, so their copies are padded less
-                copies = np.full(
-                    (len(by_shard), most if by_shard is pages else power_of_two(count, 4), 2), -1, np.int32
-                )
-                for row, own in zip(copies, by_shard, strict=True):
-                    row[: len(own)] = np.reshape(own, (-1, 2))
-                self._caches = self._programs.copy(self._caches, by_shard is states, copies)
+        if any(pages):
+            self._caches = self._programs.copy(self._caches, _padded(pages, most), of_states=False)
+        if any(states):  # a state is large, so these copies are padded less
+            size = power_of_two(max(map(len, states)), 4)
+            self._caches = self._programs.copy(self._caches, _padded(states, size), of_states=True)
         return self._caches
 
     def _experts(self, ended: list[dict[Sample, np.ndarray]]) -> dict[Sample, np.ndarray]:
-        """Their pages are free, but no batch has written to those yet."""
+        """Reads the experts of sequences that just ended. Their pages are free, but not overwritten yet."""
         found: dict[Sample, np.ndarray] = {}
         idle = None, np.zeros(self._sizes.columns, np.int32)
         for some in itertools.zip_longest(*(own.items() for own in ended), fillvalue=idle):
@@ -147,10 +152,14 @@ class Engine:
             yield sample.request, [completion for _, completion in sorted(self._ended.pop(sample.request).items())]
 
     def _resize(self, sizes: Sizes) -> None:
-        """For a request that is longer than was foreseen. A larger cache begins empty."""
+        """Grows for a request that is longer than expected. A larger cache starts empty."""
         if sizes.pages != self._sizes.pages:
             delete(self._caches)
             self._caches = {}
             for scheduler in self._schedulers:
                 scheduler.restart(sizes.pages)
-        self._sizes, self._smallest = sizes, sizes.decode[0].slots
+        self._sizes, self._smallest_used, self.longest = sizes, sizes.decode[0].slots, sizes.columns * PAGE_TOKENS
+
+
+def _padded(copies: list[list[tuple[int, int]]], size: int) -> np.ndarray:
+    return np.array([shard + [(-1, -1)] * (size - len(shard)) for shard in copies], np.int32)

@@ -9,13 +9,13 @@ from typing import Generic, TypeVar
 from jaxrl_llm.sampling.sampler import Agent, Completion, Request, run_agents
 
 T = TypeVar("T")
-Asked = list[tuple[int, Request | None]]  # each with its number. None takes one back
+Asked = list[tuple[int, Request | None]]  # requests with their numbers. None cancels the request of that number
 
 
 class Inbox(Generic[T]):
-    """Its coroutines run on `loop`, as the agents do.
+    """Runs the agents, and collects their requests. Its coroutines run on `loop`, as the agents do.
 
-    With `in_rounds`, it waits for a request from every running agent, so that timing has no say in what is taken.
+    With `in_rounds`, it waits for a request from every running agent, so that batches don't depend on timing.
     """
 
     def __init__(
@@ -24,7 +24,7 @@ class Inbox(Generic[T]):
         self._agents, self._loop, self._in_rounds = agents, loop, in_rounds
         self._concurrency, self._unfinished = concurrency or len(agents), len(agents)
         self._asked: dict[int, Request | None] = {}
-        self._counts = [itertools.count(number << 32) for number in range(len(agents))]  # of their requests
+        self._counts = [itertools.count(number << 32) for number in range(len(agents))]  # request numbers, by agent
         self._answers: dict[int, asyncio.Future[list[Completion]]] = {}
         self._changed = asyncio.Event()
         self._task: asyncio.Task[list[T]] | None = None
@@ -36,7 +36,8 @@ class Inbox(Generic[T]):
             self._task = asyncio.create_task(run_agents(counted, self._concurrency))
             self._task.add_done_callback(lambda _: self._changed.set())
         while not self._task.done():
-            if not wait or len(self._asked) >= max(1, self._in_rounds * min(self._concurrency, self._unfinished)):
+            running = min(self._concurrency, self._unfinished)
+            if not wait or len(self._asked) >= (max(1, running) if self._in_rounds else 1):
                 return [(number, self._asked.pop(number)) for number in sorted(self._asked)]
             await self._changed.wait()
             self._changed.clear()
@@ -44,7 +45,7 @@ class Inbox(Generic[T]):
         return None
 
     def answer(self, number: int, completions: list[Completion]) -> None:
-        """From any thread."""
+        """Any thread may call this."""
 
         def deliver() -> None:
             if (answer := self._answers.get(number)) and not answer.done():

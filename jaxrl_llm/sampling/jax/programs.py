@@ -19,18 +19,18 @@ from jaxrl_llm.parallel.compilation import compiler_options
 from jaxrl_llm.parallel.mesh import data_shards, sharding, shards
 from jaxrl_llm.sampling.jax.decode import EXPERTS, Cache, Caches, Stages
 from jaxrl_llm.sampling.jax.scheduler import Batch
-from jaxrl_llm.sampling.jax.weights import Weights, ends, layer
+from jaxrl_llm.sampling.jax.weights import Weights, layer, without_layers
 from jaxrl_llm.sampling.sampler import SamplingParams
 
 T = TypeVar("T")
 
 
 class Programs:
-    """They take the host's arrays, and update the caches in place."""
+    """Each takes its batch from the host, and updates the caches in place."""
 
     def __init__(self, spec: ModelSpec, gather_weights: bool) -> None:
         self.spec, self.shards = spec, data_shards(spec.mesh)
-        self._ends = jax.jit(functools.partial(ends, spec, gather_weights))
+        self._without_layers = jax.jit(functools.partial(without_layers, spec, gather_weights))
         self._layer = jax.jit(functools.partial(layer, spec, gather_weights), static_argnums=0)
         pages, platform = sharding(spec.mesh, *CACHE_AXES), spec.mesh.devices.flat[0].platform
         jit = functools.partial(jax.jit, compiler_options=compiler_options(platform))
@@ -40,7 +40,7 @@ class Programs:
         self._prefill: Any
         self._decode: Any
         if platform == "cpu" and spec.mesh.size == 1:
-            # A CPU takes far longer over a layer than to start it, so one layer is all that it needs to compile.
+            # On a CPU a layer takes far longer to run than to dispatch, so it is enough to compile one layer.
             stages = Stages(paged_kernels(spec), jit, _while_loop)
             self._prefill, self._decode = stages.prefill, stages.decode
         else:
@@ -51,25 +51,25 @@ class Programs:
 
     def prepare(self, params: Params) -> Weights:
         with jax.set_mesh(self.spec.mesh):
-            # Waits for each. Several CPU devices deadlock when some thirty programs queue behind one with a collective.
+            # One at a time, since CPU devices deadlock when about thirty programs queue behind one with a collective.
             layers = {
                 n: jax.block_until_ready(self._layer(name, params, place))
                 for name, stack in self.spec.arch.stacks.items()
                 for place, n in enumerate(stack.layers)
             }
-            return Weights(self._ends(params), [layers[n] for n in sorted(layers)])
+            return Weights(self._without_layers(params), [layers[n] for n in sorted(layers)])
 
     def empty(self, pages: int, states: int) -> Caches:
         sizes = self.shards * pages, self.shards * states
         return {n: self._zeros(kind, *sizes) for n, kind in cache_kinds(self.spec).items()}
 
     def experts(self, caches: Caches, pages: Int[np.ndarray, "shard column"]) -> Int[np.ndarray, "shard token _ _"]:
-        """In each layer, of one sequence of each shard."""
+        """Reads the experts that were recorded in `pages`, for one sequence of each shard."""
         found = to_host(self._call(self._recorded, caches[EXPERTS], uploaded=pages))
         return found.reshape(*found.shape[:2], self.spec.arch.num_layers, -1)
 
-    def copy(self, caches: Caches, of_states: bool, copies: Int[np.ndarray, "shard copy 2"]) -> Caches:
-        """In the layers that have states, or else in those that have pages."""
+    def copy(self, caches: Caches, copies: Int[np.ndarray, "shard copy 2"], of_states: bool) -> Caches:
+        """Copies slots in the recurrent layers' caches if `of_states`, and else pages in the other layers'."""
         own = {n: cache for n, cache in caches.items() if isinstance(cache, States) == of_states}
         return caches | self._call(self._copy, own, uploaded=copies)
 
@@ -78,10 +78,10 @@ class Programs:
         return self._call(self._prefill, weights, caches, uploaded=Packed.of(batch))
 
     def decode(
-        self, sampling: SamplingParams, steps: int, weights: Weights, caches: Caches, fewest: int, batch: Batch
+        self, sampling: SamplingParams, steps: int, weights: Weights, caches: Caches, min_live: int, batch: Batch
     ) -> tuple[Caches, Any]:
-        """With what was drawn, and each slot's count of it, on the host."""
-        caches, draws = self._call(self._decode, sampling, steps, weights, caches, fewest, uploaded=Packed.of(batch))
+        """Returns the caches, and on the host the draws with each slot's number of them."""
+        caches, draws = self._call(self._decode, sampling, steps, weights, caches, min_live, uploaded=Packed.of(batch))
         return caches, to_host(draws)
 
     def _call(self, program: Any, *arguments: Any, uploaded: Any) -> Any:
@@ -95,10 +95,9 @@ def paged_kernels(spec: ModelSpec) -> dict[str, str]:
 
 
 def cache_kinds(spec: ModelSpec) -> dict[int, str]:
-    """The stack of each of the `Caches`. That of the experts has none."""
-    return {n: spec.arch.layers[n].stack for n in spec.arch.cache_owners} | (
-        {EXPERTS: ""} if spec.router_replay else {}
-    )
+    """For each key of `Caches`, the name of its layer's stack. The cache of the experts has an empty name."""
+    kinds = {n: spec.arch.layers[n].stack for n in spec.arch.cache_owners}
+    return kinds | {EXPERTS: ""} if spec.router_replay else kinds
 
 
 def empty_cache(spec: ModelSpec, stack: str, pages: int, states: int) -> Cache:
@@ -110,7 +109,7 @@ def empty_cache(spec: ModelSpec, stack: str, pages: int, states: int) -> Cache:
     return jnp.zeros(cache_shape(paged_kernels(spec)[stack], pages, config, tensor), spec.dtype)
 
 
-def _while_loop(goes_on: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T:
-    while goes_on(carry):
+def _while_loop(condition: Callable[[T], Any], body: Callable[[T], T], carry: T) -> T:
+    while condition(carry):
         carry = body(carry)
     return carry

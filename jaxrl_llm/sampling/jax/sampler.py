@@ -23,22 +23,22 @@ from jaxrl_llm.sampling.jax.sizes import choose_sizes
 from jaxrl_llm.sampling.sampler import Agent, Completion, DrawKey, Request, SamplingParams, finished, wait_for
 
 T = TypeVar("T")
-_CLOSE_SECONDS = 300  # for cancelled agents, which may have environments to close
+_CLOSE_SECONDS = 300  # how long cancelled agents get to close their environments
 
 
 class JaxSampler:
     """The built-in sampler, which runs on the trainer's own devices and holds no memory there between steps.
 
     Args:
-        model: From `load_model`. Only its shape is kept: `Rollouts.next` passes on the weights.
+        model: A model from `load_model`. Only its structure is kept, since `Rollouts.next` passes the weights.
         cache_tokens: The most tokens in the KV cache, for each data shard. It holds at least one whole sequence.
-        gather_weights: Gather FSDP shards once for decoding. False gathers them for each token, in less memory.
+        gather_weights: Whether FSDP shards are gathered once. False saves memory, and gathers them for each token.
     """
 
     is_stranded = runs_ahead = False
 
     def __init__(self, model: Model, *, cache_tokens: int = 65536, gather_weights: bool = True) -> None:
-        # Decoding has no long rows, but many prompts.
+        # Decoding has many prompts and no long rows, so the context-parallel devices take prompts of their own.
         self._spec = model.spec.replace(mesh=without_context(model.spec.mesh))
         self._cache_tokens, self._gather_weights = cache_tokens, gather_weights
         self._params: Params = {}
@@ -54,18 +54,21 @@ class JaxSampler:
         self._params, self._version = model.for_jit().params, version  # the trainer's own arrays: nothing is copied
 
     def run(self, agents: Sequence[Agent[T]], sampling: SamplingParams, concurrency: int = 0) -> Future[list[T]]:
-        """Samples at once, even with lag. The devices are the trainer's, so there is no work to overlap with."""
+        """Returns only when it is done, even with lag, since training can't use the same devices meanwhile."""
         loop, is_leader = event_loop("episodes"), hosts.is_leader()
         inbox = Inbox(agents, concurrency, loop, in_rounds=not sampling.is_turn)
 
-        def take(wait: bool) -> Asked | None:
-            return wait_for(asyncio.run_coroutine_threadsafe(inbox.take(wait), loop) if is_leader else Future())
+        def take(is_busy: bool) -> Asked | None:
+            """The new requests, on every host. Only the turns of episodes join a batch that is under way."""
+            if is_busy and not sampling.is_turn:
+                return []
+            return wait_for(asyncio.run_coroutine_threadsafe(inbox.take(not is_busy), loop) if is_leader else Future())
 
         try:
             with self._engine(sampling, concurrency or len(agents)) as engine:
-                while (asked := take(not engine.is_busy) if sampling.is_turn or not engine.is_busy else []) is not None:
+                while (asked := take(engine.is_busy)) is not None:
                     for number, request in asked:
-                        if request:  # from another host it is a list
+                        if request:  # one that came from another host is a plain list
                             engine.add(number, Request(request[0], DrawKey(*request[1]), *request[2:]))
                         else:
                             engine.drop(number)
