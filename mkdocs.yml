@@ -20,6 +20,7 @@ theme:
       scheme: default
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
+extra_css: [docs/site.css]
 
 plugins:
   - search:

@@ -25,6 +25,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     """The theme's files, the pages, and what the pages link to, such as images and examples."""
     pages = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")]
     linked = [page.parent / path for page in pages for path in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+    linked += [ROOT / path for path in config.extra_css]
     paths = sorted({os.path.relpath(path, ROOT) for path in pages + linked if path.is_file()})
     own = [File(path, str(ROOT), config.site_dir, config.use_directory_urls) for path in paths]
     return Files([*(file for file in files if file.src_dir != config.docs_dir), *own])
