@@ -34,7 +34,8 @@ def nucleus(scores, top_p):
 
 def rollouts_of(model, rows=ROWS, **options):
     options = {"rewards": [tiny.checksum], "batch_size": len(rows), "group_size": 4, "max_new_tokens": 8} | options
-    return jrl.Rollouts(jrl.JaxSampler(model), jrl.load_prompts(rows, model.source.tokenizer), **options)
+    sampler = jrl.JaxSampler(model, cache_tokens=2048)  # few pages, among which a large group looks for its prompt
+    return jrl.Rollouts(sampler, jrl.load_prompts(rows, model.source.tokenizer), **options)
 
 
 @pytest.fixture(scope="module")
