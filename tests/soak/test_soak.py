@@ -104,8 +104,13 @@ def assert_each_step_and_row_came_once(run, lag):
     assert [line["step"] for line in lines] == list(range(STEPS + 1))
     assert [line["step"] for line in lines if "eval/reward" in line] == list(range(0, STEPS + 1, EVERY))
     assert all(line["rollout/lag"] <= lag and line["grad_norm"] > 0 for line in lines[1:])
-    used = [episode["row_id"] for step in range(1, STEPS + 1) for episode in tiny.rollouts(run, step)[::4]]
-    assert used == [n % ROWS for n in range(4 * STEPS)]
+    used = [row for step in range(1, STEPS + 1) for row in rows_of_episodes(tiny.rollouts(run, step))]
+    assert used == [n % ROWS for n in range(4 * STEPS) for _ in range(4)]
+
+
+def rows_of_episodes(lines):
+    """An agent's episode may have several lines."""
+    return {(line["group"], line.get("episode", n)): line["row_id"] for n, line in enumerate(lines)}.values()
 
 
 def assert_flat(soak):
