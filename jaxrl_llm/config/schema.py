@@ -324,7 +324,7 @@ SCHEMA = {
     "agent.function": Key("").describe(
         "Your own agent, as `file.py:function`. It is called with each row and a client for the policy."
     ),
-    "agent.command": Key("").describe(
+    "agent.command": Key("", rules.WORDS).describe(
         "A program to run as the agent, once for each episode. It gets the row on standard input, and the policy's "
         "endpoint in OPENAI_BASE_URL and OPENAI_API_KEY."
     ),

@@ -21,10 +21,7 @@ class Command:
     """It is split into words as a shell would, and no shell runs it. The row is never a part of it."""
 
     def __init__(self, command: str) -> None:
-        try:
-            self._words = shlex.split(command)
-        except ValueError as error:
-            raise UserError(f"agent.command can't be split into words: {error}.") from None
+        self._words = shlex.split(command)
         if not (self._words and shutil.which(self._words[0])):
             raise UserError(
                 f"agent.command: there is no program {(self._words or [''])[0]!r} (looked from {Path.cwd()})."

@@ -31,6 +31,8 @@ def of_parts(parts: Parts) -> RunFingerprint:
     config, source = flatten(parts.pinned_config), parts.source
     datasets = zip(("train", "eval"), parts.datasets, strict=True)
     fingerprints = {f"the rows of data.{key}": dataset.fingerprint for key, dataset in datasets if dataset}
+    if any(dataset and dataset.is_regrouped for dataset in parts.datasets):  # format 1 split by row
+        fingerprints["the split of data.held_out, which now keeps a prompt's rows together,"] = "by prompt"
     settings: dict[str, Any] = {}
     if config["data.chat_template"]:
         fingerprints["data.chat_template"] = template_fingerprint(source)

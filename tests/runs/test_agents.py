@@ -113,7 +113,7 @@ def test_mistakes_are_named_before_any_step(config):
         ({"agent": lambda row: 1}, {}, "two arguments, row and client"),
         ({"tools": ["calculator"]}, {}, "brings its own tools"),
         ({}, {"agent__command": "true"}, "only one of"),
-        ({}, {"agent__function": "", "agent__command": "a 'b"}, "can't be split"),
+        ({}, {"agent__function": "", "agent__command": "a 'b"}, "quoted as in a shell"),
     ]:
         with pytest.raises(UserError, match=message):
             fit(tiny.change(config.copy_and_resolve_references(), **changes), **given)

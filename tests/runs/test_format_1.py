@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from jaxrl_llm import cli
+from jaxrl_llm.data.sources import dataset
 from tests import tiny
 from tests.report.runs import embedded
 
@@ -90,6 +91,17 @@ def test_without_its_config_file_a_run_names_the_keys_that_resume_it(capsys):
     assert train("plain", 2) == 2
     before = re.findall(r"^  ([\w.]+): (\w+) ->", capsys.readouterr().err, re.MULTILINE)
     assert before and train("plain", 2, *(f"--config.{key}={value}" for key, value in before)) == 0
+
+
+def test_a_run_whose_held_out_rows_were_split_by_row_is_not_resumed_on_another_split(monkeypatch, capsys):
+    """It would be evaluated on rows that it has trained on."""
+    Path("repeated.jsonl").write_text("".join(f'{{"prompt": "sun {n % 8}", "id": {n}}}\n' for n in range(32)))
+    flags = "--config.data.train=repeated.jsonl", "--config.data.held_out=8", "--config.workdir=split"
+    with monkeypatch.context() as patch:  # as that release chose them
+        patch.setattr(dataset, "choose_held_out", lambda order, count, *_: (set(order[:count].tolist()), ()))
+        assert train("plain", 1, *flags) == 0
+    assert train("plain", 2, *flags) == 2
+    assert "the split of data.held_out" in capsys.readouterr().err
 
 
 def test_a_run_that_never_saved_starts_anew_with_todays_defaults():

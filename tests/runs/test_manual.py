@@ -60,7 +60,7 @@ def test_a_pages_commands_and_code(page, workdirs, serve, model_folder, tmp_path
         if named := re.match(r"# (\S+\.\w+)\b", block.code):
             Path(named[1]).write_text(block.code)
             assert named[1] != "servers.txt" or len(Addresses([], named[1]).current()) == 2
-        elif block.code.startswith("# In families.py"):
+        elif block.code.startswith("# In olmo.py"):
             run_as_olmo3(block.code, monkeypatch)
         elif block.language == "python":
             with monkeypatch.context() as patch:
@@ -99,5 +99,5 @@ def run_as_olmo3(code, monkeypatch):
     config = tiny.CONFIG | {"model_type": "olmo3", "architectures": ["Olmo3ForCausalLM"], "num_hidden_layers": 8}
     expected = read_architecture(config)
     monkeypatch.setitem(families.FAMILIES, "olmo3", None)
-    exec(code, dict(vars(families)))
+    exec(code, vars(families.olmo) | {"FAMILIES": families.FAMILIES})
     assert read_architecture(config) == expected
