@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import numbers
 import queue
 import threading
 import time
@@ -198,11 +199,11 @@ class Jobs:
 def _asked(runner: EpisodeRunner, prompts: Sequence[Prompt]) -> int:
     """A checksum of the prompts and the sampling settings."""
     sampling = runner.sampling
-    how = sampling.samples, sampling.max_new_tokens, sampling.temperature, sampling.top_k, sampling.top_p, runner.seed
-    rest = float(sampling.min_p), sampling.stop and sampling.stop.strings, bool(sampling.logits_processor)
-    top = [sampling.top_logprobs] * bool(sampling.top_logprobs)
-    numbers = np.concatenate([how, top, *(prompt.ids for prompt in prompts)], dtype=np.float64)
-    return zlib.crc32(numbers.tobytes() + ascii(rest).encode())
+    functions = {"logits_processor": bool(sampling.logits_processor), "stop": sampling.stop and sampling.stop.strings}
+    settings = {field.name: getattr(sampling, field.name) for field in dataclasses.fields(sampling)} | functions
+    settings = {name: float(x) if isinstance(x, numbers.Real) else x for name, x in settings.items()}  # so 1 is 1.0
+    ids = np.concatenate([[runner.seed], *(prompt.ids for prompt in prompts)], dtype=np.float64)
+    return zlib.crc32(ids.tobytes() + ascii(settings).encode())
 
 
 def _scores(groups: Sequence[Group]) -> list[Scores]:

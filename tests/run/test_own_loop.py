@@ -11,6 +11,7 @@ import pytest
 import jaxrl_llm as jrl
 from jaxrl_llm import UserError
 from tests import tiny
+from tests.matrix import cases
 
 ROWS = [{"prompt": f"{n} and {n}", "answer": str(n)} for n in range(10)]
 
@@ -38,7 +39,7 @@ def make_rollouts(model):
 
 @pytest.mark.parametrize(
     "change",
-    [{}, {"order": 1}, *(pytest.param(x, marks=pytest.mark.wide) for x in ({"group_size": 2}, {"temperature": 0.5}))],
+    cases([{}, {"order": 1}, {"group_size": 2}, {"temperature": 0.5}, {"ignore_eos": True}], narrow=[{}, {"order": 1}]),
     ids=str,
 )
 def test_what_was_sampled_ahead_is_used_only_with_the_same_settings(make_rollouts, model, change):
