@@ -5,6 +5,7 @@ import dataclasses
 import glob
 import hashlib
 import itertools
+import os
 import re
 import shlex
 import subprocess
@@ -58,7 +59,7 @@ class Run:
         values, patterns = flatten(self.config), [parse_flags(self.flags)[0]]
         entries = [entry.strip() for key in _KEYS_OF_FILES for entry in values[key].split(",")]
         # Not a command's folders, or `--root .` would send every untracked file.
-        patterns += [glob.escape(word) for word in shlex.split(values["agent.command"]) if (CLONE / word).is_file()]
+        patterns += [glob.escape(word) for word in shlex.split(values["agent.command"]) if os.path.isfile(CLONE / word)]
         for entry in entries:
             for name in (entry, entry.partition("=")[2]):
                 path, colon, _ = name.partition(":")

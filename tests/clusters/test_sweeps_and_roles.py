@@ -35,7 +35,7 @@ def test_a_grid_has_folders_that_depend_only_on_their_points():
     [
         *((key, "mine.py:f") for key in CODE_KEYS),
         *((key, "mine.py") for key in MODEL_KEYS),
-        ("agent.command", "python mine.py --root ."),
+        ("agent.command", "python mine.py --root . --system " + "x" * 300),
     ],
 )
 def test_a_file_is_sent_whichever_key_names_it(key, value, tmp_path, monkeypatch):
