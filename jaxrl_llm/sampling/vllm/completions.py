@@ -80,6 +80,10 @@ async def extend(
             ids, logprobs = choice["token_ids"] or [], (choice["logprobs"] or {}).get("token_logprobs") or []
             if len(logprobs) != len(ids) or not all(x is not None and math.isfinite(x) for x in logprobs):
                 raise ServerError("it sent tokens without finite logprobs")
+            count = completion.sampling.top_logprobs
+            top = [_top(each, count) for each in choice["logprobs"]["top_logprobs"] or []] if ids and count else []
+            if count and len(top) != len(ids):
+                raise ServerError("it sent tokens without their top logprobs")
             if choice["finish_reason"]:
                 tokens = len(completion.ids) + len(ids) - start
                 completion.versions[start:] = _versions(choice["weight_versions"], tokens, run, version, in_flight)
@@ -88,8 +92,7 @@ async def extend(
             completion.ids += ids
             completion.logprobs += logprobs
             completion.kept += choice["logprobs"].get(wire.KEPT, []) if ids and completion.sampling.truncates else []
-            if ids and (count := completion.sampling.top_logprobs):
-                completion.top += (_top(each, count) for each in choice["logprobs"]["top_logprobs"])
+            completion.top += top
             if ids:
                 has_grown = True
                 yield completion
