@@ -66,7 +66,7 @@ def whole(model_folder, grad_fn):
     "options",
     [
         {"micro_tokens": 24},
-        pytest.param({"micro_tokens": 24, "data": 2, "fsdp": 2, "remat": "full"}, marks=pytest.mark.wide),
+        {"micro_tokens": 24, "data": 2, "fsdp": 2, "remat": "full"},
         pytest.param({"micro_tokens": 24, "fsdp": 2, "tensor": 2, "remat": "matmuls"}, marks=pytest.mark.wide),
         # A ring, since a device has one key head.
         pytest.param({"micro_tokens": 25, "tensor": 2, "context": 2, "remat": "full"}, marks=pytest.mark.wide),
