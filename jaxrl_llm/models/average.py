@@ -4,9 +4,9 @@ import contextlib
 import functools
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +17,7 @@ from jaxrl_llm.models.export import write_model
 from jaxrl_llm.models.export_folder import whole_or_nothing
 from jaxrl_llm.models.hf.names import hf_names
 from jaxrl_llm.models.hf.pretrained import Pretrained
-from jaxrl_llm.models.hf.tensor_files import open_tensors
+from jaxrl_llm.models.hf.tensor_files import DTYPES, open_tensors
 from jaxrl_llm.models.merges import Piece, Tensor
 from jaxrl_llm.models.model import weight_shapes
 from jaxrl_llm.models.weights import Read, reading
@@ -76,19 +76,33 @@ def write_merged(sources: Sequence[Pretrained], recipe: Recipe, folder: Path, dt
                 for place, hf_name in np.ndenumerate(hf_names(name, first.arch)):
                     yield from recipe.merge(hf_name, [_tensor(*reader, name, shape, place) for reader in readers])
 
-        def of_others(name: str, values: np.ndarray) -> np.ndarray:
-            """A tower's tensor that isn't in them all, or is the same in all, is the first model's."""
-            found = [own[name][...] for own in others if name in own and own[name].get_shape() == [*values.shape]]
-            if len(found) < len(sources) or all(np.array_equal(x, values) for x in found):
-                return values
-            tensors = [functools.partial(iter, [x.astype(np.float32).ravel()]) for x in found]
-            return np.concatenate([*recipe.merge(name, tensors)])
-
         others = [stack.enter_context(open_tensors(source, others=True)) for source in sources]
-        chosen = jnp.dtype("float32" if dtype == "auto" else dtype)
-        write_model(
-            first, first.arch, pieces(), stack.enter_context(whole_or_nothing(folder)), chosen, of_others=of_others
+
+        def merged_other(name: str) -> np.ndarray:
+            found = [_finite(own[name][...], x, name) for x, own in zip(sources, others, strict=True)]
+            return np.concatenate([*recipe.merge(name, [functools.partial(iter, [x]) for x in found])])
+
+        replaced = {name: functools.partial(merged_other, name) for name in others[0] if _is_to_merge(name, others)}
+        chosen, output = (
+            jnp.dtype("float32" if dtype == "auto" else dtype),
+            stack.enter_context(whole_or_nothing(folder)),
         )
+        write_model(first, first.arch, pieces(), output, chosen, replaced=replaced)
+
+
+def _is_to_merge(name: str, others: Sequence[Mapping[str, Any]]) -> bool:
+    """A tower's tensor stays the first model's if some model lacks it, it holds integers, or all have the same."""
+    found: list[Any] = [own.get(name) for own in others]
+    first, *rest = found
+    if not all(x is not None and x.get_shape() == first.get_shape() and x.get_dtype() in DTYPES for x in found):
+        return False
+    return not all(np.array_equal(x[...], first[...]) for x in rest)
+
+
+def _finite(values: np.ndarray, source: Pretrained, name: str) -> Piece:
+    if not np.isfinite(values := values.astype(np.float32, copy=False)).all():
+        raise UserError(f"{source.key}: {name} of {(source.adapter or source).name} holds NaN or infinity.")
+    return values.reshape(-1)
 
 
 def _tensor(source: Pretrained, read: Read, name: str, shape: tuple[int, ...], place: tuple[int, ...]) -> Tensor:
@@ -100,8 +114,6 @@ def _tensor(source: Pretrained, read: Read, name: str, shape: tuple[int, ...], p
     def piece(start: int) -> Piece:
         rows = slice(start, min(start + step, length))
         values = read(name, (*(slice(n, n + 1) for n in place), rows, *[slice(None)] * len(others)), np.float32)
-        if not np.isfinite(values).all():
-            raise UserError(f"{source.key}: {name} of {(source.adapter or source).name} holds NaN or infinity.")
-        return values.reshape(-1)
+        return _finite(values, source, name)
 
     return lambda: map(piece, range(0, length, step))

@@ -5,7 +5,7 @@ import copy
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -65,11 +65,11 @@ def write_model(
     output: Output,
     dtype: jnp.dtype,
     max_file_bytes: int = _MAX_FILE_BYTES,
-    of_others: Callable[[str, np.ndarray], np.ndarray] = lambda name, values: values,
+    replaced: Mapping[str, Callable[[], np.ndarray]] = {},
 ) -> None:
     """`pieces` are our weights in their order, each cut along its leading axis in any way, and in any type.
 
-    `of_others` may change the source's other tensors, such as a vision tower's.
+    The source's other tensors, such as a vision tower's, are copied as they are, unless `replaced` gives new values.
     """
     config = source.config if arch.scorer == source.stored.scorer else with_scorer(source.config, arch.scorer)
     resized = (arch.vocab_size, arch.tied_head) != (source.stored.vocab_size, source.stored.tied_head)  # by an adapter
@@ -84,8 +84,9 @@ def write_model(
         kept = stack.enter_context(tensor_files.open_tensors(source, others=True)) if not arch.scorer else {}
         tensors = {name: Stored(shape, kept_dtype(name, dtype)) for name, shape in shapes.items()}
         for name, tensor in kept.items():
-            tensors[name] = Stored(tuple(tensor.get_shape()), jnp.dtype(ALL_DTYPES[tensor.get_dtype()]))
-        others = (of_others(name, tensor[...]) for name, tensor in kept.items())
+            own = kept_dtype(name, dtype) if name in replaced else jnp.dtype(ALL_DTYPES[tensor.get_dtype()])
+            tensors[name] = Stored(tuple(tensor.get_shape()), own)
+        others = (replaced[name]() if name in replaced else tensor[...] for name, tensor in kept.items())
         _write_tensors(tensors, itertools.chain(pieces, others), output, max_file_bytes)
     # Whatever ended a reply in training also ends it for whoever loads the export.
     generation = source.generation_config | {"eos_token_id": list(source.stop_ids) or None}

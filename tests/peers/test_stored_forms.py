@@ -72,6 +72,25 @@ def test_towers_that_differ_are_merged_too(tmp_path):
     torch.testing.assert_close(stored(tmp_path / "merged"), {name: 2 * x for name, x in stored(folders[0]).items()})
 
 
+def test_a_merged_tower_keeps_what_bfloat16_would_round_and_holds_no_nan(tmp_path, capsys):
+    def merge(output, *values):
+        for folder, value in zip(folders, values, strict=True):
+            rewrite(
+                folder,
+                {
+                    name: torch.full_like(x, value if "vision" in name else 1).bfloat16()
+                    for name, x in stored(folder).items()
+                },
+            )
+        return cli.main(["merge", *map(str, folders), f"--output={tmp_path / output}"])
+
+    folders = [reference.write_model(tmp_path / name, "gemma3_multimodal") for name in "ab"]
+    assert merge("merged", 1, 1 + 2**-7) == 0
+    tower = [x for name, x in stored(tmp_path / "merged").items() if "vision" in name]
+    assert tower and all(x.dtype == torch.float32 and (x == 1 + 2**-8).all() for x in tower)
+    assert merge("refused", 1, float("nan")) == 2 and "holds NaN" in capsys.readouterr().err
+
+
 def test_more_layers_than_a_config_has_do_not_pass_for_prediction_heads(tmp_path):
     folder = reference.write_model(tmp_path, "deepseek_v3")
     rewrite(folder, stored(folder), num_hidden_layers=2, num_nextn_predict_layers=0)
