@@ -59,6 +59,11 @@ def _by_rewards(args: argparse.Namespace) -> dict[str, Any]:
     from jaxrl_llm.rollouts.watch import no_reward
     from jaxrl_llm.run.inference import SamplingParts
 
+    if args.model and not (args.config or "data.eval" in args.values):
+        raise UserError(
+            f"Give --data or --config to evaluate {redact(args.model)} on. Only the RUN/STEP or RUN/export of an "
+            "offline run can do without them, and this is neither."
+        )
     config = sampling_config(args)
     parts = SamplingParts(config)
     evaluator = parts.held_out

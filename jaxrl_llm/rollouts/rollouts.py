@@ -28,7 +28,7 @@ from jaxrl_llm.rollouts.loading import make_sampling, open_harness, open_rewards
 from jaxrl_llm.rollouts.metrics import episode_metrics
 from jaxrl_llm.rollouts.runner import EpisodeRunner
 from jaxrl_llm.rollouts.verify import verify
-from jaxrl_llm.rollouts.watch import LengthWatch, RewardWatch
+from jaxrl_llm.rollouts.watch import LengthWatch, RewardWatch, TieWatch
 from jaxrl_llm.sampling.sampler import Sampler, SamplingParams
 from jaxrl_llm.sampling.vllm.sampler import VllmSampler
 
@@ -178,6 +178,7 @@ class Rollouts:
         self._is_started = self._has_warned = False
         self._length_watch = LengthWatch("rollout.max_new_tokens", max_new_tokens, dataset, is_meant=ignore_eos)
         self.reward_watch = None if rewards is None else RewardWatch()
+        self._tie_watch = TieWatch()
         self.latest: RolloutBatch | None = None
         measured = self._stream.survey() + self._stream.take(0, batch_size)[0]
         self.longest = max((Longest(len(x.ids), x.row.where) for x in measured), key=lambda size: size.tokens)
@@ -225,6 +226,7 @@ class Rollouts:
         lengths = (Longest(len(x.prompt_ids) + max(len(x.loss_mask) - new, 0), x.row.where) for x in batch.sequences)
         self.latest, self.longest = batch, max([self.longest, *lengths], key=lambda size: size.tokens)
         self._length_watch.see(batch.episodes)
+        self._tie_watch.see(groups, before)
         if self.reward_watch:
             self.reward_watch.see([episode for group in groups for episode in group], version)
         return batch

@@ -36,6 +36,28 @@ class RewardWatch:
         _log.warning("%s", no_reward(episodes))
 
 
+class TieWatch:
+    """Warns once, if every group has been tied since the start. Later ties may only mean that the task is learnt."""
+
+    def __init__(self) -> None:
+        self._is_quiet, self._steps, self._groups = False, 0, 0
+
+    def see(self, groups: Sequence[Sequence[Episode]], cursor: int) -> None:
+        """`cursor` is where in the data the step began."""
+        rewards = [[x.reward for x in group if x.reward is not None] for group in groups]
+        compared = [own for own in rewards if len(own) > 1]
+        is_resumed = cursor > 0 and not self._steps
+        self._is_quiet |= is_resumed or any(len(set(own)) > 1 for own in compared)
+        self._steps, self._groups = self._steps + 1, self._groups + len(compared)
+        if not self._is_quiet and self._steps >= _UNREWARDED_STEPS and self._groups >= _UNREWARDED_GROUPS:
+            self._is_quiet = True
+            _log.warning(
+                "In each of the first %d groups, all completions got the same reward, so none beat another. Check the "
+                "reward with `jaxrl-llm check`, or give partial credit. The task may also be too easy or too hard.",
+                self._groups,
+            )
+
+
 def no_reward(episodes: Sequence[Episode], when: str = "") -> RewardError | UserError:
     """A RewardError if a reward failed, since the same command may work after an outage. Else a UserError."""
     start, where = f"No completion got a reward{when}", episodes[0].row.where
@@ -60,5 +82,6 @@ class LengthWatch:
         if not self._is_quiet and 2 * len(cut) > len(episodes):
             self._is_quiet = True
             turns = " or at env.turn_tokens" * any(x.transcript and x.transcript["ending"] != "tokens" for x in cut)
-            message = "%d of %d completions were cut off at %s=%d%s, so their ends are missing. Raise the limit."
+            message = "%d of %d completions were cut off at %s=%d%s, so their ends are missing. Raise the limit, "
+            message += "unless a right answer fits in it."
             _log.warning(message, len(cut), len(episodes), self._key, self._limit, turns)

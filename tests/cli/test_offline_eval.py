@@ -111,3 +111,7 @@ def test_a_users_offline_method_and_a_runs_adapter(evaluate, model_folder):
     assert_as_logged(evaluate("own/2", "--config.method=mine.py:method", "--data=held.jsonl"), line)
     line = fit(tiny.config(model_folder, "lora", "sft", **FILES, **offline.LORA)).metrics[-1]
     assert_as_logged(evaluate("lora/export/adapter"), line)
+
+
+def test_a_path_that_is_no_runs_checkpoint_is_named(evaluate):
+    assert "evaluate runs/typo/10 on. Only the RUN/STEP" in evaluate("runs/typo/10", status=2)

@@ -211,3 +211,9 @@ def test_a_full_disk_is_not_blamed_on_the_file(tmp_path, monkeypatch, name):
     monkeypatch.setattr(records.Spool, "append", full)
     with pytest.raises(StorageError, match=r"No space left.*TMPDIR"):
         read(tmp_path, name, SAVED[name])
+
+
+def test_several_files_go_by_the_pattern_that_named_them(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"question": name}))
+    assert load_dataset(pattern := f"{tmp_path}/*.jsonl", "data.train").name == pattern

@@ -56,6 +56,17 @@ def test_what_was_sampled_ahead_is_used_only_with_the_same_settings(make_rollout
         assert (a.prompt_ids, a.completion_ids, a.reward) == (b.prompt_ids, b.completion_ids, b.reward)
 
 
+@pytest.mark.parametrize("was_ever_untied", [False, True])
+def test_rewards_that_are_tied_from_the_start_get_one_warning(make_rollouts, model, caplog, was_ever_untied):
+    def reward(completions, **_):
+        return [float(n * (was_ever_untied and step == 1)) for n in range(len(completions))]
+
+    with make_rollouts(rewards=[reward], max_lag=0) as rollouts:
+        for step in range(1, 11):
+            rollouts.next(model, version=step)
+    assert caplog.text.count("In each of the first 16 groups") == (not was_ever_untied)
+
+
 def test_an_evaluation_after_the_with_block_is_refused_and_does_not_hang(make_rollouts, model):
     with make_rollouts() as rollouts:
         evaluate = rollouts.evaluator(jrl.load_prompts(ROWS[:2], model.source.tokenizer))

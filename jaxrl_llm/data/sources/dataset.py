@@ -150,8 +150,10 @@ def load_dataset(
     if isinstance(source, Mapping) and type(source).__name__.endswith("DatasetDict"):  # of splits, not a mixture
         source = source[choose_split(key, "", list(map(str, source)), held_out)]
     reader, taken = FileReader(layout.known_columns, layout.encoding), apart_from.digests if apart_from else set()
-    opened = {name: _open(one, key, held_out, reader, taken) for name, one in _named(source, key)}
-    name = ", ".join(dict.fromkeys(files[0].name if len(files) == 1 else x for x, files in opened.items()))
+    sources = dict(_named(source, key))
+    opened = {name: _open(one, key, held_out, reader, taken) for name, one in sources.items()}
+    shown = {name: redact(one) if isinstance(one, str) else name for name, one in sources.items()}
+    name = ", ".join(dict.fromkeys(files[0].name if len(files) == 1 else shown[x] for x, files in opened.items()))
     parts, start = {}, 0
     for part, files in opened.items():
         parts[part] = np.arange(start, start := start + sum(map(len, files)))

@@ -44,7 +44,7 @@ def resolve_step(spec: str, key: str) -> tuple[str, int, bool]:
         return str(folder), steps[-1], True
     if named.name.isdecimal() and int(named.name) in steps:
         return str(folder), int(named.name), False
-    raise UserError(f"{key}: there is no checkpoint {spec}. Write RUN, RUN/STEP or RUN/best; {listing(steps)}")
+    raise UserError(f"{key}: there is no checkpoint {spec}. Write RUN/STEP or RUN/best; {listing(steps)}")
 
 
 def listing(steps: list[int]) -> str:
