@@ -68,7 +68,7 @@ def test_a_fork_keeps_what_is_known_of_the_rows_only_if_it_has_the_same(config, 
     ("changes", "message"),
     [
         ({"rollout__curriculum": 1}, "0, or at least 2"),
-        ({"rollout__group_size": 1, "loss__type": "reinforce_pp"}, "whether a group's rewards differ"),
+        ({"rollout__group_size": 1, "loss__type": "reinforce_pp"}, "compares the rewards within a group"),
         ({"method": "sft"}, "samples nothing"),
     ],
 )

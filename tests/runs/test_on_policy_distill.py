@@ -174,7 +174,7 @@ SERVER = "http://127.0.0.1:1"  # each of these is refused before anything is sen
         ({"teacher__name": SERVER, "teacher__loss": "reverse_kl"}, "Set teacher.loss=sampled"),
         ({"teacher__name": SERVER, "rollout__temperature": 0.7}, "scores at temperature 1"),
         ({"teacher__name": SERVER, "rollout__urls": SERVER}, "would hold the policy's weights"),
-        ({"loss__type": "online_dpo"}, "goes with a policy gradient"),
+        ({"loss__type": "online_dpo"}, "needs a policy gradient"),
         ({"loss__advantage": "group"}, "reward.functions is empty"),
         ({"loss__beta": 0.1, "loss__kl_in": "reward"}, "Set loss.kl_in=loss"),
         ({"rollout__max_refills": 1}, "this run has none"),
