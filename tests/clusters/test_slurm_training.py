@@ -30,6 +30,7 @@ class Training:
         return metrics.read_text().count("\n") if metrics.exists() else 0
 
 
+@pytest.mark.wide
 def test_a_job_that_is_requeued_and_runs_out_of_time_ends_with_the_same_weights(machine, slurm, model_folder, tmp_path):
     training = Training(model_folder, tmp_path)
     job = training.submit(slurm, "--ntasks=2", "--time=60")

@@ -67,6 +67,7 @@ def test_experts_do_the_routed_work_in_little_memory(compiled, gpu):
     assert (sizes[2 * 128 * 768 * 2048], sizes[128 * 768 * 2048]) == (3, 0)  # sums are added to, and no layer's copied
 
 
+@pytest.mark.wide
 def test_experts_do_the_routed_work_on_a_t4(compiled):
     """It computes in float32, where a layer's three matrices and the LM head's gradient alone are 3.4 GiB."""
     temporaries, program = compiled("t4:1", MOE, 4096, "full")

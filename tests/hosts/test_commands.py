@@ -47,6 +47,7 @@ def test_generate_writes_once_and_only_the_leader_calls_rewards(on_two, on_one, 
     assert (tmp_path / "two.jsonl").read_text() == on_one(*flags) != ""
 
 
+@pytest.mark.wide
 def test_an_offline_loss_is_that_of_the_run(on_two, model_folder, tmp_path):
     rows = str(write_rows(tmp_path / "rows.jsonl", offline.rows("dpo")))
     run = fit(tiny.config(model_folder, tmp_path / "run", "dpo", data__train=rows, data__eval=rows, steps=1))

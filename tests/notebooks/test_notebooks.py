@@ -10,7 +10,7 @@ import nbformat
 import numpy as np
 import pytest
 
-from tests import tiny
+from tests import matrix, tiny
 from tests.report.runs import embedded
 
 NOTEBOOKS = sorted((tiny.ROOT / "notebooks").glob("*.ipynb"))
@@ -44,7 +44,7 @@ def has_a_curve(output):
     return (np.abs(pixels - matplotlib.colors.to_rgb("tab:blue")).max(-1) < 0.1).sum() > 150 * 4
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", matrix.cases(NOTEBOOKS, narrow=NOTEBOOKS[1::2]), ids=lambda path: path.stem)
 @pytest.mark.parametrize("times", [1, pytest.param(2, marks=pytest.mark.wide)])
 def test_a_notebook_trains_and_plots(path, times, model_folder, tmp_path):
     notebook = nbformat.read(path, 4)

@@ -96,6 +96,7 @@ def test_in_bfloat16_the_trainers_experts_are_the_samplers_for_every_token(tmp_p
     assert batch.uses.max() >= 9  # prompts are still shared
 
 
+@pytest.mark.wide
 def test_the_gradient_is_transformers_with_those_experts_forced(tmp_path):
     """Two sequences have the same tokens, and part where their experts do."""
     folder, random = reference.write_model(tmp_path / "model", "qwen3_moe"), np.random.default_rng(0)
@@ -138,6 +139,7 @@ def test_episodes_replay_their_turns_and_resume_with_lag(tmp_path):
     assert tiny.same_weights(fit(tiny.change(config, steps=3)).export, whole.export)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("rank", [0, 2])
 def test_only_the_policy_replays(rank, tmp_path):
     changes = {"model__router_replay": True, "loss__beta": 0.1, "lora__rank": rank}

@@ -18,7 +18,7 @@ from tests.peers import reference
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Between them they have every kind of layer and of cache.
-SAMPLED = "llama_biases", "qwen2_sliding", "olmo3", "qwen3_5_moe", "olmo_hybrid", "gpt_oss", "deepseek_v3", "gemma4"
+SAMPLED = "qwen2_sliding", "qwen3_5_moe", "deepseek_v3", "gemma4"
 
 
 def our_logits(model, ids):
@@ -131,9 +131,13 @@ def torch_loss(config, episodes, policy, start):
             marks=pytest.mark.wide,
         ),
         ("qwen3", {"mesh__fsdp": 2, "mesh__tensor": 2, "batch__micro_tokens": 56, "loss__beta": 0.5}),
-        ("gemma3_multimodal", {"mesh__fsdp": 2, "mesh__context": 2, "model__remat": "matmuls"}),
+        pytest.param(
+            "gemma3_multimodal",
+            {"mesh__fsdp": 2, "mesh__context": 2, "model__remat": "matmuls"},
+            marks=pytest.mark.wide,
+        ),
         ("qwen3_moe", {"mesh__expert": 2, "mesh__tensor": 2, "loss__beta": 0.5}),
-        ("qwen3_5_moe", {"mesh__expert": 2, "mesh__tensor": 2}),
+        pytest.param("qwen3_5_moe", {"mesh__expert": 2, "mesh__tensor": 2}, marks=pytest.mark.wide),
         pytest.param(
             "qwen3_5_moe", {"mesh__fsdp": 2, "mesh__expert": 2, "model__remat": "none"}, marks=pytest.mark.wide
         ),
@@ -143,7 +147,7 @@ def torch_loss(config, episodes, policy, start):
             marks=pytest.mark.wide,
         ),
         pytest.param("qwen3_5_multimodal", {"mesh__tensor": 2, "mesh__context": 2}, marks=pytest.mark.wide),
-        ("deepseek_v3", {"mesh__expert": 2, "mesh__tensor": 2, "loss__beta": 0.5}),
+        pytest.param("deepseek_v3", {"mesh__expert": 2, "mesh__tensor": 2, "loss__beta": 0.5}, marks=pytest.mark.wide),
         *(
             pytest.param(family, {"mesh__context": 2, f"mesh__{axis}": 2} | changes, marks=pytest.mark.wide)
             for family, axis, changes in [

@@ -49,7 +49,7 @@ def compared(model, theirs):
 
 @pytest.mark.parametrize(
     "family",
-    matrix.cases(reference.UNLIKE_LAYERS, narrow=["olmo_hybrid", "gpt_oss", "gemma4", "gemma4_moe_multimodal"]),
+    matrix.cases(reference.UNLIKE_LAYERS, narrow=["olmo_hybrid", "gpt_oss", "deepseek_v3"]),
 )
 def test_logprobs_and_the_gradient(family, tmp_path):
     folder = reference.write_model(tmp_path / "model", family)

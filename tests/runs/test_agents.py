@@ -141,6 +141,7 @@ def test_eval_and_check_take_an_agent(model_folder, capsys):
     )
 
 
+@pytest.mark.wide
 def test_serve_answers_as_generate_does(model_folder, tmp_path, capsys):
     (data := tmp_path / "rows.jsonl").write_text('{"question": "so 12"}\n')
     assert cli.main(["generate", str(model_folder), f"--data={data}", "--max-new-tokens=9"]) == 0

@@ -41,7 +41,8 @@ def children(folder):
     return list(map(int, (folder / "children").read_text().split())) if (folder / "children").exists() else []
 
 
-@pytest.mark.parametrize("lag", [0, pytest.param(2, marks=pytest.mark.wide)])
+@pytest.mark.wide
+@pytest.mark.parametrize("lag", [0, 2])
 def test_a_killed_run_ends_bit_for_bit_the_same(model_folder, tmp_path, lag):
     whole, killed = (tiny.command(model_folder, tmp_path / name, rollout__max_lag=lag, **RUN) for name in "ab")
     assert tiny.run([sys.executable, "-c", SIGNALLED, "9", "checkpoints/4", *killed[3:]]).returncode == -signal.SIGKILL

@@ -103,6 +103,7 @@ def test_several_updates(train):
     assert int(variables["state"].step) == 4 and all(line["ratio/max"] > 1.01 for line in lines)
 
 
+@pytest.mark.wide
 def test_two_states_both_learn_and_resume_bit_for_bit(train):
     whole, expected = train("Two states", 3, "whole")
     train("Two states", 2)

@@ -56,6 +56,7 @@ def test_a_lagged_batch_is_what_its_version_samples_on_policy(config, left_alone
     assert replies(tiny.rollouts(fork.workdir, 3)[32:]) == replies(tiny.rollouts(left_alone.workdir, 5))
 
 
+@pytest.mark.wide
 def test_an_extended_run_and_an_unchanged_fork_are_the_same_run(config, left_alone, tmp_path):
     fit(tiny.change(config, **RUN | {"steps": 3}), **DATA)
     result = fit(tiny.change(config, steps=7), **DATA)

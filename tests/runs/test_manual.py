@@ -16,10 +16,11 @@ from jaxrl_llm.data.sources.dataset import load_dataset
 from jaxrl_llm.models.hf import families
 from jaxrl_llm.models.hf.config import read_architecture
 from jaxrl_llm.sampling.vllm.addresses import Addresses
-from tests import manual, tiny
+from tests import manual, matrix, tiny
 from tests.examples import scripts
 
 TAKE_KEYS = ("train", "check", "eval", "generate")
+SLOW_PAGES = "agents", "algorithms", "environments", "extending", "lora", "offline", "runs", "sampling"
 DEFAULT_URL = r"http://127\.0\.0\.1:8000/v1"
 PLANNED = {"--config.model.name": tiny.ROOT / "tests" / "sizing" / "models" / "8b", "--compile-seconds": 0}
 
@@ -44,7 +45,11 @@ def serve():
         yield serve
 
 
-@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    matrix.cases(manual.PAGES, narrow=[x for x in manual.PAGES if x.stem not in SLOW_PAGES]),
+    ids=lambda page: page.name,
+)
 def test_a_pages_commands_and_code(page, workdirs, serve, model_folder, tmp_path, monkeypatch):
     small, get_config = manual.SMALL | {"model.name": str(model_folder), "steps": 3}, jaxrl_llm.get_config
     if page.name == "tutorial.md":  # its prompts are long for a tokenizer of characters

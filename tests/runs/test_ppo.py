@@ -48,7 +48,8 @@ def test_the_critic_warms_up_alone_and_the_kl_weight_follows_its_target(left_alo
     assert column(left_alone, "kl/beta") == pytest.approx([0.1, 0.1, 0.1, 0.09])
 
 
-@pytest.mark.parametrize("offload", ["critic", pytest.param("", marks=wide), pytest.param("optimizer", marks=wide)])
+@pytest.mark.wide
+@pytest.mark.parametrize("offload", ["critic", "", "optimizer"])
 def test_a_resume_within_the_warm_up_is_the_same_run(left_alone, model_folder, tmp_path, offload):
     shutil.copytree(left_alone.workdir, run := tmp_path / "run")
     for step in (2, 3, 4):
