@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl_llm.data.sources.dataset import Dataset
+from jaxrl_llm.rollouts.episodes import is_tied
 from jaxrl_llm.rollouts.examples import Group
 
 _GROWTH, _MOST_TIES = 4, 16
@@ -34,9 +35,9 @@ class Curriculum:
 
     def see(self, group: Group) -> None:
         """A group with under two rewards tells nothing."""
-        rewards, id = [episode.reward for episode in group if episode.reward is not None], group[0].row.id
-        if len(rewards) > 1:
-            self._ties[id] = 0 if len(set(rewards)) > 1 else min(self._ties[id] + 1, _MOST_TIES)
+        if (tied := is_tied(group)) is not None:
+            id = group[0].row.id
+            self._ties[id] = min(self._ties[id] + 1, _MOST_TIES) if tied else 0
 
     def pass_to(self, cursor: int) -> int:
         """How many rows were skipped since the last call, before `cursor`."""

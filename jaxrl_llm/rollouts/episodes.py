@@ -156,3 +156,9 @@ def packed_experts(completions: Iterable[Completion]) -> str:
     """Joins the completions' experts into one array, as text. It is empty without router replay."""
     parts = [x.experts for x in completions if x.experts is not None]
     return array_as_text(np.concatenate(parts)) if parts else ""
+
+
+def is_tied(group: Sequence[Episode]) -> bool | None:
+    """Whether all of the group's rewards are equal, or None if it has fewer than two to compare."""
+    rewards = [episode.reward for episode in group if episode.reward is not None]
+    return len(set(rewards)) == 1 if len(rewards) > 1 else None

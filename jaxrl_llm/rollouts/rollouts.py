@@ -20,7 +20,7 @@ from jaxrl_llm.models.model import Model
 from jaxrl_llm.rewards.loading import Entries
 from jaxrl_llm.rewards.scoring import Reward, close_rewards
 from jaxrl_llm.rollouts.curriculum import Curriculum
-from jaxrl_llm.rollouts.episodes import Episode
+from jaxrl_llm.rollouts.episodes import Episode, is_tied
 from jaxrl_llm.rollouts.evaluation import Evaluator
 from jaxrl_llm.rollouts.harness import Harness, MultiTurn, opened
 from jaxrl_llm.rollouts.jobs import Group, Jobs, Pending
@@ -312,8 +312,8 @@ class Rollouts:
                 group, cursor = timed("time/reward", jobs.result, taken.job)[taken.number], taken.next_cursor
                 if self._curriculum:
                     self._curriculum.see(group)
-                is_tied = len({episode.reward for episode in group} - {None}) < 2
-                (tied if self._max_refills and is_tied else kept).append(group)
+                has_spread = is_tied(group) is False
+                (tied if self._max_refills and not has_spread else kept).append(group)
         if len(kept) < self._size and not self._has_warned:
             self._has_warned = True
             logging.getLogger(__name__).warning(

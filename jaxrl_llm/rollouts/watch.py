@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jaxrl_llm.data.sources.dataset import Dataset
 from jaxrl_llm.data.tasks import TASKS
 from jaxrl_llm.errors import RewardError, UserError
-from jaxrl_llm.rollouts.episodes import Episode
+from jaxrl_llm.rollouts.episodes import Episode, is_tied
 
 # Both have to be reached, since by chance a small batch may hold only rows that no reward suits.
 _UNREWARDED_STEPS, _UNREWARDED_GROUPS = 3, 16
@@ -44,11 +44,12 @@ class TieWatch:
 
     def see(self, groups: Sequence[Sequence[Episode]], cursor: int) -> None:
         """`cursor` is where in the data the step began."""
-        rewards = [[x.reward for x in group if x.reward is not None] for group in groups]
-        compared = [own for own in rewards if len(own) > 1]
+        if self._is_quiet:
+            return
+        ties = [tied for tied in map(is_tied, groups) if tied is not None]
         is_resumed = cursor > 0 and not self._steps
-        self._is_quiet |= is_resumed or any(len(set(own)) > 1 for own in compared)
-        self._steps, self._groups = self._steps + 1, self._groups + len(compared)
+        self._is_quiet = is_resumed or not all(ties)
+        self._steps, self._groups = self._steps + 1, self._groups + len(ties)
         if not self._is_quiet and self._steps >= _UNREWARDED_STEPS and self._groups >= _UNREWARDED_GROUPS:
             self._is_quiet = True
             _log.warning(
