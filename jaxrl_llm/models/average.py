@@ -83,10 +83,8 @@ def write_merged(sources: Sequence[Pretrained], recipe: Recipe, folder: Path, dt
             return np.concatenate([*recipe.merge(name, [functools.partial(iter, [x]) for x in found])])
 
         replaced = {name: functools.partial(merged_other, name) for name in others[0] if _is_to_merge(name, others)}
-        chosen, output = (
-            jnp.dtype("float32" if dtype == "auto" else dtype),
-            stack.enter_context(whole_or_nothing(folder)),
-        )
+        chosen = jnp.dtype("float32" if dtype == "auto" else dtype)
+        output = stack.enter_context(whole_or_nothing(folder))
         write_model(first, first.arch, pieces(), output, chosen, replaced=replaced)
 
 
@@ -96,7 +94,8 @@ def _is_to_merge(name: str, others: Sequence[Mapping[str, Any]]) -> bool:
     first, *rest = found
     if not all(x is not None and x.get_shape() == first.get_shape() and x.get_dtype() in DTYPES for x in found):
         return False
-    return not all(np.array_equal(x[...], first[...]) for x in rest)
+    values = first[...]
+    return not all(np.array_equal(x[...], values) for x in rest)
 
 
 def _finite(values: np.ndarray, source: Pretrained, name: str) -> Piece:
