@@ -19,6 +19,7 @@ import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -213,6 +214,15 @@ def run_torch(args: argparse.Namespace) -> Figures:
     return figures
 
 
+def run_grpo(args: argparse.Namespace) -> Figures:
+    import grpo_step
+
+    with tempfile.TemporaryDirectory() as folder:
+        run = grpo_step.ours if args.side == "jax" else grpo_step.theirs
+        device, dtype, seconds, peak = run(args, SIZES[args.size], Path(folder))
+    return Figures(device, dtype, seconds, peak or peak_host_bytes())
+
+
 def in_own_process(side: str, python: str, *flags: str) -> Figures:
     command = [python, __file__, *sys.argv[1:], *flags, f"--side={side}"]
     env = os.environ | {"HF_HUB_OFFLINE": "1"}
@@ -232,7 +242,8 @@ def cells(run: Figures, args: argparse.Namespace) -> list[str]:
     if run.train_seconds:
         flops = run.flops or 3 * replies * arch.forward_flops(length - 1, length * (length - 1) // 2, args.new_tokens)
         found[0] = f"{replies * length / run.train_seconds:.0f}"
-        found[1] = f"{flops / run.train_seconds / run.peak_flops:.1%}" if run.peak_flops else "unknown"
+        if not args.grpo:
+            found[1] = f"{flops / run.train_seconds / run.peak_flops:.1%}" if run.peak_flops else "unknown"
         found[2] = f"{run.train_bytes / 2**30:.2f} GiB"
     if run.decode_seconds:
         weights = arch.forward_flops(1, 0, 1) / 2
@@ -260,20 +271,25 @@ def parse_arguments(flags: list[str] | None = None) -> argparse.Namespace:
     remats = "none", "matmuls", "attention", "full"
     parser.add_argument("--remat", choices=remats, default="attention", help="torch takes any but none as full")
     parser.add_argument("--attention", default="auto", help="as model.attention")
-    parser.add_argument("--parts", nargs="+", choices=["train", "decode"], default=["train", "decode"])
+    parts, about = ["train", "decode"], "or grpo alone, which times whole steps of `fit` and of TRL"
+    parser.add_argument("--parts", nargs="+", choices=[*parts, "grpo"], default=parts, help=about)
     parser.add_argument(
         "--profile", type=Path, help="a folder for traces of our side, whose longest kernels are listed"
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--torch-python", default=sys.executable, help="a Python that has torch; empty for no baseline")
     parser.add_argument("--side", choices=["jax", "torch"], help=argparse.SUPPRESS)
-    return parser.parse_args(flags)
+    args = parser.parse_args(flags)
+    args.grpo = "grpo" in args.parts
+    if args.grpo and len(args.parts) > 1:
+        parser.error("--parts takes grpo alone.")
+    return args
 
 
 def main() -> None:
     args = parse_arguments()
     if args.side:
-        {"jax": run_jax, "torch": run_torch}[args.side](args).report()
+        (run_grpo if args.grpo else {"jax": run_jax, "torch": run_torch}[args.side])(args).report()
         return
     print(table_row("Trainer", "Device", *COLUMNS), "|---" * (2 + len(COLUMNS)) + "|", sep="\n", flush=True)
     ours = in_own_process("jax", sys.executable)
@@ -281,7 +297,11 @@ def main() -> None:
     if args.torch_python:
         theirs = in_own_process("torch", args.torch_python, f"--dtype={ours.dtype}")
         theirs.peak_flops = ours.peak_flops if theirs.device == ours.device else 0.0
-        print(table_row("transformers + torch", f"{theirs.device}, {theirs.dtype}", *cells(theirs, args)))
+        print(
+            table_row(
+                "TRL" if args.grpo else "transformers + torch", f"{theirs.device}, {theirs.dtype}", *cells(theirs, args)
+            )
+        )
 
 
 if __name__ == "__main__":

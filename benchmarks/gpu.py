@@ -31,17 +31,19 @@ from accelerator import COLUMNS, Figures, table_row
 
 ROOT = Path(__file__).resolve().parents[1]
 FUSED = "mosaic", "triton"
-CHECKS = "runs", "sampler", "kernels"  # the files of tests/gpu
+CHECKS = "runs", "families", "sampler", "kernels"  # the files of tests/gpu
 # By name: the size, prompts, replies to each, tokens in a prompt, in a reply and in a micro-batch, and what is timed.
 FLAGS = "size", "prompts", "group-size", "prompt-tokens", "new-tokens", "micro-tokens", "parts"
 WORKLOADS = {
     "train": ("qwen3-0.6b", 4, 1, 1, 16383, 16384, "train"),
     "decode": ("qwen3-0.6b", 32, 8, 256, 256, 16384, "decode"),
+    "grpo": ("qwen3-0.6b", 32, 8, 256, 256, 8192, "grpo"),
     "experts": ("qwen3-30b-a3b", 8, 1, 1, 4095, 4096, "train"),
 }
 TINY_WORKLOADS = {
     "train": ("tiny", 2, 1, 1, 127, 128, "train"),
     "decode": ("tiny", 2, 4, 16, 16, 128, "decode"),
+    "grpo": ("tiny", 2, 4, 16, 16, 128, "grpo"),
     "experts": ("tiny-moe", 2, 1, 1, 63, 64, "train"),
 }
 # Of the whole time, at most: for the tests, and for one timing. So what hangs can't starve the rest.
@@ -137,7 +139,7 @@ def plan_check(name: str, scratch: Path) -> Job:
     pytest += ["--durations=0", "--color=no", "--timeout=0", "-p", "no:cacheprovider", f"--basetemp={scratch / name}"]
     threads = {"OMP_NUM_THREADS": str(max(1, cores // (2 * workers)))}  # torch would take every core in each worker
     # Whole runs keep JAX's own allocator, whose limit they plan for.
-    return Job(f"Check {name}", pytest, threads | (_SHARING if name == "kernels" else {}))
+    return Job(f"Check {name}", pytest, threads | (_SHARING if name != "runs" else {}))
 
 
 def plan_timings(device: dict[str, Any], workloads: dict[str, tuple], scratch: Path) -> dict[tuple[str, str], Job]:
@@ -147,13 +149,13 @@ def plan_timings(device: dict[str, Any], workloads: dict[str, tuple], scratch: P
         flags = [f"--{flag}={value}" for flag, value in zip(FLAGS, workloads[workload], strict=True)]
         command = ["benchmarks/accelerator.py", *flags, f"--dtype={device['dtype']}"]
         if kernel == "torch":
-            repeats = 1 if workload == "decode" else 3
-            return Job(f"`{workload}`, transformers + torch", [*command, "--side=torch", f"--repeats={repeats}"])
+            repeats, peer = 1 if workload == "decode" else 3, "TRL" if workload == "grpo" else "transformers + torch"
+            return Job(f"`{workload}`, {peer}", [*command, "--side=torch", f"--repeats={repeats}"])
         command += ["--side=jax", f"--attention={kernel}", f"--profile={scratch / workload / kernel}"]
         return Job(f"`{workload}`, jaxrl_llm with {kernel}", command, need=device["needs"].get(kernel, ""))
 
     default = device["default"]
-    order = [("train", default), ("decode", default), ("train", "torch")]
+    order = [("train", default), ("decode", default), ("grpo", default), ("grpo", "torch"), ("train", "torch")]
     order += [*(("train", kernel) for kernel in FUSED if kernel != default), ("experts", default)]
     return {key: timing(*key) for key in [*order, ("decode", "torch"), ("experts", "torch")]}
 
@@ -164,7 +166,8 @@ def results(device: dict[str, Any], workloads: dict[str, tuple], jobs: list[Job]
         rows = f"a step of {prompts} rows of {prompt + new} tokens, with no shared prefix"
         samples = f"{replies} replies of {new} tokens to each of {prompts} prompts of {prompt}"
         layers = accelerator.SIZES[size]["num_hidden_layers"]
-        lines.append(f"- `{name}`: {size} with {layers} layers; {rows if part == 'train' else samples}.")
+        work = {"train": rows, "decode": samples, "grpo": f"a whole step on {samples}"}[part]
+        lines.append(f"- `{name}`: {size} with {layers} layers; {work}.")
     lines.append("- transformers multiplies experts in their weights' float32, even where all else is in bfloat16.")
     header = "Job", "Outcome", "Seconds", *COLUMNS, "Gradient norm"
     return "\n".join([*lines, "", table_row(*header), "|---" * len(header) + "|", *(job.row() for job in jobs), ""])
