@@ -6,10 +6,7 @@ import hashlib
 import html
 import importlib.resources
 import json
-import logging
-import math
 import string
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,8 +21,6 @@ from jaxrl_llm.safe_text import redact, redact_config
 
 FILE_NAME = "report.html"
 SIGNATURE = b'<meta name="generator" content="jaxrl_llm">'
-_SHARE_OF_TIME = 0.01
-_MIN_SECONDS_APART = 2.0  # a bucket takes one write a second to an object
 
 
 def read_run(folder: Path, name: str) -> dict[str, Any]:
@@ -69,27 +64,6 @@ def write_page(path: Path, page: str) -> None:
             if (head := file.read(1024)) and SIGNATURE not in head:
                 raise UserError(f"{path} exists, and is not a report. Move it, or write the report elsewhere.")
     storage.replace(path, page)
-
-
-class LiveReport:
-    """Keeps a run's page current. The longer a write takes, the longer it waits before the next."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._due, self._has_warned = folder, -math.inf, False
-
-    def refresh(self) -> None:
-        if time.monotonic() >= self._due:
-            self.write()
-
-    def write(self) -> None:
-        start = time.monotonic()
-        try:
-            write_page(self._folder / FILE_NAME, render([read_run(self._folder, self._folder.name or "run")]))
-        except Exception as error:  # no page is worth a run
-            if not self._has_warned:
-                logging.getLogger(__name__).warning("%s was not updated: %r. The run goes on.", FILE_NAME, error)
-            self._has_warned = True
-        self._due = start + max((time.monotonic() - start) / _SHARE_OF_TIME, _MIN_SECONDS_APART)
 
 
 def _read_config(folder: Path) -> dict[str, str]:

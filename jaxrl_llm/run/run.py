@@ -16,8 +16,8 @@ import jax
 from jaxrl_llm import interrupts
 from jaxrl_llm.errors import StorageError, UserError
 from jaxrl_llm.parallel import cluster, hosts
+from jaxrl_llm.report.live import LiveReport
 from jaxrl_llm.report.loggers import Logger, RunInfo, find_logger
-from jaxrl_llm.report.page import LiveReport
 from jaxrl_llm.report.profiler import trace_step
 from jaxrl_llm.report.progress import ProgressDisplay
 from jaxrl_llm.rollouts.episodes import Episode

@@ -3,6 +3,7 @@
 import itertools
 import sys
 import types
+from pathlib import Path
 
 import hypothesis
 import hypothesis.strategies as st
@@ -10,8 +11,9 @@ import pytest
 
 import jaxrl_llm
 from jaxrl_llm import cli, storage
-from jaxrl_llm.report import completions, curves
-from jaxrl_llm.report.page import LiveReport, read_run
+from jaxrl_llm.report import completions, curves, live
+from jaxrl_llm.report.live import LiveReport
+from jaxrl_llm.report.page import read_run
 from tests import tiny
 from tests.report.runs import embedded, episode, lines, write_run
 
@@ -159,13 +161,30 @@ def test_a_slow_disk_costs_a_hundredth_of_the_run(tmp_path, monkeypatch):
         now[0] += 3
         next(writes)
 
-    monkeypatch.setattr("jaxrl_llm.report.page.time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr("jaxrl_llm.report.live.time", types.SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(storage, "replace", slow_replace)
+    monkeypatch.setattr(live, "_write_in_child", live._write)  # a child would have the real disk
     report = LiveReport(write_run(tmp_path / "run"))
     for _ in range(6000):
         now[0] += 1
         report.refresh()
     assert 3 * next(writes) / now[0] == pytest.approx(0.01, rel=0.1)
+
+
+def test_later_pages_are_built_outside_the_trainer(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(live, "_SHARE_OF_TIME", 2.0)
+    monkeypatch.setattr(live, "_MIN_SECONDS_APART", 0.0)
+    report = LiveReport(run := write_run(Path("a rün")))
+    report.refresh()
+    first = embedded(run / "report.html")
+    (run / "report.html").unlink()
+    monkeypatch.setattr(live, "read_run", None)
+    report.refresh()
+    assert embedded(run / "report.html") == first and not caplog.text
+    (run / "config.json").unlink()
+    report.refresh()
+    assert "report.html was not updated" in caplog.text and "has no config.json" in caplog.text
 
 
 def test_a_failed_write_warns_once_and_is_tried_again(tmp_path, caplog):
