@@ -58,17 +58,13 @@ class PagePool:
             column, offset = divmod(sequence.computed, PAGE_TOKENS)
             start = column * PAGE_TOKENS
             wanted = sequence.ids[start : min(start + PAGE_TOKENS, len(sequence.ids) - 1)]
-            candidates = self._by_hash.get(sequence.prefix_hash(column), ())
-            found = {page: _common_length(self.tokens[page], wanted) for page in candidates}
-            for page in found.keys() & self._written.keys():
-                if found[page] < len(wanted):  # it would have to copy tokens that are not computed yet
-                    found[page] = min(found[page], self._written[page])
-            if max(found.values(), default=0) <= offset:
+            page, length = self._longest_match(sequence.prefix_hash(column), wanted, offset)
+            if page is None:
                 return
-            self._add_ref(page := max(found, key=found.__getitem__))
+            self._add_ref(page)
             self._drop_pages(sequence, column)
             sequence.pages.append(page)
-            sequence.computed = start + found[page]
+            sequence.computed = start + length
 
     def is_ready(self, sequence: CachedSequence) -> bool:
         """False if it stands in the middle of a page that this batch fills, since pages are copied before a batch."""
@@ -117,6 +113,20 @@ class PagePool:
         """Gives back its pages, except those of its first `kept` tokens."""
         self._drop_pages(sequence, pages_for(kept))
         sequence.computed = kept
+
+    def _longest_match(self, prefix_hash: bytes, wanted: list[int], longest: int) -> tuple[int | None, int]:
+        """The page after that prefix that begins with the most of `wanted`, if that is more than `longest` tokens."""
+        best, needed = None, wanted[: longest + 1]
+        for page in self._by_hash.get(prefix_hash, ()):
+            # One comparison rules out most. Where a chat template ends, there is a page for each prompt.
+            if self.tokens[page][: longest + 1] != needed:
+                continue
+            if (length := _common_length(self.tokens[page], wanted)) == len(wanted):
+                return page, length
+            # It can't copy tokens that are not computed yet.
+            if (length := min(length, self._written.get(page, length))) > longest:
+                best, longest, needed = page, length, wanted[: length + 1]
+        return best, longest
 
     def _needs_copy(self, sequence: CachedSequence) -> bool:
         """Whether its last page is shared with a sequence that continues with other tokens."""
