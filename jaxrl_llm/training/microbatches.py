@@ -38,15 +38,15 @@ def run(
     """
     global flops
     all_places, results = [], []
-    with jax.set_mesh(mesh):
-        for batch, places in pack_with_twins(examples, data_shards(mesh), micro_tokens):
-            interrupts.check()
+    for batch, places in pack_with_twins(examples, data_shards(mesh), micro_tokens):
+        interrupts.check()  # outside the mesh, since it may save a checkpoint with arrays of other devices
+        with jax.set_mesh(mesh):
             results.append(jax.tree.map(readable, function(to_devices(batch, sharding(mesh, "batch")))))
-            all_places.append(places)
-            depths = np.asarray(batch.positions, np.int64)[np.asarray(batch.span_end) > 0] + 1
-            counts = len(depths), int(depths.sum()), int(np.sum(batch.mask))
-            done = sum(arch.forward_flops(*counts, int(depths.clip(max=arch.window).sum())) for arch in costs)
-            flops += done  # a statement of its own, since the critic's thread adds to it too
-            results[-2:-1] = jax.device_get(results[-2:-1])
+        all_places.append(places)
+        depths = np.asarray(batch.positions, np.int64)[np.asarray(batch.span_end) > 0] + 1
+        counts = len(depths), int(depths.sum()), int(np.sum(batch.mask))
+        done = sum(arch.forward_flops(*counts, int(depths.clip(max=arch.window).sum())) for arch in costs)
+        flops += done  # a statement of its own, since the critic's thread adds to it too
+        results[-2:-1] = jax.device_get(results[-2:-1])
     results[-1:] = jax.device_get(results[-1:])
     return list(zip(all_places, results, strict=True))

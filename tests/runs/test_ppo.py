@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl_llm import UserError, fit
+from jaxrl_llm import Rollouts, UserError, fit
 from jaxrl_llm.training.grad_fn import GradFn
 from tests import offline, tiny
 
@@ -200,6 +200,23 @@ def test_a_critic_on_its_own_devices_trains_at_the_same_time_and_to_the_same_wei
         assert ours == pytest.approx(expected, rel=1e-3, abs=1e-5)
     for name in ("export", "critic"):
         assert tiny.relative_error(*(tiny.tensors(x.workdir / name) for x in (apart, shared))) < 1e-4
+
+
+def test_a_run_that_loses_its_servers_during_a_pass_is_saved_with_the_critic_apart(
+    model_folder, tmp_path, monkeypatch, capsys
+):
+    call = GradFn.__call__
+
+    def stranding(self, model, examples):
+        if model.spec.arch.scorer:
+            return call(self, model, examples)
+        with monkeypatch.context() as patch:
+            patch.setattr(Rollouts, "is_stranded", True)
+            return call(self, model, examples)
+
+    monkeypatch.setattr(GradFn, "__call__", stranding)
+    result = fit(ppo(model_folder, tmp_path / "run", **APART | {"steps": 2}, checkpoint__keep_every=0))
+    assert result.steps_trained == 2 and "Saved step 1." in capsys.readouterr().out
 
 
 @wide
