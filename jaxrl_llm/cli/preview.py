@@ -15,7 +15,7 @@ from jaxrl_llm.data.chat.replies import ReplyEncoder
 from jaxrl_llm.data.formats.rows import Row
 from jaxrl_llm.data.packing import room_needed
 from jaxrl_llm.data.sources.dataset import Dataset, shared_prompts
-from jaxrl_llm.data.stream import HELD_OUT, SkipRow
+from jaxrl_llm.data.stream import HELD_OUT, SkipRow, strict_rows
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.rewards.scoring import Reward, close_rewards
 from jaxrl_llm.rollouts.environments import Environments
@@ -130,7 +130,7 @@ class Preview:
 
     def _usable(self, dataset: Dataset, ids: Iterable[int], dropped: Dropped) -> Iterator[tuple[Row, list[Example]]]:
         """As in training, a malformed row is an error among the first, and later it is dropped."""
-        first, is_empty = {id for ids in dataset.parts.values() for id in ids[: 1000 // len(dataset.parts)]}, True
+        first, is_empty = strict_rows(dataset), True
         for id in map(int, ids):
             try:
                 if dataset.withholds(row := dataset.rows[id]):

@@ -31,6 +31,12 @@ class SkipRow(Exception):
         self.reason, self.is_requested = reason, is_requested
 
 
+def strict_rows(dataset: Dataset) -> set[int]:
+    """The first rows of each part. A malformed one shows a mistake in the data's form, and is refused, not dropped."""
+    count = max(1, _ROWS_TRIED_AT_START // len(dataset.parts))
+    return {id for ids in dataset.parts.values() for id in ids[:count].tolist()}
+
+
 class RowStream(Generic[T]):
     """An endless run of epochs. Rows are read, and go through `encode(row, cursor)`, when they are taken."""
 
@@ -46,18 +52,14 @@ class RowStream(Generic[T]):
         self._ids = (epoch if shuffle_seed is None else epoch.shuffle(shuffle_seed)).repeat()
 
     def survey(self) -> list[T]:
-        """The usable rows of an even sample, and of those with the most text. Raises if too many are dropped.
-
-        A malformed row at the start of a part is a mistake in the data's form, and is refused.
-        """
+        """The usable rows of an even sample, and of those with the most text. Raises if too many are dropped."""
         dataset, count = self._dataset, min(len(self._all), _ROWS_TRIED_AT_START)
         edges = np.arange(count + 1) * len(self._all) // count
         spread = self._all[
             np.random.RandomState(0).randint(edges[:-1], edges[1:])
         ].tolist()  # rows may recur at a stride
-        starts = [ids[: max(1, _ROWS_TRIED_AT_START // len(dataset.parts))].tolist() for ids in dataset.parts.values()]
-        strict = {id for ids in starts for id in ids}
-        more = [id for ids in starts for id in ids[:1]] + self._all[np.isin(self._all, dataset.longest)].tolist()
+        strict, more = strict_rows(dataset), [id for ids in dataset.parts.values() for id in ids[:1].tolist()]
+        more += self._all[np.isin(self._all, dataset.longest)].tolist()
         found = [item for id in sorted({*spread, *more}) if (item := self._read(id, 0, is_strict=id in strict))]
         self._check_dropped(spread)
         return found

@@ -209,7 +209,7 @@ def test_a_finding_leads_to_its_runs_evidence_and_on_to_completions(show, tmp_pa
     finding.get_by_role("link").click()
     first = page.locator(".by-prompt tbody tr").first
     expect(first).to_be_in_viewport()
-    assert first.locator("th, td").all_inner_texts() == ["20", "What is 20 + 100?", "121", "120", "", "0% of 16"]
+    assert first.locator("th, td").all_inner_texts() == ["20", "What is 20 + 100?", "121", "120", "", "0% of 16 tries"]
     assert first.locator(".tried").count() == 4
     first.get_by_role("link").click()
     expect(page.locator("#search tbody tr").first).to_be_in_viewport()

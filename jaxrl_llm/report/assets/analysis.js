@@ -62,7 +62,7 @@ function promptsCard(name, { prompts: { meaning, bins, lists, traits, slices }, 
     body.replaceChildren(...longTable(heads, shown, (prompt) => row(
       prompt.row !== null && (searchable.has(prompt.row) ? searchLink(`${ROW_TAGS[name]}=${prompt.row}`, `${prompt.row}`) : `${prompt.row}`),
       el("p", { class: "text" }, prompt.text), prompt.gold, el("b", { class: "bad" }, prompt.usual),
-      strip(prompt.cells, cell, (value) => (value - low) / (high - low || 1)), [amount(prompt.mean), note(` of ${whole(prompt.tries)}`)])),
+      strip(prompt.cells, cell, (value) => (value - low) / (high - low || 1)), [amount(prompt.mean), note(` ${meaning ? "of" : "over"} ${whole(prompt.tries)} tries`)])),
     note(size > shown.length && ` ${shown.length} of ${whole(size)} are listed, evenly spaced.`));
   };
   const mean = (value) => (value === null ? note("none") : meaning ? meter(value) : score(value));
