@@ -2,9 +2,9 @@
 
     python benchmarks/gpu.py results
 
-First tests/gpu checks whole runs, the sampler and the kernels, side by side. Then accelerator.py times each workload
-with the GPU to itself, the most important first. The folder gets results.md, profile.md, log.txt and three traces, as
-they come. The exit status is 1 if anything failed or didn't finish.
+First tests/gpu checks whole runs, each kind of layer, the sampler and the kernels, side by side. Then accelerator.py
+times each workload with the GPU to itself, the most important first. The folder gets results.md, profile.md, log.txt
+and three traces, as they come. The exit status is 1 if anything failed or didn't finish.
 """
 
 import argparse

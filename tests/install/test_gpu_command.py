@@ -17,7 +17,7 @@ pytestmark = pytest.mark.wide
 IMAGE = """
     accelerate==1.15.0 huggingface-hub==1.33.0 jax==0.11.2 jaxtyping==0.3.11 numpy==2.5.2 safetensors==0.8.0
     tokenizers==0.23.2 torch==2.11.0 transformers==5.17.0 flax==0.12.10 optax==0.2.8 orbax-checkpoint==0.12.6
-    aiohttp cloudpickle hypothesis pip pyarrow pytest pytest-timeout pytest-xdist
+    aiohttp cloudpickle hypothesis pandas pip pyarrow pytest pytest-timeout pytest-xdist requests xxhash
 """
 IMAGE_DATE = "2026-10-01"
 
@@ -58,9 +58,9 @@ def test_the_gpu_command_needs_only_its_wheels(tmp_path):
     assert (results / "results.md").read_text() in printed and "transformers 5.17.0" in printed
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in printed.splitlines() if line.startswith("| ")]
     ran = {name: cells for name, *cells in rows[1:] if not cells[0].startswith("needs")}
-    checks = [ran.pop(f"Check {name}")[0] for name in ("kernels", "sampler", "runs")]
+    checks = [ran.pop(f"Check {name}")[0] for name in ("kernels", "sampler", "families", "runs")]
     assert all(re.fullmatch(r"ok(, \d+ (passed|skipped))+", x) and "passed" in x for x in checks), checks
-    assert len(ran) == 7 and all(float(cells[2] or cells[5]) > 0 for cells in ran.values())
+    assert len(ran) == 9 and all(float(cells[2] or cells[5]) > 0 for cells in ran.values())
     norms = [float(ran[f"`train`, jaxrl_llm with {kernel}"][-1]) for kernel in ("xla", "triton")]
     assert norms[0] == pytest.approx(norms[1], rel=1e-3)
     traces = {f"{name}.trace.json.gz" for name in ("train", "decode", "experts")}
