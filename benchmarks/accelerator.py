@@ -271,7 +271,8 @@ def parse_arguments(flags: list[str] | None = None) -> argparse.Namespace:
     remats = "none", "matmuls", "attention", "full"
     parser.add_argument("--remat", choices=remats, default="attention", help="torch takes any but none as full")
     parser.add_argument("--attention", default="auto", help="as model.attention")
-    parts, about = ["train", "decode"], "or grpo alone, which times whole steps of `fit` and of TRL"
+    parts, about = ["train", "decode"], "or grpo alone, which times whole steps of `fit` and of TRL, with sampling. "
+    about += "Then --remat and --micro-tokens are for TRL, since `fit` chooses its own"
     parser.add_argument("--parts", nargs="+", choices=[*parts, "grpo"], default=parts, help=about)
     parser.add_argument(
         "--profile", type=Path, help="a folder for traces of our side, whose longest kernels are listed"
@@ -283,6 +284,8 @@ def parse_arguments(flags: list[str] | None = None) -> argparse.Namespace:
     args.grpo = "grpo" in args.parts
     if args.grpo and len(args.parts) > 1:
         parser.error("--parts takes grpo alone.")
+    if args.grpo and args.profile:
+        parser.error("--profile is for the parts train and decode.")
     return args
 
 

@@ -151,13 +151,15 @@ def plan_timings(device: dict[str, Any], workloads: dict[str, tuple], scratch: P
         if kernel == "torch":
             repeats, peer = 1 if workload == "decode" else 3, "TRL" if workload == "grpo" else "transformers + torch"
             return Job(f"`{workload}`, {peer}", [*command, "--side=torch", f"--repeats={repeats}"])
-        command += ["--side=jax", f"--attention={kernel}", f"--profile={scratch / workload / kernel}"]
+        command += ["--side=jax", f"--attention={kernel}"]
+        command += [f"--profile={scratch / workload / kernel}"] * (workload != "grpo")
         return Job(f"`{workload}`, jaxrl_llm with {kernel}", command, need=device["needs"].get(kernel, ""))
 
     default = device["default"]
-    order = [("train", default), ("decode", default), ("grpo", default), ("grpo", "torch"), ("train", "torch")]
+    order = [("train", default), ("decode", default), ("train", "torch")]
     order += [*(("train", kernel) for kernel in FUSED if kernel != default), ("experts", default)]
-    return {key: timing(*key) for key in [*order, ("decode", "torch"), ("experts", "torch")]}
+    order += [("grpo", default), ("grpo", "torch"), ("decode", "torch"), ("experts", "torch")]
+    return {key: timing(*key) for key in order}
 
 
 def results(device: dict[str, Any], workloads: dict[str, tuple], jobs: list[Job]) -> str:
@@ -169,6 +171,7 @@ def results(device: dict[str, Any], workloads: dict[str, tuple], jobs: list[Job]
         work = {"train": rows, "decode": samples, "grpo": f"a whole step on {samples}"}[part]
         lines.append(f"- `{name}`: {size} with {layers} layers; {work}.")
     lines.append("- transformers multiplies experts in their weights' float32, even where all else is in bfloat16.")
+    lines.append("- For `grpo`, the trainer's figures include sampling. TRL samples from float32 weights, without vLLM.")
     header = "Job", "Outcome", "Seconds", *COLUMNS, "Gradient norm"
     return "\n".join([*lines, "", table_row(*header), "|---" * len(header) + "|", *(job.row() for job in jobs), ""])
 
@@ -218,7 +221,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path, help="a new or empty folder")
     parser.add_argument("--wheels", type=Path, help="a folder of wheels to use before the installed packages")
-    parser.add_argument("--seconds", type=float, default=460, help="the deadline for it all")
+    parser.add_argument("--seconds", type=float, default=900, help="the deadline for it all")
     parser.add_argument("--only", nargs="+", choices=[*CHECKS, *WORKLOADS], default=[*CHECKS, *WORKLOADS])
     parser.add_argument("--tiny", action="store_true", help="rehearse on the CPU, at a tiny size")
     args = parser.parse_args()

@@ -1,4 +1,7 @@
-"""Whole GRPO steps for accelerator.py: `fit` with its own choice of sizes, and TRL with its own sampler."""
+"""Whole GRPO steps for accelerator.py: `fit` with its own choice of sizes, and TRL with its own sampler.
+
+Both keep float32 weights. TRL samples from those under autocast, and jaxrl_llm from a copy in the compute type.
+"""
 
 import argparse
 import statistics
@@ -55,6 +58,7 @@ def ours(args: argparse.Namespace, fields: dict[str, Any], folder: Path) -> Resu
     config.model.dtype, config.model.attention = args.dtype, args.attention
     config.batch.size, config.rollout.group_size = args.prompts, args.group_size
     config.rollout.max_new_tokens, config.rollout.ignore_eos = args.new_tokens, True
+    config.rollout.cache_tokens = 2 * args.prompts * args.group_size * (args.prompt_tokens + args.new_tokens)
     metrics = jaxrl_llm.fit(config, rewards=[checksum], train_data=make_rows(args, fields["vocab_size"])).metrics
     for line in metrics:
         print({name: value for name, value in line.items() if name.startswith(("time/", "perf/"))}, file=sys.stderr)
@@ -74,18 +78,19 @@ def theirs(args: argparse.Namespace, fields: dict[str, Any], folder: Path) -> Re
         def on_step_end(self, *_: Any, **__: Any) -> None:
             ends.append(time.perf_counter())
 
-    rows = max(args.group_size, args.micro_tokens // (args.prompt_tokens + args.new_tokens))
+    total, fitting = args.prompts * args.group_size, args.micro_tokens // (args.prompt_tokens + args.new_tokens)
+    rows = max(n for n in range(1, max(fitting, 1) + 1) if total % n == 0)
     config = trl.GRPOConfig(
         output_dir=str(folder),
         max_steps=args.repeats + 1,
         num_generations=args.group_size,
         per_device_train_batch_size=rows,
-        gradient_accumulation_steps=args.prompts * args.group_size // rows,
+        gradient_accumulation_steps=total // rows,
         max_completion_length=args.new_tokens,
         generation_kwargs={"min_new_tokens": args.new_tokens},
         bf16=args.dtype == "bfloat16",
         use_cpu=not on_gpu,
-        gradient_checkpointing=False,
+        gradient_checkpointing=args.remat != "none",
         save_strategy="no",
         report_to="none",
     )

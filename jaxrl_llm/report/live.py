@@ -52,12 +52,12 @@ def _write_in_child(folder: Path) -> None:
         [sys.executable, "-P", "-m", __name__],
         input=os.fsencode(str(folder)),  # a URL may hold a secret, which arguments would show to other users
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        capture_output=True,
+        stderr=subprocess.DEVNULL,
         timeout=_DEADLINE_SECONDS,
         start_new_session=True,  # Ctrl-C is the trainer's
     )
-    if child.returncode:
-        raise ChildProcessError(child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or child.returncode)
+    if child.returncode:  # it may lack a file system or credentials that were set up in Python
+        _write(folder)
 
 
 if __name__ == "__main__":

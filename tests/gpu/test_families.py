@@ -62,8 +62,9 @@ def write_model(folder, family):
 
 def theirs(folder, dtype, sequences, prompt):
     """The completions' logprobs, and the gradient of their mean."""
-    model = reference.load(folder).to(DEVICE, dtype)
-    model.set_experts_implementation("eager")  # its default kernel refuses tiny widths
+    options = {"dtype": dtype, "experts_implementation": "eager"}  # its default kernel refuses tiny widths
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(DEVICE)
+    model.get_input_embeddings().padding_idx = None
     ids = torch.tensor(sequences, device=DEVICE)
     log_p = model(ids[:, :-1], use_cache=False).logits[:, prompt - 1 :].float().log_softmax(-1)
     (logprobs := log_p.gather(-1, ids[:, prompt:, None])[..., 0]).mean().backward()
@@ -102,3 +103,5 @@ def test_samples_logprobs_and_the_gradient(family, tmp_path):
     errors = [error(x, grads) for x in errors]
     print(f"{family}, {model.spec.attention}: gaps of sampler, trainer and torch {gaps}; gradients' errors {errors}")
     assert max(gaps[:2]) < 2 * gaps[2] and errors[0] < 2 * errors[1]
+    for name, expected in grads.items():  # a small tensor, such as the sinks, is lost in the whole. It is noisier too
+        assert error(ours, {name: expected}) < max(3 * error(rounded[1], {name: expected}), 0.05), name

@@ -182,9 +182,17 @@ def test_later_pages_are_built_outside_the_trainer(tmp_path, monkeypatch, caplog
     monkeypatch.setattr(live, "read_run", None)
     report.refresh()
     assert embedded(run / "report.html") == first and not caplog.text
-    (run / "config.json").unlink()
+
+
+def test_a_folder_that_only_the_trainer_can_reach_gets_later_pages_too(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(live, "_SHARE_OF_TIME", 2.0)
+    monkeypatch.setattr(live, "_MIN_SECONDS_APART", 0.0)
+    storage.upload(write_run(tmp_path / "run"), run := storage.locate(f"memory://{tmp_path.name}/run"))
+    report = LiveReport(run)
     report.refresh()
-    assert "report.html was not updated" in caplog.text and "has no config.json" in caplog.text
+    (run / "report.html").unlink()
+    report.refresh()
+    assert embedded(run / "report.html")[0]["name"] == "run" and not caplog.text
 
 
 def test_a_failed_write_warns_once_and_is_tried_again(tmp_path, caplog):
