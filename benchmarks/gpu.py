@@ -171,7 +171,9 @@ def results(device: dict[str, Any], workloads: dict[str, tuple], jobs: list[Job]
         work = {"train": rows, "decode": samples, "grpo": f"a whole step on {samples}"}[part]
         lines.append(f"- `{name}`: {size} with {layers} layers; {work}.")
     lines.append("- transformers multiplies experts in their weights' float32, even where all else is in bfloat16.")
-    lines.append("- For `grpo`, the trainer's figures include sampling. TRL samples from float32 weights, without vLLM.")
+    lines.append(
+        "- For `grpo`, the trainer's figures include sampling. TRL samples from float32 weights, without vLLM."
+    )
     header = "Job", "Outcome", "Seconds", *COLUMNS, "Gradient norm"
     return "\n".join([*lines, "", table_row(*header), "|---" * len(header) + "|", *(job.row() for job in jobs), ""])
 

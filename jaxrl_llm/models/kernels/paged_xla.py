@@ -23,7 +23,7 @@ def attend(q: Queries, cache: Cache, table: Table, levels: Sequence[Reads], scal
 def _tile(segments: int, width: int) -> tuple[int, int]:
     """The segments and keys of one product. Small ones stay in a core's cache; an accelerator needs more to be busy."""
     if platform() == "cpu":
-        return (min(8, segments), 64) if width == 1 else (1, 128)
+        return (min(8 if width == 1 else 4, segments), 64) if width <= 4 else (1, 128)
     return min(max(128 // width, 8), segments), 256
 
 
