@@ -300,11 +300,8 @@ def main() -> None:
     if args.torch_python:
         theirs = in_own_process("torch", args.torch_python, f"--dtype={ours.dtype}")
         theirs.peak_flops = ours.peak_flops if theirs.device == ours.device else 0.0
-        print(
-            table_row(
-                "TRL" if args.grpo else "transformers + torch", f"{theirs.device}, {theirs.dtype}", *cells(theirs, args)
-            )
-        )
+        peer = "TRL" if args.grpo else "transformers + torch"
+        print(table_row(peer, f"{theirs.device}, {theirs.dtype}", *cells(theirs, args)))
 
 
 if __name__ == "__main__":

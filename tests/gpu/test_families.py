@@ -99,8 +99,8 @@ def test_samples_logprobs_and_the_gradient(family, tmp_path):
     ours = {name: x.detach() for name, x in reference.parameters(reference.load(tmp_path / "grads")).items()}
 
     sampler_gap = abs(np.array([x.logprobs for group in groups for x in group]) - logprobs).mean()
-    gaps, errors = (sampler_gap, metrics["gap"], abs(rounded[0] - logprobs).mean()), (ours, rounded[1])
-    errors = [error(x, grads) for x in errors]
+    gaps = sampler_gap, metrics["gap"], abs(rounded[0] - logprobs).mean()
+    errors = error(ours, grads), error(rounded[1], grads)
     print(f"{family}, {model.spec.attention}: gaps of sampler, trainer and torch {gaps}; gradients' errors {errors}")
     assert max(gaps[:2]) < 2 * gaps[2] and errors[0] < 2 * errors[1]
     for name, expected in grads.items():  # a small tensor, such as the sinks, is lost in the whole. It is noisier too
